@@ -1,0 +1,31 @@
+"""Emulated CUDA devices for a CPU-only PyTorch.
+
+Start a program with `trimtab-emulate`. Inside it, these functions inspect the cards and inject
+faults. None of them needs torch.
+"""
+
+from .errors import EmulatorError
+from .machine import (
+    clear_faults,
+    fail_allocations,
+    fail_kernels,
+    occupy,
+    reset_peak,
+    set_allocation_latency,
+    set_bandwidth,
+    stats,
+    violations,
+)
+
+__all__ = [
+    "EmulatorError",
+    "clear_faults",
+    "fail_allocations",
+    "fail_kernels",
+    "occupy",
+    "reset_peak",
+    "set_allocation_latency",
+    "set_bandwidth",
+    "stats",
+    "violations",
+]

@@ -1,0 +1,137 @@
+"""Compiles the two native libraries on first use, and keeps them in the user's cache.
+
+The driver library holds the shared machine and answers for NVML and libcudart. The back end
+library links against it and against PyTorch, and fills in the `cuda` device type.
+"""
+
+import hashlib
+import importlib.util
+import os
+import platform
+import re
+import shlex
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import platformdirs
+
+from .errors import EmulatorError
+from .layout import BACKEND_LIBRARY, DRIVER_LIBRARY, TORCH_VERSION
+
+SOURCES = Path(__file__).parent / "native"
+FLAGS = ("-std=c++20", "-O2", "-DNDEBUG", "-shared", "-fPIC", "-pthread")
+# Links to the one driver library, so that a process has one copy of its state under any name.
+DRIVER_ALIASES = (
+    "libnvidia-ml.so.1",
+    "libnvidia-ml.so",
+    "libcudart.so.13",
+    "libcudart.so.12",
+    "libcudart.so",
+)
+
+
+def ensure_built() -> Path:
+    """Return the folder that holds the libraries, compiling them if need be."""
+    torch = find_torch()
+    cache = os.environ.get("TRIMTAB_EMULATOR_CACHE") or platformdirs.user_cache_dir(
+        "trimtab-emulator"
+    )
+    folder = Path(cache).absolute() / _fingerprint()
+    if not folder.is_dir():
+        try:
+            _build_once(folder, torch)
+        except OSError as error:
+            raise EmulatorError(
+                f"cannot build in {cache}: {error.strerror}; "
+                "set TRIMTAB_EMULATOR_CACHE to a writable folder"
+            ) from error
+    return folder
+
+
+def find_torch() -> Path:
+    """Return the folder of the installed PyTorch, without importing it, if it is the right one."""
+    spec = importlib.util.find_spec("torch")
+    found = "no torch is installed"
+    if spec is not None and spec.origin is not None:
+        folder = Path(spec.origin).parent
+        version = _read_version(folder / "version.py")
+        if version == TORCH_VERSION:
+            return folder
+        found = f"this environment has {version}"
+    raise EmulatorError(
+        f"needs the CPU-only torch {TORCH_VERSION}, but {found}; get it with: "
+        f"pip install torch=={TORCH_VERSION} --index-url https://download.pytorch.org/whl/cpu"
+    )
+
+
+def _read_version(path: Path) -> str:
+    text = path.read_text(encoding="utf-8") if path.is_file() else ""
+    match = re.search(r"""^__version__ = ['"](.+)['"]""", text, re.MULTILINE)
+    return match[1] if match else "an unknown version"
+
+
+def _fingerprint() -> str:
+    settings = (TORCH_VERSION, FLAGS, DRIVER_ALIASES, platform.machine(), platform.libc_ver())
+    digest = hashlib.sha256(repr(settings).encode())
+    for path in sorted([*SOURCES.glob("*/*.h"), *SOURCES.glob("*/*.cpp")]):
+        digest.update(path.read_bytes())
+    return digest.hexdigest()[:16]
+
+
+def _find_compiler() -> list[str]:
+    chosen = shlex.split(os.environ.get("CXX", ""))
+    for command in [chosen] if chosen else [["c++"], ["g++"], ["clang++"]]:
+        if shutil.which(command[0]):
+            return command
+    missing = f"CXX={chosen[0]} was not found" if chosen else "none was found"
+    raise EmulatorError(
+        f"needs a C++20 compiler, but {missing}; install one "
+        "(apt install g++, or dnf install gcc-c++), or name one in CXX"
+    )
+
+
+def _build_once(folder: Path, torch: Path) -> None:
+    from filelock import FileLock  # slow to import, and most launches build nothing
+
+    compiler = _find_compiler()
+    folder.parent.mkdir(parents=True, exist_ok=True)
+    with FileLock(folder.with_suffix(".lock")):
+        if folder.is_dir():
+            return
+        print("trimtab-emulate: compiling for first use, about a minute", file=sys.stderr)
+        # The folder gets its name only when complete, so a killed build is never taken as done.
+        draft = folder.with_suffix(".draft")
+        shutil.rmtree(draft, ignore_errors=True)
+        draft.mkdir()
+        try:
+            _build_libraries(compiler, draft, torch)
+            draft.rename(folder)
+        finally:
+            shutil.rmtree(draft, ignore_errors=True)
+
+
+def _build_libraries(compiler: list[str], folder: Path, torch: Path) -> None:
+    driver = folder / DRIVER_LIBRARY
+    _compile(compiler, "driver", driver, [f"-Wl,-soname,{DRIVER_LIBRARY}"])
+    for alias in DRIVER_ALIASES:
+        (folder / alias).symlink_to(DRIVER_LIBRARY)
+    # No path to torch is built in: the importing process loads its own copy first.
+    against_torch = ["-isystem", f"{torch}/include", f"-L{torch}/lib", "-lc10", "-ltorch_cpu"]
+    against_driver = [f"-L{folder}", f"-l:{DRIVER_LIBRARY}", "-Wl,-rpath,$ORIGIN"]
+    _compile(compiler, "backend", folder / BACKEND_LIBRARY, against_torch + against_driver)
+
+
+def _compile(compiler: list[str], part: str, output: Path, options: list[str]) -> None:
+    # One translation unit, because parsing PyTorch's headers is most of the work.
+    unit = "".join(f'#include "{path.name}"\n' for path in sorted((SOURCES / part).glob("*.cpp")))
+    command = [*compiler, *FLAGS, f"-I{SOURCES / part}", "-x", "c++", "-", "-o", str(output)]
+    result = subprocess.run(
+        command + options, input=unit, capture_output=True, text=True, errors="replace", check=False
+    )
+    if result.returncode != 0:
+        raise EmulatorError(
+            f"{compiler[0]} could not build the emulator, which needs C++20 (g++ 11 or later):\n"
+            + result.stderr[-4000:]
+        )

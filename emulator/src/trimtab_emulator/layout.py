@@ -1,0 +1,13 @@
+"""What the launcher and the processes under it must agree on."""
+
+# The back end uses PyTorch's private interfaces, so it fits exactly one release.
+TORCH_VERSION = "2.13.0+cpu"
+
+# Environment variables: the file that holds the machine, and the folder of the libraries.
+MACHINE_VARIABLE = "TRIMTAB_EMULATOR"
+LIBRARIES_VARIABLE = "TRIMTAB_EMULATOR_LIBRARIES"
+
+DRIVER_LIBRARY = "libtrimtab_driver.so"
+BACKEND_LIBRARY = "libtrimtab_backend.so"
+
+MAX_GPUS = 16  # kMaxGpus in machine.h

@@ -1,0 +1,133 @@
+"""Inspects and disturbs the emulated machine, from any process under the launcher.
+
+`gpu` is always a card's index in the machine, as in NVML, whatever CUDA_VISIBLE_DEVICES says.
+"""
+
+import ctypes
+import functools
+import operator
+import os
+from ctypes import c_double, c_int64
+
+from .errors import EmulatorError
+from .layout import DRIVER_LIBRARY, LIBRARIES_VARIABLE, MACHINE_VARIABLE
+from .units import parse_rate, parse_size
+
+# In the order of Counter and KernelError in machine.h.
+COUNTERS = ("kernels", "h2d_bytes", "d2h_bytes", "peak_bytes", "ooms", "spin_waits", "allocations")
+KERNEL_ERRORS = ("cublas", "cudnn", "illegal_address")
+
+
+def violations() -> list[str]:
+    """Return every race seen so far, by any process under this launcher, oldest first."""
+    log: bytes = _driver().emulator_violations()
+    return log.decode(errors="replace").splitlines()
+
+
+def stats(gpu: int = 0) -> dict[str, int]:
+    """Return the card's counters, cumulative over all processes."""
+    index = _card(gpu)
+    return {name: _driver().emulator_counter(index, i) for i, name in enumerate(COUNTERS)}
+
+
+def reset_peak(gpu: int = 0) -> None:
+    """Lower the card's `peak_bytes` to what its processes hold now."""
+    _driver().emulator_reset_peak(_card(gpu))
+
+
+def occupy(gpu: int, nbytes: int | str) -> None:
+    """Set how much of the card an outside program holds; 0 gives it all back.
+
+    If less than that is free, the program takes the rest as others return it to the driver.
+    """
+    size, capacity = parse_size(nbytes), _driver().emulator_memory()
+    if size > capacity:
+        raise ValueError(f"cannot occupy {size} bytes of a card that has {capacity}")
+    _driver().emulator_occupy(_card(gpu), c_int64(size))
+
+
+def set_bandwidth(gpu: int, rate: float | str) -> None:
+    """Set the bytes per second of copies queued from now on, in each direction."""
+    _driver().emulator_set_bandwidth(_card(gpu), c_double(parse_rate(rate)))
+
+
+def set_allocation_latency(gpu: int, seconds: float) -> None:
+    """Make every allocation that misses PyTorch's cache take this long."""
+    if not 0 <= seconds <= 3600:
+        raise ValueError(f"the latency must be between 0 and 3600 seconds, not {seconds!r}")
+    _driver().emulator_set_allocation_latency(_card(gpu), c_int64(round(seconds * 1e9)))
+
+
+def fail_allocations(gpu: int, count: int = 1, *, after: int = 0) -> None:
+    """Let `after` allocations pass, then fail `count` with `torch.OutOfMemoryError`.
+
+    Allocations count whichever process makes them, and whether or not the cache could serve them.
+    """
+    _driver().emulator_fail_allocations(_card(gpu), _count("after", after), _count("count", count))
+
+
+def fail_kernels(gpu: int, error: str = "cublas", count: int = 1, *, after: int = 0) -> None:
+    """Let `after` kernels pass, then fail `count` before they write anything.
+
+    "cublas" and "cudnn" raise that library's allocation failure, a plain `RuntimeError`.
+    "illegal_address" raises `torch.AcceleratorError` with code 700, and so does every later use
+    of the card by the process that launched the kernel.
+    """
+    if error not in KERNEL_ERRORS:
+        raise ValueError(f"error must be one of {', '.join(KERNEL_ERRORS)}, not {error!r}")
+    _driver().emulator_fail_kernels(
+        _card(gpu), KERNEL_ERRORS.index(error), _count("after", after), _count("count", count)
+    )
+
+
+def clear_faults(gpu: int) -> None:
+    """Cancel the failures that have not happened yet. A poisoned process stays poisoned."""
+    fail_allocations(gpu, 0)
+    for error in KERNEL_ERRORS:
+        fail_kernels(gpu, error, 0)
+
+
+def create(libraries: str, gpus: int, memory: int, bandwidth: int, context_memory: int) -> None:
+    """Make a new machine that lasts as long as this process, and name it in the environment."""
+    # An anonymous file: nothing is left to clean up, even after SIGKILL.
+    descriptor = os.memfd_create("trimtab-emulator")
+    os.environ[MACHINE_VARIABLE] = f"/proc/{os.getpid()}/fd/{descriptor}"
+    os.environ[LIBRARIES_VARIABLE] = libraries
+    settings = gpus, c_int64(memory), c_double(bandwidth), c_int64(context_memory)
+    if not _load_driver().emulator_create(*settings):
+        raise EmulatorError("cannot share memory between processes; is /proc mounted?")
+
+
+def _load_driver() -> ctypes.CDLL:
+    library = ctypes.CDLL(os.path.join(os.environ[LIBRARIES_VARIABLE], DRIVER_LIBRARY))
+    library.emulator_create.restype = ctypes.c_bool
+    library.emulator_counter.restype = c_int64
+    library.emulator_memory.restype = c_int64
+    library.emulator_violations.restype = ctypes.c_char_p
+    return library
+
+
+@functools.cache
+def _driver() -> ctypes.CDLL:
+    if not (os.environ.get(MACHINE_VARIABLE) and os.environ.get(LIBRARIES_VARIABLE)):
+        raise EmulatorError(
+            "no emulator is running; start this program with "
+            "`trimtab-emulate --gpus N --memory SIZE -- COMMAND`"
+        )
+    library = _load_driver()
+    if library.emulator_gpus() < 0:
+        raise EmulatorError("the trimtab-emulate that started this program has ended")
+    return library
+
+
+def _card(gpu: int) -> int:
+    index, gpus = operator.index(gpu), _driver().emulator_gpus()
+    if not 0 <= index < gpus:
+        raise ValueError(f"there is no GPU {index}: the emulated machine has {gpus}")
+    return index
+
+
+def _count(name: str, value: int) -> c_int64:
+    if not 0 <= operator.index(value) < 2**63:
+        raise ValueError(f"{name} must be a count from 0 up, not {value}")
+    return c_int64(value)

@@ -1,0 +1,201 @@
+#include "cache.h"
+
+#include <cstdlib>
+
+namespace emulator {
+namespace {
+
+using c10::CachingAllocator::StatArray;
+using c10::CachingAllocator::StatType;
+
+constexpr int64_t kGranule = 512;
+constexpr int64_t kLargestSmallBlock = 1 << 20;
+
+void tally(StatArray& stats, const Block* block, int64_t change) {
+  for (StatType type :
+       {StatType::AGGREGATE, block->small ? StatType::SMALL_POOL : StatType::LARGE_POOL}) {
+    auto& stat = stats[static_cast<size_t>(type)];
+    change >= 0 ? stat.increase(change) : stat.decrease(-change);
+  }
+}
+
+bool is_split(const Block* block) {
+  return block->previous || block->next;
+}
+
+// With expandable segments, the free parts of a segment can go back to the driver too.
+bool segments_are_expandable() {
+  static const bool expandable = [] {
+    const char* setting = getenv("PYTORCH_CUDA_ALLOC_CONF");
+    setting = setting ? setting : getenv("PYTORCH_ALLOC_CONF");
+    std::string text = setting ? setting : "";
+    std::erase(text, ' ');
+    return text.find("expandable_segments:True") != std::string::npos;
+  }();
+  return expandable;
+}
+
+void absorb_next(Block* block) {
+  Block* next = block->next;
+  block->size += next->size;
+  block->last_uses.join(next->last_uses);
+  block->bytes.clear();
+  block->next = next->next;
+  if (block->next) {
+    block->next->previous = block;
+  }
+  delete next;
+}
+
+}  // namespace
+
+int64_t Cache::round_size(int64_t requested) {
+  return (requested + kGranule - 1) / kGranule * kGranule;
+}
+
+Block* Cache::take_cached(Stream& stream, int64_t requested) {
+  collect_awaiting();
+  int64_t size = round_size(requested);
+  bool small = size <= kLargestSmallBlock;
+  auto best = free_blocks_.lower_bound({&stream, small, size, nullptr});
+  Block* block = best == free_blocks_.end() ? nullptr : std::get<Block*>(*best);
+  if (!block || block->stream != &stream || block->small != small) {
+    return nullptr;
+  }
+  remove_free(block);
+  if (block->size > size) {
+    auto* rest = new Block{&stream, block->size - size, small};
+    rest->last_uses = block->last_uses;
+    rest->previous = block;
+    rest->next = block->next;
+    if (rest->next) {
+      rest->next->previous = rest;
+    }
+    block->next = rest;
+    block->size = size;
+    insert_free(rest);
+  }
+  if (block->requested != requested) {
+    block->bytes.clear();
+  }
+  return hand_out(block, requested);
+}
+
+Block* Cache::take_from_driver(Stream& stream, int64_t requested) {
+  int64_t size = round_size(requested);
+  if (stats.reserved_bytes[0].current + size > allowed_bytes() ||
+      !reserve(gpu_of(stream.device), size)) {
+    return nullptr;
+  }
+  auto* block = new Block{&stream, size, size <= kLargestSmallBlock};
+  tally(stats.segment, block, 1);
+  tally(stats.reserved_bytes, block, size);
+  stats.num_device_alloc++;
+  card_of(stream.device).counters[kAllocations]++;
+  return hand_out(block, requested);
+}
+
+Block* Cache::hand_out(Block* block, int64_t requested) {
+  block->state = Block::kAllocated;
+  block->requested = requested;
+  // Reuse is safe on the block's own stream. Any other must first wait for the earlier owners.
+  for (Step step : block->last_uses.steps()) {
+    if (!host_clock().covers(step)) {
+      block->history.add({step, {0, requested}, true, "work on a freed tensor"});
+    }
+  }
+  block->last_uses = {};
+  tally(stats.allocation, block, 1);
+  tally(stats.allocated_bytes, block, block->size);
+  tally(stats.active, block, 1);
+  tally(stats.active_bytes, block, block->size);
+  tally(stats.requested_bytes, block, requested);
+  return block;
+}
+
+void Cache::free(Block* block) {
+  tally(stats.allocation, block, -1);
+  tally(stats.allocated_bytes, block, -block->size);
+  for (const Access* access : block->history.unfinished()) {
+    // Uses on recorded streams are over before any reuse.
+    if (!block->recorded_streams.contains(access->step.stream)) {
+      block->last_uses.add(access->step);
+    }
+  }
+  Nanoseconds reusable_at = 0;
+  for (const Stream* stream : block->recorded_streams) {
+    reusable_at = std::max(reusable_at, stream->idle_at);
+  }
+  block->history.clear();
+  block->recorded_streams.clear();
+  if (reusable_at > 0 && reusable_at > now()) {
+    block->state = Block::kAwaitingStreams;
+    awaiting_.emplace(reusable_at, block);
+  } else {
+    make_reusable(block);
+  }
+}
+
+void Cache::collect_awaiting() {
+  while (!awaiting_.empty() && awaiting_.begin()->first <= now()) {
+    make_reusable(awaiting_.extract(awaiting_.begin()).mapped());
+  }
+}
+
+void Cache::make_reusable(Block* block) {
+  tally(stats.active, block, -1);
+  tally(stats.active_bytes, block, -block->size);
+  tally(stats.requested_bytes, block, -block->requested);
+  if (block->next && block->next->state == Block::kFree) {
+    remove_free(block->next);
+    absorb_next(block);
+  }
+  if (block->previous && block->previous->state == Block::kFree) {
+    block = block->previous;
+    remove_free(block);
+    absorb_next(block);
+  }
+  insert_free(block);
+}
+
+void Cache::insert_free(Block* block) {
+  block->state = Block::kFree;
+  free_blocks_.insert(key_of(block));
+  if (is_split(block) && !segments_are_expandable()) {
+    tally(stats.inactive_split, block, 1);
+    tally(stats.inactive_split_bytes, block, block->size);
+  }
+}
+
+void Cache::remove_free(Block* block) {
+  free_blocks_.erase(key_of(block));
+  if (is_split(block) && !segments_are_expandable()) {
+    tally(stats.inactive_split, block, -1);
+    tally(stats.inactive_split_bytes, block, -block->size);
+  }
+}
+
+void Cache::release_free_blocks() {
+  collect_awaiting();
+  for (auto entry = free_blocks_.begin(); entry != free_blocks_.end();) {
+    Block* block = std::get<Block*>(*entry++);
+    if (is_split(block) && !segments_are_expandable()) {
+      continue;
+    }
+    remove_free(block);
+    // Whatever is left on either side goes on as a segment of its own.
+    if (block->previous) {
+      block->previous->next = nullptr;
+    }
+    if (block->next) {
+      block->next->previous = nullptr;
+    }
+    tally(stats.segment, block, (block->previous != nullptr) + (block->next != nullptr) - 1);
+    tally(stats.reserved_bytes, block, -block->size);
+    stats.num_device_free++;
+    release(gpu_of(block->stream->device), block->size);
+    delete block;
+  }
+}
+
+}  // namespace emulator

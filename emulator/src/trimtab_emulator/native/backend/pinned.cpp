@@ -1,0 +1,139 @@
+#include "pinned.h"
+
+#include <bit>
+#include <cstdlib>
+#include <cstring>
+#include <map>
+
+#include "flights.h"
+
+namespace emulator {
+namespace {
+
+struct PinnedRange {
+  size_t size;
+  bool registered;  // the program's own memory, as opposed to the allocator's
+  History history = {};
+};
+
+auto& pinned_ranges = *new std::map<const char*, PinnedRange>;
+auto& pinned_cache = *new std::multimap<size_t, char*>;
+
+// The first range that ends after `address`.
+auto range_after(const char* address) {
+  auto range = pinned_ranges.upper_bound(address);
+  if (range != pinned_ranges.begin()) {
+    auto before = std::prev(range);
+    if (address < before->first + before->second.size) {
+      return before;
+    }
+  }
+  return range;
+}
+
+// Returns the size of the range that started at `address`, or 0 if there was no such range.
+size_t unpin(char* address, bool registered) {
+  size_t size;
+  {
+    StateLock lock;
+    auto range = pinned_ranges.find(address);
+    if (range == pinned_ranges.end() || range->second.registered != registered) {
+      return 0;
+    }
+    size = range->second.size;
+    pinned_ranges.erase(range);
+  }
+  // Freeing during a copy is legal, because PyTorch holds the block back until the copy is over.
+  land_overlapping(address, size, true);
+  return size;
+}
+
+void free_pinned(void* pointer) {
+  char* address = static_cast<char*>(pointer);
+  if (size_t size = unpin(address, false)) {
+    StateLock lock;
+    pinned_cache.emplace(size, address);
+  }
+}
+
+// Like PyTorch's, it rounds up to a power of two and keeps what is freed.
+class PinnedAllocator : public c10::Allocator {
+ public:
+  c10::DataPtr allocate(size_t size) override {
+    if (size == 0) {
+      return {nullptr, c10::Device(c10::kCPU)};
+    }
+    use_any_context();
+    constexpr size_t kAlignment = 512;
+    size = std::bit_ceil(std::max(size, kAlignment));
+    StateLock lock;
+    auto cached = pinned_cache.extract(size);
+    char* address = cached ? cached.mapped() : static_cast<char*>(aligned_alloc(kAlignment, size));
+    check(address ? kSuccess : kOutOfMemory);
+    pinned_ranges.emplace(address, PinnedRange{size, false});
+    return {address, address, &free_pinned, c10::Device(c10::kCPU)};
+  }
+
+  void copy_data(void* to, const void* from, size_t size) const override { memcpy(to, from, size); }
+
+ private:
+  // Pinning needs a context. PyTorch uses one that exists before it makes another.
+  static void use_any_context() {
+    for (int device = 0; device < device_count(); device++) {
+      if (has_context(device) && !in_bad_fork()) {
+        return;
+      }
+    }
+    use_device(current_device());
+  }
+};
+
+}  // namespace
+
+c10::Allocator* pinned_allocator() {
+  static auto* allocator = new PinnedAllocator;
+  return allocator;
+}
+
+bool is_pinned(const void* pointer) {
+  auto* address = static_cast<const char*>(pointer);
+  StateLock lock;
+  auto range = range_after(address);
+  return range != pinned_ranges.end() && range->first <= address;
+}
+
+void empty_pinned_cache() {
+  StateLock lock;
+  for (auto [size, address] : pinned_cache) {
+    free(address);
+  }
+  pinned_cache.clear();
+}
+
+Status register_host_memory(char* address, size_t size) {
+  if (Status error = address && size ? open_context(current_device()) : kInvalidValue) {
+    return error;
+  }
+  StateLock lock;
+  auto range = range_after(address);
+  if (range != pinned_ranges.end() && range->first < address + size) {
+    return kAlreadyRegistered;
+  }
+  pinned_ranges.emplace(address, PinnedRange{size, true});
+  return kSuccess;
+}
+
+Status unregister_host_memory(char* address) {
+  return unpin(address, true) ? kSuccess : kNotRegistered;
+}
+
+void access_pinned(const char* address, size_t size, Step step, bool writes) {
+  auto range = range_after(address);
+  if (range != pinned_ranges.end() && range->first <= address) {
+    Region region{address - range->first, static_cast<int64_t>(size)};
+    range->second.history.check_and_add(
+        {step, region, writes, writes ? "a copy to the host" : "a copy from the host"});
+  }
+}
+
+}  // namespace emulator

@@ -1,0 +1,55 @@
+#include "state.h"
+
+#include <c10/util/Exception.h>
+
+namespace emulator {
+namespace {
+
+std::mutex state_mutex;
+
+// A forked child still frees the tensors it inherited, so it must find the lock open.
+[[maybe_unused]] const int fork_handlers = pthread_atfork(
+    [] { state_mutex.lock(); }, [] { state_mutex.unlock(); }, [] { state_mutex.unlock(); });
+
+}  // namespace
+
+StateLock::StateLock() : guard_(state_mutex) {}
+
+const char* describe(Status status) {
+  switch (status) {
+    case kSuccess:
+      return "no error";
+    case kInvalidValue:
+      return "invalid argument";
+    case kOutOfMemory:
+      return "out of memory";
+    case kInitializationError:
+      return "initialization error";
+    case kNoDevice:
+      return "no CUDA-capable device is detected";
+    case kInvalidDevice:
+      return "invalid device ordinal";
+    case kInvalidHandle:
+      return "invalid resource handle";
+    case kIllegalAccess:
+      return "an illegal memory access was encountered";
+    case kAlreadyRegistered:
+      return "part or all of the requested memory range is already mapped";
+    case kNotRegistered:
+      return "pointer does not correspond to a registered memory region";
+  }
+  return "unrecognized error code";
+}
+
+void check(Status status) {
+  if (status == kSuccess) {
+    return;
+  }
+  TORCH_CHECK(!in_bad_fork(),
+              "Cannot re-initialize CUDA in forked subprocess. To use CUDA with multiprocessing, "
+              "you must use the 'spawn' start method");
+  throw c10::AcceleratorError({__func__, __FILE__, __LINE__}, status,
+                              std::string("CUDA error: ") + describe(status));
+}
+
+}  // namespace emulator

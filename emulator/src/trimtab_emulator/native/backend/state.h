@@ -1,0 +1,29 @@
+// The lock and the error checks that the whole PyTorch back end shares.
+#pragma once
+
+#include <mutex>
+
+#include "../driver/process.h"
+
+namespace emulator {
+
+// Guards streams, histories, caches and copies in flight. Never wait, and never copy or drop a
+// Tensor or Storage, while holding it: that can take the GIL, whose holder may be waiting here.
+class StateLock {
+ public:
+  StateLock();
+
+ private:
+  std::lock_guard<std::mutex> guard_;
+};
+
+const char* describe(Status status);
+// Throws what PyTorch throws when a CUDA call fails.
+void check(Status status);
+
+// Call before any work on a device: creates the context, or throws if it is unusable.
+inline void use_device(int device) {
+  check(open_context(device));
+}
+
+}  // namespace emulator

@@ -1,0 +1,42 @@
+// What the CUDA runtime keeps for one process: visible devices, contexts and flags.
+//
+// A `device` is an index among the visible cards, as in "cuda:1". A `gpu` is an index in the
+// machine.
+#pragma once
+
+#include "machine.h"
+
+namespace emulator {
+
+// The values of cudaError_t.
+enum Status {
+  kSuccess = 0,
+  kInvalidValue = 1,
+  kOutOfMemory = 2,
+  kInitializationError = 3,
+  kNoDevice = 100,
+  kInvalidDevice = 101,
+  kInvalidHandle = 400,
+  kIllegalAccess = 700,
+  kAlreadyRegistered = 712,
+  kNotRegistered = 713,
+};
+
+// The first call reads CUDA_VISIBLE_DEVICES, and later changes to it are ignored.
+int device_count();
+int gpu_of(int device);
+Card& card_of(int device);
+int& current_device();  // of the calling thread
+
+// After this, a forked child cannot use CUDA.
+void mark_initialised();
+bool in_bad_fork();
+
+// Creates the context on first use. Otherwise returns why the device cannot be used.
+Status open_context(int device);
+bool has_context(int device);
+// Makes every later open_context fail, for the life of the process.
+void poison(int device);
+bool has_blocking_sync(int device);
+
+}  // namespace emulator
