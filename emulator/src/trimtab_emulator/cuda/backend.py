@@ -1,6 +1,7 @@
 """Calls into the native back end; see `native/backend/bindings.cpp`."""
 
 import ctypes
+import functools
 import os
 import sys
 from ctypes import POINTER, c_bool, c_char_p, c_double, c_int, c_int64, c_size_t, c_void_p
@@ -19,7 +20,8 @@ _RELEASES_GIL = ctypes.CDLL(_PATH)
 def _bind(library: ctypes.CDLL, name: str, result: Any, *arguments: Any) -> Any:
     function = library[f"backend_{name}"]
     function.restype, function.argtypes = result, arguments
-    return function
+    # torch._dynamo hashes everything in `torch._C`, and a ctypes function has no hash.
+    return functools.partial(function)
 
 
 def _raise_on_error(status: int) -> None:
