@@ -1,0 +1,42 @@
+"""What the benchmarks share: fair repetition, a fresh history, and one line for each result."""
+
+import gc
+import os
+import statistics
+import tempfile
+from collections.abc import Callable
+from dataclasses import dataclass
+
+WORKERS = 2
+
+# Every run starts with nothing learned, and leaves the user's history alone.
+_home = tempfile.TemporaryDirectory()
+os.environ["TRIMTAB_HOME"] = _home.name
+
+
+def alternate(*timers: Callable[[], float], rounds: int) -> list[float]:
+    """Each timer's median. They take turns, so a drift in the machine's speed hits all alike."""
+    times: list[list[float]] = [[] for _ in timers]
+    for _ in range(rounds):
+        for timer, samples in zip(timers, times, strict=True):
+            gc.collect()
+            samples.append(timer())
+    return [statistics.median(samples) for samples in times]
+
+
+@dataclass
+class Result:
+    name: str
+    ours: str
+    peer: str
+    figure: float
+    at_most: float | None = None
+    at_least: float | None = None
+
+    def __str__(self) -> str:
+        if self.at_most is not None:
+            target, met = f"at most {self.at_most}", self.figure <= self.at_most
+        else:
+            target, met = f"at least {self.at_least}", self.figure >= (self.at_least or 0)
+        verdict = "met" if met else "MISSED"
+        return f"{self.name:38} {self.ours:20} {self.peer:26} {self.figure:6.3f} ({target}: {verdict})"

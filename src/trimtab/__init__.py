@@ -1,0 +1,35 @@
+"""Run Python work on whatever CPUs and GPUs are free, in whatever pieces fit."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from trimtab.errors import DoesNotFit, TrimtabError
+
+if TYPE_CHECKING:
+    from trimtab.api.helpers import data, device, synchronize
+    from trimtab.api.runtime import Runtime
+    from trimtab.api.task import task
+
+__all__ = ["DoesNotFit", "Runtime", "TrimtabError", "data", "device", "synchronize", "task"]
+
+# Loaded on first use, so that importing trimtab costs nothing.
+_MODULES = {
+    "Runtime": "runtime",
+    "data": "helpers",
+    "device": "helpers",
+    "synchronize": "helpers",
+    "task": "task",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _MODULES:
+        raise AttributeError(f"module 'trimtab' has no attribute {name!r}")
+    value = globals()[name] = getattr(
+        importlib.import_module(f"trimtab.api.{_MODULES[name]}"), name
+    )
+    return value
+
+
+def __dir__() -> list[str]:
+    return list(__all__)

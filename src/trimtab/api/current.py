@@ -1,0 +1,134 @@
+"""Which runtime a call goes to, and what becomes of runtimes when the process forks or exits."""
+
+import atexit
+import ctypes
+import os
+import sys
+import threading
+from collections.abc import Sequence
+from contextlib import suppress
+
+from trimtab.devices import system
+from trimtab.devices.threads import LIMITS
+from trimtab.errors import TrimtabError
+from trimtab.runtime.call import Call
+from trimtab.runtime.context import RUNNING
+from trimtab.runtime.engine import Engine
+from trimtab.runtime.submission import Submitter
+
+#: How long an interrupted program gives its running tasks to notice, before it exits anyway.
+_INTERRUPT_GRACE_S = 0.5
+
+
+class _Entered(threading.local):
+    def __init__(self) -> None:
+        self.stack: list[Submitter] = []
+
+
+_lock = threading.RLock()
+_here = _Entered()
+#: The runtimes whose `with` block some thread is in.
+_entered: list[Submitter] = []
+_started: list[Submitter] = []
+_default: Submitter | None = None
+
+
+def start(cpus: int | None, gpus: int | Sequence[int] | None, gpu_memory: int | None) -> Submitter:
+    budget = system.cpu_budget()
+    submitter = Submitter(Engine(min(cpus or budget, budget), gpus, gpu_memory))
+    with _lock:
+        _started[:] = [other for other in _started if not other.wait_closed(0)]
+        _started.append(submitter)
+    return submitter
+
+
+def get() -> Submitter:
+    """The runtime of this thread's `with`, its task, any thread's `with`, or the default."""
+    global _default
+    if _here.stack:
+        return _here.stack[-1]
+    if RUNNING.call is not None:
+        return RUNNING.call.future._submitter
+    with _lock:
+        if _entered:
+            return _entered[-1]
+        if _default is None or _default.closing:
+            _default = start(None, None, None)
+        return _default
+
+
+def enter(submitter: Submitter) -> None:
+    _here.stack.append(submitter)
+    if RUNNING.call is None:
+        with _lock:
+            _entered.append(submitter)
+
+
+def leave(submitter: Submitter) -> None:
+    with _lock:
+        for stack in (_here.stack, _entered):
+            if submitter in stack:
+                stack.remove(submitter)
+
+
+def close(submitter: Submitter, *, cancel: bool = False) -> None:
+    """Wait for a runtime to finish. Ctrl-C meanwhile cancels what has not started."""
+    try:
+        submitter.close(wait=True, cancel=cancel)
+    except KeyboardInterrupt:
+        submitter.close(wait=False, cancel=True, interrupted=True)
+        raise
+
+
+def _close_all() -> None:
+    """Pending tasks are finished at exit, as an executor's are, except after Ctrl-C."""
+    try:
+        if not isinstance(getattr(sys, "last_value", None), KeyboardInterrupt):
+            for submitter in list(_started):
+                if not submitter.interrupted:
+                    close(submitter)
+    finally:
+        unfinished = [submitter for submitter in _started if not submitter.wait_closed(0)]
+        for submitter in unfinished:
+            submitter.close(wait=False, cancel=True, interrupted=True)
+        if unfinished:
+            _interrupt_bodies()
+        for submitter in unfinished:
+            submitter.wait_closed(_INTERRUPT_GRACE_S)
+        _started.clear()
+
+
+def _interrupt_bodies() -> None:
+    """Raise KeyboardInterrupt in running tasks, as it would have been in a plain call.
+
+    A thread that is inside PyTorch when the interpreter shuts down can abort the process.
+    """
+    for ident, frame in sys._current_frames().items():
+        while frame.f_back is not None and frame.f_code is not Call.invoke.__code__:
+            frame = frame.f_back
+        if frame.f_code is Call.invoke.__code__:
+            error = ctypes.py_object(KeyboardInterrupt)
+            ctypes.pythonapi.PyThreadState_SetAsyncExc(ctypes.c_ulong(ident), error)
+
+
+def _forget_all() -> None:
+    """A forked child has none of the parent's threads, so it starts a runtime of its own."""
+    global _default, _lock
+    _default, _lock = None, threading.RLock()
+    for submitter in _started:
+        submitter.engine.broken = TrimtabError(
+            "after a fork, a runtime and its handles stay with the parent process"
+        )
+    for stack in (_here.stack, _entered, _started):
+        stack.clear()
+    RUNNING.call = RUNNING.run = None
+    LIMITS.after_fork()
+
+
+# The first runs while threads can still be started. The second is for any runtime that other
+# threads, or other exit handlers, start after that.
+with suppress(RuntimeError):
+    threading._register_atexit(_close_all)  # type: ignore[attr-defined]
+atexit.register(_close_all)
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_forget_all)

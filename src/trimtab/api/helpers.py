@@ -1,0 +1,39 @@
+"""The small public functions: `data`, `device` and `synchronize`."""
+
+import sys
+from typing import TypeVar
+
+from trimtab.errors import UsageError
+from trimtab.runtime import tree
+from trimtab.runtime.context import RUNNING
+from trimtab.runtime.handles import REGISTRY, Handle
+
+T = TypeVar("T")
+
+
+def data(obj: T) -> Handle[T]:
+    """A handle on `obj`. Tasks that take it are ordered by who reads and who updates it, and it
+    stays on a GPU between them. From a submit until `get()`, the object belongs to the runtime.
+    """
+    kind = tree.kind_of(obj)
+    if isinstance(obj, Handle):
+        return obj
+    if kind is tree.FUTURE:
+        raise UsageError("a future needs no handle; pass it to a task, or use tt.data(f.result())")
+    return REGISTRY.handle(obj, 0 if RUNNING.call is None else RUNNING.call.root)
+
+
+def device() -> str:
+    """Where the current task is running: "cpu" or "cuda:N". Outside a task, "cpu"."""
+    run = RUNNING.run
+    return f"cuda:{run.device - 1}" if run is not None and run.device else "cpu"
+
+
+def synchronize() -> None:
+    """Wait for the current CUDA stream, without spinning. With no CUDA in use, do nothing."""
+    torch = sys.modules.get("torch")
+    if torch is None or not torch.cuda.is_initialized():
+        return
+    from trimtab.devices import cuda
+
+    cuda.mark(cuda.current_stream()).synchronize()

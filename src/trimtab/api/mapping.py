@@ -1,0 +1,108 @@
+"""`Task.map`: a window of calls that slides over an iterable."""
+
+from collections import deque
+from collections.abc import Iterable, Iterator
+from concurrent.futures import Future
+from typing import Any
+
+from trimtab.errors import UsageError
+from trimtab.runtime.definition import Definition
+from trimtab.runtime.handles import Handle
+from trimtab.runtime.submission import Submitter
+from trimtab.runtime.survey import Survey
+
+#: Calls in flight for each core, and for each GPU, whose copies in and out overlap its kernels.
+_PER_CORE = 2
+_PER_GPU = 4
+
+
+def start(
+    submitter: Submitter,
+    definition: Definition,
+    bound: tuple[Any, ...],
+    items: Iterable[Any],
+    fixed: dict[str, Any],
+) -> Iterator[Any]:
+    """Check the call now. Nothing runs until the first result is asked for."""
+    keyword = _item_keyword(definition, len(bound), fixed)
+    return _results(submitter, definition, bound, iter(items), fixed, keyword)
+
+
+def _item_keyword(definition: Definition, bound: int, fixed: dict[str, Any]) -> str | None:
+    """The keyword to pass each item by, or None to pass it first."""
+    name = definition.code.name
+    parameters = list(definition.code.parameters.values())[bound:]
+    if not any(p.kind is p.VAR_KEYWORD for p in parameters):
+        for unknown in fixed.keys() - {p.name for p in parameters}:
+            raise UsageError(f"{name}() has no parameter {unknown!r}")
+    free = [p for p in parameters if p.name not in fixed and p.kind is not p.VAR_KEYWORD]
+    required = [p for p in free if p.default is p.empty and p.kind is not p.VAR_POSITIONAL]
+    if len(required) > 1:
+        raise UsageError(
+            f"{name}.map() fills one parameter with its items, but"
+            f" {', '.join(p.name for p in required)} have no value; pass the others by name"
+        )
+    if not free:
+        raise UsageError(f"{name}.map() has no parameter left for its items")
+    target = (required or free)[0]
+    by_name = target.kind in (target.POSITIONAL_OR_KEYWORD, target.KEYWORD_ONLY)
+    return target.name if by_name else None
+
+
+def _results(
+    submitter: Submitter,
+    definition: Definition,
+    bound: tuple[Any, ...],
+    items: Iterator[Any],
+    fixed: dict[str, Any],
+    keyword: str | None,
+) -> Iterator[Any]:
+    engine = submitter.engine
+    window: deque[Future[Any]] = deque()
+    shared = _share(submitter, definition, [*bound, *fixed.values()], tuple(fixed))
+    bound, fixed = tuple(shared[: len(bound)]), dict(zip(fixed, shared[len(bound) :], strict=True))
+    del shared
+    try:
+        while True:
+            try:
+                item = next(items)
+            except StopIteration:
+                break
+            except Exception:
+                # A plain loop would have given the earlier results first.
+                while window:
+                    yield window.popleft().result()
+                raise
+            args, kwargs = (bound, {**fixed, keyword: item}) if keyword else ((*bound, item), fixed)
+            window.append(submitter.submit(definition, definition.code.cpu, args, kwargs))
+            del item, args, kwargs
+            limit = _PER_CORE * engine.core.cores.total + _PER_GPU * len(engine.fleet.lanes)
+            while window and (len(window) >= limit or window[0].done()):
+                yield window.popleft().result()
+        while window:
+            yield window.popleft().result()
+    finally:
+        for future in window:
+            future.cancel()
+
+
+def _share(
+    submitter: Submitter, definition: Definition, values: list[Any], keywords: tuple[str, ...]
+) -> list[Any]:
+    """Put handles in place of the values that would otherwise be uploaded for every item."""
+    if definition.options.on == "cpu":
+        return values
+    values = [value.result() if isinstance(value, Future) else value for value in values]
+    variant = definition.code.cuda is not None
+    chosen = []
+    for index, role in enumerate(definition.roles(len(values), keywords)):
+        survey = Survey(values[index])
+        plain = not (role.updates or survey.handles or survey.futures)
+        if plain and survey.movable_bytes(arrays=variant):
+            chosen.append(index)
+    handles: list[Handle[Any]] = []
+    if chosen:
+        handles = submitter.share([values[index] for index in chosen], moves_arrays=variant)
+    for index, handle in zip(chosen, handles, strict=True):
+        values[index] = handle
+    return values

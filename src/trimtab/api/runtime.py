@@ -1,0 +1,81 @@
+"""`Runtime`: a budget of cores and GPUs, and the threads that use it."""
+
+from collections.abc import Callable, Iterable
+from concurrent.futures import Executor, Future
+from types import TracebackType
+from typing import Any, Self, TypeVar
+
+from trimtab import units
+from trimtab.api import current
+from trimtab.api.task import Task
+from trimtab.errors import UsageError
+from trimtab.runtime.definition import PLAIN
+
+R = TypeVar("R")
+
+
+class Runtime(Executor):
+    """Runs tasks on some of the machine's cores and GPUs.
+
+    Inside `with` it is the runtime that tasks go to, and leaving waits for them. Without one, a
+    default runtime with the whole machine starts on first use.
+
+    Args:
+        cpus: The most threads that CPU tasks use together. It is lowered to what the process's
+            affinity and cgroup quota allow, which is also the default.
+        gpus: How many GPUs to use, or their indices. By default, all that are visible.
+        gpu_memory: The most memory to use on each card, in bytes or as text such as "6GiB".
+    """
+
+    def __init__(
+        self,
+        cpus: int | None = None,
+        gpus: int | Iterable[int] | None = None,
+        gpu_memory: int | str | None = None,
+    ) -> None:
+        self._submitter = current.start(
+            None if cpus is None else units.parse_count(cpus, "cpus", least=1),
+            _parse_gpus(gpus),
+            None if gpu_memory is None else units.parse_size(gpu_memory, "gpu_memory"),
+        )
+
+    def submit(self, fn: Callable[..., R], /, *args: Any, **kwargs: Any) -> Future[R]:
+        """Run a task, or any other function on the CPU. Futures among the arguments are awaited."""
+        if isinstance(fn, Task):
+            return fn._submit(self._submitter, args, kwargs)
+        return self._submitter.submit(PLAIN, fn, args, kwargs)
+
+    def shutdown(self, wait: bool = True, *, cancel_futures: bool = False) -> None:
+        """Take no more calls. Once the others end, every handle's object is up to date."""
+        if wait:
+            current.close(self._submitter, cancel=cancel_futures)
+        else:
+            self._submitter.close(wait=False, cancel=cancel_futures)
+
+    def __enter__(self) -> Self:
+        current.enter(self._submitter)
+        return self
+
+    def __exit__(
+        self,
+        exc_type: type[BaseException] | None,
+        exc_val: BaseException | None,
+        exc_tb: TracebackType | None,
+    ) -> None:
+        try:
+            if isinstance(exc_val, KeyboardInterrupt):
+                self._submitter.close(wait=False, cancel=True, interrupted=True)
+            else:
+                self.shutdown()
+        finally:
+            current.leave(self._submitter)
+
+
+def _parse_gpus(gpus: Any) -> int | list[int] | None:
+    if gpus is None:
+        return None
+    if isinstance(gpus, str):
+        raise UsageError(f"gpus={gpus!r} must be a count, or a list of indices such as [0, 2]")
+    if not isinstance(gpus, Iterable):
+        return units.parse_count(gpus, "gpus", least=0)
+    return list(dict.fromkeys(units.parse_count(index, "a GPU index", least=0) for index in gpus))

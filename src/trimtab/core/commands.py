@@ -1,0 +1,57 @@
+"""What the core asks its driver to do, each with the event that answers it."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from trimtab.core.model import Datum, Run, Task
+
+
+@dataclass(slots=True)
+class Copy:
+    """Copy between the host and a GPU. Answer with `copied` or `copy_failed`."""
+
+    datum: Datum
+    source: int
+    target: int
+
+
+@dataclass(slots=True)
+class Drop:
+    """Free a replica, before carrying out any later command."""
+
+    datum: Datum
+    device: int
+
+
+@dataclass(slots=True)
+class Stage:
+    """Upload a run's plain arguments. Answer with `staged`, `out_of_memory` or `failed`."""
+
+    run: Run
+
+
+@dataclass(slots=True)
+class Refuse:
+    """Nothing can hold the task. Answer with `abort`, and an error that explains."""
+
+    task: Task
+    device: int
+    needed: int
+    room: int
+    waited: float
+
+
+@dataclass(slots=True)
+class Detour:
+    """Tell the user that a shortage of memory changed how a task runs."""
+
+    task: Task
+    how: Literal["split", "cpu", "wait"]
+    device: int
+    needed: int
+    room: int
+
+
+#: A `Run` is answered with `finished`, `failed` or `out_of_memory`, and on a GPU first with
+#: `launched`. A `Task` says that the task is over; its `cause` says whether it failed.
+Command = Run | Task | Copy | Drop | Stage | Refuse | Detour

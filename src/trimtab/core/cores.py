@@ -1,0 +1,97 @@
+"""The CPU budget: which tasks run on it, and with how many threads each."""
+
+from heapq import heappop, heappush
+
+from trimtab.core.commands import Command
+from trimtab.core.model import DONE, HOST, Run, Task
+from trimtab.core.throttle import Throttle
+
+
+class Cores:
+    def __init__(self, total: int, kind: str, throttle: Throttle, out: list[Command]) -> None:
+        self.total = total
+        #: Below zero for a while if a run stops waiting for its children when no core is free.
+        self.free = total
+        #: Cores that runs hold only because nothing else wanted them when they started.
+        self.lent = 0
+        #: Tasks whose data is on the host, by priority. Finished ones are skipped.
+        self.ready: list[tuple[int, Task]] = []
+        #: The runs that hold cores: all but those waiting for their children.
+        self.active: set[Run] = set()
+        #: The name that costs are kept under, by number of threads.
+        self.kinds = [f"{kind} x{threads}" for threads in range(total + 1)]
+        self._throttle = throttle
+        self._out = out
+
+    @property
+    def spare(self) -> int:
+        """Cores that no task has asked for."""
+        return self.free + self.lent - len(self.ready)
+
+    @property
+    def crowded(self) -> bool:
+        """Tasks are waiting for cores that were lent."""
+        return bool(self.lent and self.ready)
+
+    def narrowest(self) -> int | None:
+        """The limit for a thread pool that all runs share."""
+        return min([run.threads for run in self.active]) if self.active else None
+
+    def push(self, task: Task) -> None:
+        heappush(self.ready, (task.priority, task))
+
+    def start(self) -> None:
+        ready, throttle = self.ready, self._throttle
+        flexible = []
+        while ready:
+            task = ready[0][1]
+            if task.state is DONE or task.cause is not None:
+                heappop(ready)
+                continue
+            asked = task.work.cpus
+            threads = min(asked, self.total) if asked else 1
+            if threads > self.free:
+                return
+            heappop(ready)
+            if throttle.full and throttle.holds(task):
+                continue
+            run = _next_run(task)
+            run.threads = threads
+            self.hold(run)
+            self._out.append(run)
+            if not asked:
+                flexible.append(run)
+        # Nothing else is ready, so the runs that start now share what is left.
+        if flexible and (extra := self.free // len(flexible)) > 0:
+            for run in flexible:
+                run.threads += extra
+                run.lent = extra
+            self.free -= extra * len(flexible)
+            self.lent += extra * len(flexible)
+
+    def hold(self, run: Run) -> None:
+        self.active.add(run)
+        self.free -= run.threads
+
+    def release(self, run: Run) -> None:
+        self.active.remove(run)
+        self.free += run.threads
+        self.lent -= run.lent
+
+    def recall(self, run: Run) -> None:
+        """Take back the cores that were lent to `run`."""
+        self.free += run.lent
+        self.lent -= run.lent
+        run.threads -= run.lent
+        run.lent = 0
+
+
+def _next_run(task: Task) -> Run:
+    task.runs += 1
+    progress = task.progress
+    if progress is None:
+        return Run(task, HOST, 0, task.work.rows)
+    if not progress.todo:
+        return Run(task, HOST, 0, 0)
+    start, stop = progress.todo.pop(0)
+    return Run(task, HOST, start, stop - start)

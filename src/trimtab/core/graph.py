@@ -1,0 +1,64 @@
+"""Dependencies, inferred from whose results a task takes and which data it reads and updates."""
+
+from trimtab.core.model import DONE, Task
+
+
+def link(task: Task) -> None:
+    """Put `task` after everything earlier in the program that it conflicts with."""
+    for producer in task.inputs:
+        producer.consumers += 1
+        if producer.state is not DONE:
+            producer.successors.append(task)
+            task.blockers += 1
+    for use in task.uses:
+        datum = use.datum
+        datum.pending += 1
+        if use.writes and datum.readers:
+            # The readers already follow the last writer.
+            for reader in datum.readers:
+                reader.successors.append(task)
+            task.blockers += len(datum.readers)
+            datum.readers = {}
+        elif datum.writer is not None:
+            datum.writer.successors.append(task)
+            task.blockers += 1
+        if use.writes:
+            datum.writer = task
+        else:
+            datum.readers[task] = None
+
+
+def unlink(task: Task, ready: list[Task]) -> None:
+    """Forget a finished task, and add the tasks that it was the last to hold up to `ready`."""
+    task.state = DONE
+    for producer in task.inputs:
+        producer.consumers -= 1
+    for use in task.uses:
+        datum = use.datum
+        datum.pending -= 1
+        datum.served += 1
+        if not use.writes:
+            datum.readers.pop(task, None)
+            continue
+        if datum.writer is task:
+            datum.writer = None
+        if datum.cause is None and not task.awaited:
+            datum.cause = task.cause
+    for successor in task.successors:
+        successor.blockers -= 1
+        if not successor.blockers:
+            ready.append(successor)
+    # A future may outlive its task, and must not keep the graph around it alive.
+    task.inputs = task.uses = ()
+    task.successors.clear()
+
+
+def inherited_failure(task: Task) -> BaseException | None:
+    """Why something that `task` needs does not exist. A reader's failure harms nobody."""
+    for producer in task.inputs:
+        if producer.cause is not None:
+            return producer.cause
+    for use in task.uses:
+        if use.datum.cause is not None:
+            return use.datum.cause
+    return None

@@ -1,0 +1,115 @@
+"""One GPU's books: what is stored there, and what its runs have reserved."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+
+from trimtab.core.costs import Link
+from trimtab.core.model import DRAINING, QUEUED, RUNNING, Datum, Run, Use
+
+#: Runs that wait or execute on one GPU: one computes while the next one's data arrives.
+_DEPTH = 2
+#: Those, and the ones whose kernels or results are still in flight.
+_IN_FLIGHT = 4
+#: One part in this many is not planned for, since an allocator rounds and fragments.
+_SLACK = 32
+
+
+@dataclass(slots=True, eq=False)
+class Gpu:
+    device: int
+    kind: str
+    upload: Link
+    download: Link
+    #: What the runtime may use now, and what it could if other processes left.
+    capacity: int = 0
+    ceiling: int = 0
+    #: Replicas and their sizes, arriving ones too, from least to most recently used.
+    replicas: dict[Datum, int] = field(default_factory=dict)
+    stored: int = 0
+    #: How many runs depend on each replica staying.
+    pins: dict[Datum, int] = field(default_factory=dict)
+    runs: list[Run] = field(default_factory=list)
+
+    @property
+    def budget(self) -> int:
+        return self.capacity - self.capacity // _SLACK
+
+    @property
+    def has_turn(self) -> bool:
+        """Whether it can be given another run."""
+        states = [run.state for run in self.runs if not run.children]
+        return len(states) < _IN_FLIGHT and len(states) - states.count(DRAINING) < _DEPTH
+
+    def parents(self) -> list[Run]:
+        """The runs that are waiting for tasks of their own."""
+        return [run for run in self.runs if run.children and run.state is RUNNING]
+
+    def room(self, uses: Iterable[Use]) -> int:
+        """The most that a run with these uses could get, if it waited for every other run."""
+        parents = self.parents()
+        if not parents:
+            return self.capacity
+        # A parent keeps its arguments until its children are done.
+        held = {use.datum for run in parents for use in run.plan.resident}
+        held.difference_update(use.datum for use in uses)
+        taken = sum(self.replicas[datum] for datum in held)
+        return self.capacity - taken - sum(run.plan.upload_bytes for run in parents)
+
+    def held(self) -> int:
+        """Memory that is taken, or about to be, when no body is executing."""
+        total = self.stored
+        for run in self.runs:
+            if run.state is not QUEUED:
+                total += run.plan.upload_bytes
+            if run.state is DRAINING:
+                total += run.plan.working_bytes
+        return total
+
+    def committed(self, extra: Run | None = None) -> int:
+        """The peak to plan for. Bodies take turns, so they share their working memory."""
+        working = [
+            run.plan.working_bytes
+            for run in self.runs
+            if run.state not in (QUEUED, DRAINING) and not run.children
+        ]
+        total = self.held()
+        if extra is not None:
+            working.append(extra.plan.working_bytes)
+            total += extra.plan.upload_bytes + self.missing(extra.plan.resident)
+        return total + max(working, default=0)
+
+    def missing(self, uses: Iterable[Use]) -> int:
+        return sum(u.datum.size_on(self.device) for u in uses if u.datum not in self.replicas)
+
+    def store(self, datum: Datum) -> None:
+        """Book a replica at its current size, as the most recently used."""
+        size = datum.size_on(self.device)
+        self.stored += size - self.replicas.pop(datum, 0)
+        self.replicas[datum] = size
+
+    def forget(self, datum: Datum) -> None:
+        self.stored -= self.replicas.pop(datum)
+
+    def pin(self, run: Run) -> None:
+        for use in run.plan.resident:
+            self.pins[use.datum] = self.pins.get(use.datum, 0) + 1
+            self.store(use.datum)
+
+    def unpin(self, run: Run) -> None:
+        for use in run.plan.resident:
+            self.pins[use.datum] -= 1
+            if not self.pins[use.datum]:
+                del self.pins[use.datum]
+
+    def wait_seconds(self, now: float) -> float:
+        """How long the runs that it has are expected to take."""
+        total = 0.0
+        for run in self.runs:
+            seconds = run.plan.seconds or 0.0
+            if run.state in (RUNNING, DRAINING):
+                # A run that is overdue is taken to need as long again as it is late.
+                seconds = abs(seconds - (now - run.plan.started))
+            total += seconds
+        return total

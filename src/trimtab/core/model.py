@@ -1,0 +1,237 @@
+"""The nouns of the core: data, tasks, and runs of tasks."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Final, NamedTuple
+
+if TYPE_CHECKING:
+    from trimtab.core.costs import Family
+
+HOST: Final = 0
+ON_HOST: Final = 1 << HOST
+
+# A task's states.
+WAITING: Final = "waiting"  # for earlier tasks
+READY: Final = "ready"  # in some queue, or running
+DONE: Final = "done"
+
+# A run's states. A run on the CPU is only ever RUNNING.
+QUEUED: Final = "queued"  # bound to a GPU, with no memory yet
+FETCHING: Final = "fetching"  # memory reserved; replicas on their way
+STAGING: Final = "staging"  # plain arguments on their way
+STAGED: Final = "staged"
+RUNNING: Final = "running"  # the body is executing
+DRAINING: Final = "draining"  # the body has returned; kernels and the results' copy have not
+OVER: Final = "over"
+
+
+@dataclass(slots=True, eq=False)
+class Datum:
+    """Something that can have replicas. Its "host" copy is the caller's own object.
+
+    It is valid either on the host and any number of GPUs, or on exactly one GPU.
+    """
+
+    size: int = 0
+    #: Bytes of the caller's object that already live on a GPU, and so need no replica there.
+    native: dict[int, int] = field(default_factory=dict)
+    valid: int = ON_HOST
+    #: Devices that a copy is on its way to.
+    arriving: int = 0
+    writer: Task | None = None
+    #: Unfinished tasks that read it since `writer`. A dict, for its order.
+    readers: dict[Task, None] = field(default_factory=dict)
+    #: Unfinished tasks that use it.
+    pending: int = 0
+    #: Tasks that have used it since it last moved.
+    served: int = 0
+    #: Why it misses an update, if it does. Every later task on it fails with this.
+    cause: BaseException | None = None
+
+    def size_on(self, device: int) -> int:
+        return max(0, self.size - self.native.get(device, 0))
+
+
+class Use(NamedTuple):
+    """How a task uses a datum."""
+
+    datum: Datum
+    writes: bool
+    #: A GPU run works on a replica. Otherwise it starts from the host copy.
+    moves: bool = False
+    #: It is a split argument, so a piece takes its rows from the host copy.
+    cut: bool = False
+    #: It stands for plain arguments, so its replicas end with the task.
+    private: bool = False
+
+
+@dataclass(slots=True, eq=False)
+class Work:
+    """What placement needs to know of a call. Calls that look alike may share one."""
+
+    #: Where it may run. With no device, the task is a fence: it only brings its data home.
+    devices: int
+    #: Where its costs are learned, and its place on their curves.
+    family: Family | None = None
+    shape: str = ""
+    size: int = 0
+    #: Arguments that are uploaded for one run, when the call runs whole.
+    plain_bytes: int = 0
+    #: Of those, the bytes that already live on each GPU.
+    plain_native: dict[int, int] = field(default_factory=dict)
+    #: A call of more than one row can be cut. A piece uploads `piece_bytes`, and `row_bytes` for
+    #: each of its rows.
+    rows: int = 1
+    row_bytes: int = 0
+    piece_bytes: int = 0
+    declared_bytes: int = 0
+    cpus: int = 0
+    wait: float | None = None
+
+    def point(self, rows: int) -> tuple[str, int]:
+        """Where a run over this many rows lies on the cost curves."""
+        if rows == self.rows:
+            return self.shape, self.size
+        return f"{rows} rows of {self.shape}", self.size * rows // self.rows
+
+
+FENCE: Final = Work(devices=0)
+
+
+@dataclass(slots=True, eq=False)
+class Progress:
+    """What is kept for a task that was cut, or that met a shortage of memory."""
+
+    #: Ranges of rows that no run has taken.
+    todo: list[tuple[int, int]]
+    rows_done: int = 0
+    #: Sizes of the runs that ran out of memory, in rows.
+    failures: list[int] = field(default_factory=list)
+    #: No run has succeeded since the last failure.
+    probing: bool = False
+    #: The next run gets a card to itself.
+    sole: bool = False
+    #: The memory that the last failed run had.
+    failed_room: int = 0
+    #: Failures have shown that even the smallest run needs this much.
+    floor: int = 0
+    first_error: BaseException | None = None
+    waiting_since: float | None = None
+
+
+class Task:
+    """One call, from its submission until its result is known."""
+
+    __slots__ = (
+        "awaited",
+        "blockers",
+        "cause",
+        "consumers",
+        "inputs",
+        "opaque",
+        "order",
+        "parent",
+        "priority",
+        "progress",
+        "result_bytes",
+        "runs",
+        "state",
+        "successors",
+        "uses",
+        "work",
+    )
+
+    def __init__(
+        self,
+        work: Work,
+        inputs: tuple[Task, ...] = (),
+        uses: tuple[Use, ...] = (),
+        parent: Run | None = None,
+    ) -> None:
+        self.work = work
+        #: The tasks whose results it takes, each once.
+        self.inputs = inputs
+        self.uses = uses
+        #: The run that submitted it.
+        self.parent = parent
+        self.state = WAITING
+        #: Its place in the program, and its place in queues, where lower goes first.
+        self.order = self.priority = 0
+        self.blockers = 0
+        self.successors: list[Task] = []
+        #: Unfinished tasks that take its result.
+        self.consumers = 0
+        #: The size of its result. Anything but a plain scalar counts at least one byte.
+        self.result_bytes = 0
+        #: It cannot be described until its inputs are known, whatever they turn out to be.
+        self.opaque = False
+        #: Its caller waits for it, and so sees a failure in program order. Later tasks on the
+        #: data that it updates then have no need to fail.
+        self.awaited = False
+        #: Runs that have been made for it and are not over.
+        self.runs = 0
+        self.progress: Progress | None = None
+        #: Why it failed or will fail.
+        self.cause: BaseException | None = None
+
+    def track(self) -> Progress:
+        if self.progress is None:
+            self.progress = Progress([(0, self.work.rows)])
+        return self.progress
+
+
+class Run:
+    """One attempt at a task, or at some of its rows, on one device.
+
+    It is also the command to execute the body. A run of no rows joins the pieces.
+    """
+
+    __slots__ = ("children", "device", "lent", "plan", "rows", "start", "state", "task", "threads")
+
+    def __init__(self, task: Task, device: int, start: int, rows: int) -> None:
+        self.task = task
+        self.device = device
+        self.start = start
+        self.rows = rows
+        self.state = RUNNING
+        #: Threads that a CPU run may use, and how many of those are only its own because nothing
+        #: else wanted them.
+        self.threads = self.lent = 0
+        #: Unfinished tasks that it submitted. While it has any it is taken to be waiting for
+        #: them, and others may use its core or its turn on the GPU.
+        self.children = 0
+        self.plan: Plan = NO_PLAN
+
+    @property
+    def whole(self) -> bool:
+        return self.rows == self.task.work.rows
+
+
+@dataclass(slots=True, eq=False)
+class Plan:
+    """A GPU run's needs. Replicas, arguments and working memory are reserved together."""
+
+    #: The uses that work on replicas, and those that start from the host copy.
+    resident: tuple[Use, ...] = ()
+    borrowed: tuple[Use, ...] = ()
+    upload_bytes: int = 0
+    #: The body's own memory, results included; once it has returned, the results alone.
+    working_bytes: int = 0
+    seconds: float | None = None
+    #: Its peak is wanted.
+    measure: bool = False
+    #: Its peak cannot be guessed, so nothing else allocates on the card while it runs.
+    alone: bool = False
+    #: Everything else is evicted for it.
+    sole: bool = False
+    #: Running out of memory is plausible.
+    risky: bool = False
+    #: The memory that it could have had, and when its body started.
+    room: int = 0
+    started: float = 0.0
+    #: The data that, as the body starts, are valid on this GPU only.
+    only_copies: tuple[Datum, ...] = ()
+
+
+NO_PLAN: Final = Plan()

@@ -1,0 +1,152 @@
+"""Which device should take a task, given what each is expected to cost."""
+
+from dataclasses import dataclass
+
+from trimtab.core.cores import Cores
+from trimtab.core.costs import Curve
+from trimtab.core.memory import Gpu
+from trimtab.core.model import HOST, ON_HOST, Datum, Task
+
+#: How much slower than a GPU the CPU is taken to be, until it has been measured.
+_CPU_SLOWDOWN = 10
+#: Finding that out may cost this many seconds, plus a share of the time spent on such work.
+_EXPLORE_S = 1.0
+_EXPLORE_SHARE = 0.05
+#: The GPU has had this many timed runs before the CPU is tried for no other reason.
+_SETTLED = 3
+
+
+@dataclass(slots=True)
+class Offer:
+    device: int
+    rows: int
+    #: It can take the task now.
+    free: bool
+    #: How many tasks it runs at once.
+    width: int
+    wait: float
+    copies: float
+    #: The body's time; None if it is unmeasured.
+    body: float | None
+    curve: Curve | None
+    #: It is running something unmeasured.
+    exploring: bool
+
+    @property
+    def seconds(self) -> float:
+        return self.copies + (self.body or 0.0)
+
+    @property
+    def finish(self) -> float:
+        return self.wait + self.seconds
+
+
+def from_gpu(task: Task, gpu: Gpu, rows: int, gpus: dict[int, Gpu], now: float) -> Offer:
+    work = task.work
+    curve = work.family.curve(gpu.kind) if work.family else None
+    copies = gpu.upload.seconds(work.plain_bytes - work.plain_native.get(gpu.device, 0))
+    for use in task.uses:
+        datum = use.datum
+        if not use.moves:
+            copies += _homecoming(datum, gpus)
+        elif datum not in gpu.replicas:
+            upload = gpu.upload.seconds(datum.size_on(gpu.device)) / _sharers(datum)
+            copies += upload + _homecoming(datum, gpus)
+    return Offer(
+        gpu.device,
+        rows,
+        free=gpu.has_turn,
+        width=1,
+        wait=gpu.wait_seconds(now),
+        copies=copies,
+        body=curve.seconds(*work.point(rows)) if curve else None,
+        curve=curve,
+        exploring=any(run.plan.seconds is None and not run.children for run in gpu.runs),
+    )
+
+
+def from_cpu(task: Task, cores: Cores, backlog: int, gpus: dict[int, Gpu]) -> Offer:
+    work = task.work
+    threads = min(work.cpus or max(1, cores.spare // backlog), cores.total)
+    curve, body = None, None
+    if work.family:
+        curve = work.family.curve(cores.kinds[threads])
+        # A time with another number of threads is a far better guess than none.
+        for count in (threads, 1, cores.total):
+            body = work.family.curve(cores.kinds[count]).seconds(work.shape, work.size)
+            if body is not None:
+                break
+    free = cores.spare > 0
+    return Offer(
+        HOST,
+        work.rows,
+        free=free,
+        width=max(1, cores.total // (work.cpus or 1)),
+        wait=0.0 if free else (body or 0.0) * (1 + len(cores.ready)) / cores.total,
+        copies=sum(_homecoming(use.datum, gpus) for use in task.uses),
+        body=body,
+        curve=curve,
+        exploring=any(run.task.work.family is work.family for run in cores.active),
+    )
+
+
+def choose(task: Task, offers: list[Offer], backlog: int) -> Offer | None:
+    """The offer to take now, if any. `backlog` counts the ready tasks like this one."""
+    known = [offer for offer in offers if offer.body is not None]
+    unknown = [o for o in offers if o.body is None and o.free and not o.exploring]
+    for offer in sorted(unknown, key=lambda o: (o.device == HOST, o.finish)):
+        worth = _worth_trying_cpu if offer.device == HOST else _worth_trying_gpu
+        if worth(task, offer, offers, _drain_seconds(known, backlog), backlog):
+            return offer
+    known.sort(key=lambda offer: offer.finish)
+    for offer in known:
+        # A slower device helps if it is done before the others would have got to the end.
+        others = [other for other in known if other is not offer]
+        if offer.free and (offer is known[0] or offer.finish <= _drain_seconds(others, backlog)):
+            return offer
+    return None
+
+
+def _drain_seconds(offers: list[Offer], backlog: int) -> float:
+    if not offers:
+        return 0.0
+    rate = sum(offer.width / max(offer.seconds, 1e-9) for offer in offers)
+    return min(offer.finish for offer in offers) + (backlog - 1) / rate
+
+
+def _worth_trying_gpu(
+    task: Task, offer: Offer, offers: list[Offer], drain: float, backlog: int
+) -> bool:
+    first = offer.curve.first_call(task.work.point(offer.rows)[0]) if offer.curve else None
+    # A slow first call may have been all compiling, so there is a second, though not at a
+    # moment when it could hold up a batch that the CPU is about to finish.
+    in_batch = any(o.device == HOST and o.body is not None and o.exploring for o in offers)
+    return first is None or not in_batch or first <= drain
+
+
+def _worth_trying_cpu(
+    task: Task, offer: Offer, offers: list[Offer], drain: float, backlog: int
+) -> bool:
+    work = task.work
+    timed = [other for other in offers if other.body is not None]
+    if not timed or work.family is None:
+        return backlog > _CPU_SLOWDOWN * (len(offers) - 1)
+    best = min(timed, key=lambda other: other.seconds)
+    first = offer.curve.first_call(work.shape) if offer.curve else None
+    guess = offer.copies + (_CPU_SLOWDOWN * (best.body or 0.0) if first is None else first)
+    settled = best.curve is not None and best.curve.count(work.shape) >= _SETTLED
+    return guess <= drain or (settled and guess <= _EXPLORE_S + _EXPLORE_SHARE * work.family.spent)
+
+
+def _homecoming(datum: Datum, gpus: dict[int, Gpu]) -> float:
+    if datum.valid & ON_HOST:
+        return 0.0
+    return gpus[datum.valid.bit_length() - 1].download.seconds(datum.size) / _sharers(datum)
+
+
+def _sharers(datum: Datum) -> int:
+    """The tasks that a move is for: those to come, and as many again as have done without it.
+
+    Otherwise a model that takes longer to upload than one call saves would never move.
+    """
+    return max(1, datum.pending + datum.served)

@@ -1,0 +1,346 @@
+"""The core's one entry point: events go in through its methods, and commands come out."""
+
+from collections.abc import Callable
+
+from trimtab.core import graph, recovery, sizing
+from trimtab.core.commands import Command, Copy, Detour
+from trimtab.core.cores import Cores
+from trimtab.core.memory import Gpu
+from trimtab.core.model import (
+    DONE,
+    DRAINING,
+    FETCHING,
+    HOST,
+    ON_HOST,
+    OVER,
+    QUEUED,
+    READY,
+    RUNNING,
+    STAGED,
+    Datum,
+    Run,
+    Task,
+    Use,
+    Work,
+)
+from trimtab.core.pipeline import Pipeline
+from trimtab.core.placement import Placement
+from trimtab.core.replicas import Replicas
+from trimtab.core.throttle import Throttle
+
+#: Says what a task is, once the results that it takes are known. It may raise to fail the task.
+#: The uses name the task's data again, and may add private data.
+Describe = Callable[[Task], tuple[Work, tuple[Use, ...]]]
+
+
+class Scheduler:
+    """Report any number of events, then call `decide` once."""
+
+    def __init__(self, cpus: int, cpu_kind: str, describe: Describe) -> None:
+        self._describe = describe
+        self._out: list[Command] = []
+        self._submitted = 0
+        #: Tasks whose blockers have just gone.
+        self._unblocked: list[Task] = []
+        #: Tasks bound for the CPU, and fences, whose data is on its way to the host.
+        self.homing: list[Task] = []
+        self.gpus: dict[int, Gpu] = {}
+        self.throttle = Throttle(cpus)
+        self.cores = Cores(cpus, cpu_kind, self.throttle, self._out)
+        self.replicas = Replicas(self.gpus, self._out)
+        self.placement = Placement(self.cores, self.gpus, self.throttle, self._to_cpu, self._out)
+        self._pipeline = Pipeline(self.replicas, self._out)
+
+    # Events from the program.
+
+    def submit(self, task: Task) -> None:
+        """Add a task. One that comes with blockers of its own waits for `unblock`."""
+        self._submitted += 1
+        task.order = task.priority = self._submitted
+        parent = task.parent
+        if parent is not None:
+            # Newest first, so that few parents wait at once.
+            task.priority = -task.order
+            parent.children += 1
+            if parent in self.cores.active:
+                self.cores.recall(parent)
+                self.cores.release(parent)
+        if task.inputs or task.uses:
+            graph.link(task)
+            self.throttle.added(task)
+        if not task.blockers:
+            self._unblocked.append(task)
+
+    def unblock(self, task: Task, cause: BaseException | None, result_bytes: int) -> None:
+        """Something outside the graph, which the fence `task` stands for, has ended."""
+        task.cause = task.cause or cause
+        task.result_bytes = result_bytes
+        task.blockers -= 1
+        self._unblocked.append(task)
+
+    def abort(self, task: Task, cause: BaseException) -> None:
+        """Fail a task. It keeps its place in the order, and bodies that have started go on."""
+        if task.state is DONE or task.cause is not None:
+            return
+        task.cause = cause
+        for gpu in self.gpus.values():
+            for run in [r for r in gpu.runs if r.task is task and r.state in (QUEUED, FETCHING)]:
+                self._end(run)
+        if task.state is READY and not task.runs:
+            self._retire(task)
+
+    # Events from the machine.
+
+    def add_gpu(self, gpu: Gpu) -> None:
+        self.gpus[gpu.device] = gpu
+        self.throttle.workers += 1
+
+    def resize(self, device: int, capacity: int, ceiling: int) -> None:
+        gpu = self.gpus[device]
+        if (capacity, ceiling) != (gpu.capacity, gpu.ceiling):
+            gpu.capacity, gpu.ceiling = capacity, ceiling
+            self.placement.wake()
+
+    def lent_cores_idle(self) -> None:
+        """The runs that were given spare cores are not using them."""
+        for run in self.cores.active:
+            self.cores.recall(run)
+
+    # Answers to commands.
+
+    def copied(self, copy: Copy, seconds: float) -> None:
+        gpu = self.gpus[copy.source or copy.target]
+        link = gpu.download if copy.target == HOST else gpu.upload
+        link.record(copy.datum.size_on(gpu.device), seconds)
+        self.replicas.arrived(copy, ok=True)
+
+    def copy_failed(self, copy: Copy, error: BaseException, *, no_memory: bool) -> None:
+        datum = copy.datum
+        self.replicas.arrived(copy, ok=False)
+        if copy.target == HOST:
+            self.damage(datum, error)
+            datum.valid |= ON_HOST  # What the host has is all there is.
+            return
+        gpu = self.gpus[copy.target]
+        if datum not in gpu.pins and datum in gpu.replicas:
+            gpu.forget(datum)
+        for run in [r for r in gpu.runs if r.state is FETCHING]:
+            if run.state is FETCHING and any(use.datum is datum for use in run.plan.resident):
+                if no_memory:
+                    self.out_of_memory(run, error, 0)
+                else:
+                    self.failed(run, error)
+
+    def resized(self, datum: Datum, size: int, device: int) -> None:
+        """The replica on `device` has turned out to be of another size."""
+        datum.size = size
+        self.gpus[device].store(datum)
+
+    def damage(self, datum: Datum, cause: BaseException) -> None:
+        """A datum's value is lost."""
+        datum.cause = datum.cause or cause
+
+    def staged(self, run: Run, seconds: float) -> None:
+        run.state = STAGED
+        self.gpus[run.device].upload.record(run.plan.upload_bytes, seconds)
+
+    def launched(self, run: Run, result_bytes: int, peak: int | None) -> None:
+        """A GPU body has returned, so the next can start while its kernels run."""
+        run.state = DRAINING
+        run.plan.working_bytes = result_bytes
+        work = run.task.work
+        if peak is not None and run.plan.measure and work.family is not None:
+            work.family.peaks(self.gpus[run.device].kind).add(*work.point(run.rows), peak)
+
+    def finished(self, run: Run, seconds: float, result_bytes: int) -> None:
+        task = run.task
+        work = task.work
+        if work.family is not None and run.rows:
+            kind = self.gpus[run.device].kind if run.device else self.cores.kinds[run.threads]
+            work.family.record(run.device, kind, *work.point(run.rows), seconds)
+        if run.device:
+            self._commit_writes(run)
+        self._end(run)
+        if task.cause is None:
+            # Data can be damaged under a task that has already been let through.
+            task.cause = graph.inherited_failure(task) if task.uses else None
+        if task.cause is None and run.rows and not run.whole:
+            self._piece_finished(run)
+        elif not task.runs:
+            task.result_bytes = result_bytes
+            self._retire(task)
+
+    def failed(self, run: Run, cause: BaseException) -> None:
+        task = run.task
+        if run.state in (RUNNING, DRAINING):
+            self._commit_writes(run)  # As in a plain call, what it wrote stays written.
+        self._end(run)
+        if task.cause is None:
+            self.abort(task, cause)
+        elif not task.runs:
+            self._retire(task)
+
+    def out_of_memory(self, run: Run, error: BaseException, wanted: int) -> None:
+        """A run failed for lack of memory. The driver has restored its only copies."""
+        gpu = self.gpus[run.device]
+        started = run.state in (RUNNING, DRAINING)
+        self._end(run)
+        for use in run.plan.resident if started else ():
+            if use.writes and use.datum not in run.plan.only_copies:
+                self.replicas.drop(use.datum, gpu)
+        recovery.give_back(run)
+        recovery.learn(run, gpu, wanted, error)
+        self._place_again(run.task)
+
+    # Decisions.
+
+    def decide(self, now: float) -> list[Command]:
+        """Do everything that the events so far allow, and return the commands for it."""
+        while True:
+            while self._unblocked:
+                unblocked, self._unblocked = self._unblocked, []
+                for task in unblocked:
+                    self._open(task)
+            if self.throttle.held:
+                for task in self.throttle.release():
+                    self._enqueue(task)
+            again = bool(self.gpus) and self._decide_gpus(now)
+            if again or self._unblocked:
+                continue
+            if self.cores.ready:
+                self.cores.start()
+            if not self.throttle.held or self._busy():
+                break
+            self._enqueue(self.throttle.force())
+        commands = self._out[:]
+        self._out.clear()
+        return commands
+
+    def _decide_gpus(self, now: float) -> bool:
+        """True if it is worth going round again."""
+        if self.homing:
+            homing, self.homing = self.homing, []
+            for task in homing:
+                if task.state is not DONE:
+                    self._to_cpu(task)
+        if self.placement.waiting:
+            self.placement.wake(now)
+        if self.placement.queues:
+            self.placement.place(now)
+        again = False
+        for gpu in self.gpus.values():
+            for run in self._pipeline.advance(gpu, now):
+                self._end(run)
+                recovery.give_back(run)
+                self._place_again(run.task)
+                again = True
+        return again
+
+    def _busy(self) -> bool:
+        """Whether some command's answer is sure to come."""
+        on_gpus = any(len(gpu.runs) > len(gpu.parents()) for gpu in self.gpus.values())
+        return on_gpus or bool(self.cores.active or self.replicas.in_flight)
+
+    def _open(self, task: Task) -> None:
+        task.state = READY
+        if not task.work.devices:
+            self._to_cpu(task)
+            return
+        if task.cause is None and (task.inputs or task.uses):
+            task.cause = graph.inherited_failure(task)
+            if task.cause is None and task.inputs:
+                self._complete_description(task)
+        if task.cause is not None:
+            self._retire(task)
+        elif task.work.devices != ON_HOST:
+            self.placement.push(task)
+        elif task.uses:
+            self._to_cpu(task)
+        else:
+            self.cores.push(task)
+
+    def _complete_description(self, task: Task) -> None:
+        if not task.opaque:
+            for producer in task.inputs:
+                if producer.result_bytes:
+                    break
+            else:
+                return  # Scalars change nothing.
+        try:
+            task.work, task.uses = self._describe(task)
+        except Exception as error:
+            task.cause = error
+        for use in task.uses:
+            use.datum.pending += use.private
+
+    def _enqueue(self, task: Task) -> None:
+        if task.state is DONE:
+            return
+        if task.work.devices == ON_HOST or task.progress is not None:
+            self._to_cpu(task)
+        else:
+            self.placement.push(task)
+
+    def _to_cpu(self, task: Task) -> None:
+        if self.gpus and task.uses:
+            if not self.replicas.fetch(task.uses, HOST):
+                self.homing.append(task)
+                return
+            for use in task.uses:
+                if use.writes:
+                    self.replicas.claim(use.datum, HOST)
+        if task.work.devices:
+            self.cores.push(task)
+        else:
+            task.cause = task.cause or graph.inherited_failure(task)
+            self._retire(task)
+
+    def _piece_finished(self, run: Run) -> None:
+        task = run.task
+        progress = task.track()
+        if run.device and not progress.rows_done:
+            gpu, rows = self.gpus[run.device], task.work.rows
+            needed = sizing.arguments(task, gpu, rows) + (sizing.working(task, gpu, rows) or 0)
+            self._out.append(Detour(task, "split", run.device, needed, run.plan.room))
+        progress.rows_done += run.rows
+        progress.probing = progress.sole = False
+        if progress.rows_done == task.work.rows:
+            self.cores.push(task)  # With no rows left, its next run joins the pieces.
+        elif progress.todo and not run.device:
+            self.placement.push(task)
+
+    def _place_again(self, task: Task) -> None:
+        if task.cause is None:
+            self.placement.push(task)
+        elif not task.runs:
+            self._retire(task)
+
+    def _commit_writes(self, run: Run) -> None:
+        for use in run.plan.resident:
+            if use.writes:
+                use.datum.valid = 1 << run.device
+
+    def _end(self, run: Run) -> None:
+        run.task.runs -= 1
+        if run.device:
+            self._pipeline.remove(self.gpus[run.device], run)
+            return
+        if not run.children:
+            self.cores.release(run)
+        run.state = OVER
+
+    def _retire(self, task: Task) -> None:
+        for use in task.uses:
+            if use.private:
+                self.replicas.discard(use.datum)
+        if self.throttle.stock or task.result_bytes:
+            self.throttle.finishing(task)
+        graph.unlink(task, self._unblocked)
+        if self.placement.waiting:
+            self.placement.waiting.pop(task, None)
+        parent, task.parent = task.parent, None
+        if parent is not None:
+            parent.children -= 1
+            if not parent.children and parent.device == HOST and parent.state is RUNNING:
+                self.cores.hold(parent)
+        self._out.append(task)

@@ -1,0 +1,1 @@
+"""The hardware. `cuda`, `staging` and `copies` import torch, so import them only when needed."""

@@ -1,0 +1,154 @@
+"""A CUDA card: its streams, its memory, and waits that sleep."""
+
+import ctypes
+import logging
+import threading
+from dataclasses import dataclass
+
+import torch
+
+from trimtab.devices import nvml, system
+from trimtab.devices.staging import Channel
+
+_BLOCKING_SYNC = 4  # cudaDeviceScheduleBlockingSync
+
+log = logging.getLogger("trimtab")
+
+
+@dataclass(frozen=True, slots=True)
+class Streams:
+    compute: torch.cuda.Stream
+    copy_in: Channel
+    copy_out: Channel
+
+
+@dataclass(frozen=True, slots=True)
+class Usage:
+    """This process's tensors on a card, in bytes."""
+
+    allocated: int
+    peak: int
+    reserved: int
+
+
+class Card:
+    """One for each device in the process. It has no CUDA context until `streams` is called."""
+
+    def __init__(self, index: int) -> None:
+        properties = torch.cuda.get_device_properties(index)
+        self.index = index
+        self.device = torch.device("cuda", index)
+        self.name: str = properties.name
+        self.uuid = f"GPU-{properties.uuid}"
+        self.total: int = properties.total_memory
+        self._lock = threading.Lock()
+        self._streams: Streams | None = None
+        #: The caps that runtimes have asked for, as shares of the card, and the program's own.
+        self._caps: dict[object, float] = {}
+        self._own_cap = 1.0
+
+    def streams(self) -> Streams:
+        if self._streams is None:
+            with self._lock, torch.cuda.device(self.index):
+                if self._streams is None:
+                    _make_waits_sleep()
+                    compute, copy_in, copy_out = (torch.cuda.Stream() for _ in range(3))
+                    self._streams = Streams(compute, Channel(copy_in), Channel(copy_out))
+        return self._streams
+
+    def usage(self) -> Usage:
+        stats = torch.cuda.memory_stats_as_nested_dict(self.index)
+        if not stats:
+            return Usage(0, 0, 0)
+        allocated = stats["allocated_bytes"]["all"]
+        reserved = stats["reserved_bytes"]["all"]
+        return Usage(allocated["current"], allocated["peak"], reserved["current"])
+
+    def reset_peak(self) -> None:
+        torch.cuda.reset_peak_memory_stats(self.index)
+
+    def reach(self) -> int:
+        """The most that this process's allocator could hold now, what it has included."""
+        # Another thread may allocate between the readings. This order errs on the high side.
+        before = self.usage().reserved
+        if self._has_context():
+            free: int | None = torch.cuda.mem_get_info(self.index)[0]
+        else:
+            free = nvml.free_bytes(self.uuid)
+        reserved = max(before, self.usage().reserved)
+        return min(self.limit(), self.total if free is None else free + reserved)
+
+    def limit(self) -> int:
+        """The cap on this process's allocator."""
+        if not self._has_context():
+            return self.total  # Asking would create a context.
+        return int(self.total * torch.cuda.get_per_process_memory_fraction(self.index))
+
+    def other_holders(self) -> list[nvml.Holder]:
+        return nvml.other_holders(self.uuid, self.usage().reserved)
+
+    def set_cap(self, owner: object, nbytes: int | None) -> None:
+        """Hold the allocator to `nbytes` more than it has now. None lifts `owner`'s cap."""
+        with self._lock:
+            if not self._caps:
+                self._own_cap = torch.cuda.get_per_process_memory_fraction(self.index)
+            if nbytes is None:
+                del self._caps[owner]
+            else:
+                self._caps[owner] = (self.usage().allocated + nbytes) / self.total
+                # The cap is only checked when the allocator grows.
+                torch.cuda.empty_cache()
+            share = min([self._own_cap, *self._caps.values()])
+            torch.cuda.set_per_process_memory_fraction(float(share), self.index)
+
+    def _has_context(self) -> bool:
+        return self._streams is not None or self.usage().reserved > 0
+
+
+_cards: dict[int, Card] = {}
+
+
+def card(index: int) -> Card:
+    return _cards.get(index) or _cards.setdefault(index, Card(index))
+
+
+def count() -> int:
+    return torch.cuda.device_count()
+
+
+def release_cache() -> None:
+    torch.cuda.empty_cache()
+
+
+def adopt(stream: torch.cuda.Stream) -> None:
+    """Make `stream` and its device this thread's, for good.
+
+    `torch.cuda.stream` would go back to device 0 afterwards, and could create a context there.
+    """
+    torch.cuda.set_device(stream.device)
+    torch.cuda.set_stream(stream)
+
+
+def mark(stream: torch.cuda.Stream, *, timed: bool = False) -> torch.cuda.Event:
+    """An event after all that `stream` has been given. Waiting for it sleeps."""
+    event = torch.cuda.Event(blocking=True, enable_timing=timed)
+    event.record(stream)
+    return event
+
+
+def current_stream(index: int | None = None) -> torch.cuda.Stream:
+    return torch.cuda.current_stream(index)
+
+
+def _make_waits_sleep() -> None:
+    """Make `.item()`, `.cpu()` and the like sleep on the current device; by default they spin."""
+    try:
+        runtime = ctypes.CDLL(system.cuda_runtime_library(torch.version.cuda or ""))
+        status = runtime.cudaSetDeviceFlags(_BLOCKING_SYNC)
+    except OSError as error:
+        log.info("waits inside GPU tasks will spin: %s", error)
+        return
+    if status:
+        # Left set, the error would be reported against PyTorch's next kernel.
+        runtime.cudaGetLastError()
+        log.info("waits inside GPU tasks will spin: cudaSetDeviceFlags returned %d", status)

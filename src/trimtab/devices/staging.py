@@ -1,0 +1,155 @@
+"""Copies between a card and ordinary host memory, through a ring of pinned buffers.
+
+Only pinned memory can be copied while kernels run. While one buffer is on the bus, the host
+fills or empties another.
+"""
+
+import math
+import threading
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import torch
+
+Array = torch.Tensor | np.ndarray[Any, Any]
+
+#: A power of two, since pinned allocations are rounded up to one.
+_BUFFER_BYTES = 4 << 20
+_BUFFERS = 4
+_ALIGNMENT = 64
+
+
+@dataclass(slots=True)
+class _Buffer:
+    memory: torch.Tensor
+    #: Recorded after the last copy that uses the memory.
+    event: torch.cuda.Event
+    used: int = 0
+    #: Downloads that are to be copied out of it, as (target, part of the memory).
+    arrivals: list[tuple[Array, torch.Tensor]] = field(default_factory=list)
+
+    def drain(self) -> None:
+        arrivals, self.arrivals = self.arrivals, []
+        self.event.synchronize()
+        self.used = 0
+        for target, pinned in arrivals:
+            copy_on_host(target, pinned)
+
+
+class Channel:
+    """One direction of one card's bus: a stream, and its buffers."""
+
+    def __init__(self, stream: torch.cuda.Stream) -> None:
+        self.stream = stream
+        self._lock = threading.Lock()
+        self._idle: list[_Buffer] = []
+        self._in_flight: deque[_Buffer] = deque()
+        self._filling: _Buffer | None = None
+
+    def upload(self, pairs: Sequence[tuple[torch.Tensor, Array]]) -> None:
+        """Copy each (device target, host source). Returns when all have arrived."""
+
+        def send(on_device: torch.Tensor, on_host: Array) -> None:
+            pinned = self._take(on_device)[1]
+            copy_on_host(pinned, on_host)
+            on_device.copy_(pinned, non_blocking=True)
+
+        self._transfer(pairs, send)
+
+    def download(self, pairs: Sequence[tuple[torch.Tensor, Array]]) -> None:
+        """Copy each (device source, host target). Returns when all have arrived."""
+
+        def receive(on_device: torch.Tensor, on_host: Array) -> None:
+            buffer, pinned = self._take(on_device)
+            pinned.copy_(on_device, non_blocking=True)
+            buffer.arrivals.append((on_host, pinned))
+
+        self._transfer(pairs, receive)
+
+    def _transfer(
+        self,
+        pairs: Sequence[tuple[torch.Tensor, Array]],
+        move: Callable[[torch.Tensor, Array], None],
+    ) -> None:
+        # On its own, `stream` would go back to device 0 in a way that creates a context there.
+        with self._lock, torch.cuda.device(self.stream.device), torch.cuda.stream(self.stream):
+            try:
+                for on_device, on_host in pairs:
+                    for parts in _chunks(on_device, on_host):
+                        move(*parts)
+            finally:
+                # Also after an error: nothing may be in flight when the caller frees a tensor.
+                self._seal()
+                buffers, self._in_flight = self._in_flight, deque()
+                for buffer in buffers:
+                    buffer.drain()
+                    self._idle.append(buffer)
+
+    def _take(self, like: torch.Tensor) -> tuple[_Buffer, torch.Tensor]:
+        """Pinned space for a tensor like `like`. Small tensors share a buffer."""
+        nbytes = like.numel() * like.element_size()
+        if self._filling is not None and self._filling.used + nbytes > _BUFFER_BYTES:
+            self._seal()
+        if self._filling is None:
+            self._filling = self._next_buffer()
+        buffer, start = self._filling, self._filling.used
+        buffer.used += math.ceil(nbytes / _ALIGNMENT) * _ALIGNMENT
+        return buffer, buffer.memory[start : start + nbytes].view(like.dtype).view(like.shape)
+
+    def _seal(self) -> None:
+        buffer, self._filling = self._filling, None
+        if buffer is not None:
+            buffer.event.record(self.stream)
+            self._in_flight.append(buffer)
+
+    def _next_buffer(self) -> _Buffer:
+        if self._idle:
+            return self._idle.pop()
+        if len(self._in_flight) < _BUFFERS:
+            with torch.inference_mode(False):
+                memory = torch.empty(
+                    _BUFFER_BYTES, dtype=torch.uint8, device="cpu", pin_memory=True
+                )
+            return _Buffer(memory, torch.cuda.Event(blocking=True))
+        buffer = self._in_flight.popleft()
+        buffer.drain()
+        return buffer
+
+
+def copy_on_host(target: Array, source: Array) -> None:
+    if isinstance(target, torch.Tensor) and isinstance(source, torch.Tensor):
+        target.copy_(source)
+    else:
+        # NumPy copes with negative strides, foreign byte orders and read-only sources.
+        np.copyto(_as_numpy(target), _as_numpy(source))
+
+
+def _as_numpy(array: Array) -> np.ndarray[Any, Any]:
+    return array.numpy() if isinstance(array, torch.Tensor) else array
+
+
+def _chunks(on_device: torch.Tensor, on_host: Array) -> Iterator[tuple[torch.Tensor, Array]]:
+    """Matching parts that fit a buffer, in the order that they have in the card's memory."""
+    if not on_device.numel():
+        return
+    if not on_device.is_contiguous():
+        order = sorted(range(on_device.dim()), key=on_device.stride, reverse=True)
+        on_device = on_device.permute(order)
+        if isinstance(on_host, torch.Tensor):
+            on_host = on_host.permute(order)
+        else:
+            on_host = on_host.transpose(order)
+    nbytes = on_device.numel() * on_device.element_size()
+    if nbytes <= _BUFFER_BYTES:
+        yield on_device, on_host
+        return
+    rows = len(on_device)
+    step = _BUFFER_BYTES // (nbytes // rows)
+    for start in range(0, rows, max(1, step)):
+        if step:
+            yield on_device[start : start + step], on_host[start : start + step]
+        else:
+            yield from _chunks(on_device[start], on_host[start])

@@ -1,0 +1,63 @@
+"""What the operating system allows this process. All platform-specific code is here."""
+
+import math
+import os
+import platform
+from collections.abc import Iterator
+from pathlib import Path
+
+import psutil
+
+
+def cpu_budget(root: Path = Path("/")) -> int:
+    """The least of the cores that this process may run on and its cgroups' quotas."""
+    process = psutil.Process()
+    # macOS has no affinity.
+    cores = len(process.cpu_affinity()) if hasattr(process, "cpu_affinity") else os.cpu_count()
+    quotas = (_quota(folder) for folder in _cgroup_folders("cpu", root))
+    # Rounded down: threads that exceed a quota are stalled for the rest of its period.
+    return max(1, math.floor(min(cores or 1, *quotas, math.inf)))
+
+
+def cpu_name() -> str:
+    for line in _read(Path("/proc/cpuinfo")).splitlines():
+        if line.startswith("model name"):
+            return line.partition(":")[2].strip()
+    return platform.processor() or platform.machine()
+
+
+def cuda_runtime_library(version: str) -> str:
+    """The file name of the CUDA runtime, for a version such as "12.8"."""
+    major = version.partition(".")[0]
+    if os.name == "nt":
+        return "cudart64_110.dll" if major == "11" else f"cudart64_{major}.dll"
+    return "libcudart.so.11.0" if major == "11" else f"libcudart.so.{major}"
+
+
+def _cgroup_folders(controller: str, root: Path) -> Iterator[Path]:
+    """This process's cgroups and their ancestors, whose limits all apply.
+
+    A container sees its own cgroup at the top of the mount, whatever path it is told.
+    """
+    for line in _read(root / "proc/self/cgroup").splitlines():
+        _, controllers, path = line.split(":", 2)
+        if not controllers or controller in controllers.split(","):
+            mount = root / "sys/fs/cgroup" / (controller if controllers else "")
+            relative = Path(path.lstrip("/"))
+            yield from (mount / part for part in (relative, *relative.parents))
+
+
+def _quota(folder: Path) -> float:
+    fields = _read(folder / "cpu.max").split() or [
+        _read(folder / "cpu.cfs_quota_us").strip(),
+        _read(folder / "cpu.cfs_period_us").strip(),
+    ]
+    # No limit is "max" in version 2, and -1 in version 1.
+    return int(fields[0]) / int(fields[1]) if fields[0].isdigit() else math.inf
+
+
+def _read(path: Path) -> str:
+    try:
+        return path.read_text()
+    except OSError:
+        return ""

@@ -1,0 +1,13 @@
+"""The errors that trimtab raises itself. A task's own exceptions pass through unchanged."""
+
+
+class TrimtabError(RuntimeError):
+    """The base of every error that trimtab raises."""
+
+
+class DoesNotFit(TrimtabError):
+    """Nothing that the task may use can hold it."""
+
+
+class UsageError(TrimtabError, ValueError):
+    """A mistake in the calling program. The message names the fix."""

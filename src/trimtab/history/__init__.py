@@ -1,0 +1,5 @@
+"""What one user's earlier runs have measured on this machine."""
+
+from trimtab.history.store import History, Measurement
+
+__all__ = ["History", "Measurement"]

@@ -1,0 +1,249 @@
+"""One run of a call's body: its arguments going in, and its results and updates coming out."""
+
+from __future__ import annotations
+
+import sys
+from contextlib import nullcontext
+from typing import TYPE_CHECKING, Any
+
+from trimtab.core.model import HOST, Run
+from trimtab.runtime import describe, guards, pieces, tree
+from trimtab.runtime.call import Argument, Call
+from trimtab.runtime.context import RUNNING
+from trimtab.runtime.definition import Function
+from trimtab.runtime.handles import Handle, Store
+from trimtab.runtime.survey import NOTHING, Survey
+
+if TYPE_CHECKING:
+    from trimtab.runtime.mirror import Mirror, Rules
+
+
+def run_body(call: Call, run: Run, function: Function, values: Any) -> Any:
+    RUNNING.call, RUNNING.run = call, run
+    try:
+        # Pieces run side by side, and a context can be entered only once at a time.
+        context = call.context if run.rows == call.task.work.rows else call.context.copy()
+        if call.modes is None:
+            return context.run(call.invoke, function, values)
+        with call.modes.applied():
+            return context.run(call.invoke, function, values)
+    finally:
+        RUNNING.call = RUNNING.run = None
+
+
+def publish(call: Call, result: Any) -> int:
+    """Make `result` available to the tasks that take it. Returns its size for the core."""
+    call.future._result = result
+    cls = type(result)
+    if cls in tree.SCALAR_TYPES:
+        return len(result) if (cls is bytes or cls is str) and len(result) > 4096 else 0
+    survey = Survey(result)
+    if call.definition.checked:
+        guards.check_no_autograd(call.definition.code.name, survey)
+    return max(survey.size, survey.tensor_bytes) + sys.getsizeof(result, 1)
+
+
+def join(call: Call, run: Run) -> int:
+    assert call.parts is not None
+    parts, call.parts = sorted(call.parts, key=lambda part: part[0]), None
+    results, rows = [part[2] for part in parts], [part[1] for part in parts]
+    return publish(call, _combine(call, run, results, rows))
+
+
+def _combine(call: Call, run: Run, results: list[Any], rows: list[int]) -> Any:
+    options = call.definition.options
+    RUNNING.call, RUNNING.run = call, run
+    try:
+        with nullcontext() if call.modes is None else call.modes.applied():
+            result = pieces.combine(options.combine, results, rows, _axis(call))
+    finally:
+        RUNNING.call = RUNNING.run = None
+    assert call.layout is not None
+    if call.layout.destination is not None and (len(results) > 1 or callable(options.combine)):
+        from trimtab.runtime.handoff import settle
+
+        settle(Survey(result).tensors, call.layout.handoff)
+    return result
+
+
+def _axis(call: Call) -> int:
+    return next(iter(call.definition.options.split.values()))
+
+
+class Attempt:
+    """Call `stage`, `execute` and `deliver` in turn. Until the last, the caller's objects are
+    untouched by a GPU run, but for those that already lived on that GPU.
+    """
+
+    def __init__(self, call: Call, run: Run) -> None:
+        assert call.arguments is not None and call.layout is not None
+        self.call, self.run = call, run
+        self.arguments, self.layout = call.arguments, call.layout
+        code = call.definition.code
+        self.variant = run.device != HOST and code.cuda is not None
+        self.function = code.cuda if self.variant and code.cuda else call.function
+        resident = {use.datum for use in run.plan.resident}
+        #: The stores whose replicas it works on. The objects of the others are treated as plain.
+        self.resident = [store for store in self.layout.stores if store.datum in resident]
+        self.mirror: Mirror | None = None
+        self.values: list[Any] | None = None
+        self.result: Any = None
+        #: Stores that the body wrote to without saying so.
+        self.spoiled: list[Store] = []
+
+    def stage(self) -> None:
+        """Cut the plain arguments, and bring them to the run's device."""
+        self.values = values = [self._plain(argument) for argument in self.arguments]
+        if self.run.device == HOST and self.layout.handoff is None:
+            return
+        from trimtab.runtime.mirror import Mirror
+
+        for store in self.layout.stores:
+            if store.handoff is not None:
+                store.handoff.wait()
+        moving = [index for index, a in enumerate(self.arguments) if self._moves(a)]
+        self.mirror = Mirror(
+            [values[index] for index in moving],
+            self._rules_in(),
+            self._rules_out(alias=True),
+            self.layout.handoff,
+        )
+        for index, twin in zip(moving, self.mirror.twins, strict=True):
+            values[index] = twin
+
+    def execute(self) -> Survey:
+        """Run the body, and check what it did. On a GPU, its kernels may still be running."""
+        call, name = self.call, self.call.definition.code.name
+        guard = guards.Guard(name, self.writable())
+        values = self._arguments(guard)
+        try:
+            result = run_body(call, self.run, self.function, values)
+        except BaseException as error:
+            self.spoiled = [store for store in guard.written() if store is not None]
+            better = guard.explain(error)
+            if self.run.device != HOST:
+                better = guards.explain_mixed_devices(better, name, self.function)
+            if better is error:
+                raise
+            raise better from error
+        finally:
+            for store, writes in self.layout.stores.items():
+                if writes:
+                    store.changed()
+        if written := guard.written():
+            self.spoiled = [store for store in written if store is not None]
+            raise guard.complaint(next(iter(written.values())))
+        self.result = result = guard.release(result)
+        survey = NOTHING if type(result) in tree.SCALAR_TYPES else Survey(result)
+        if call.definition.checked:
+            guards.check_no_autograd(name, survey)
+        if self.layout.rows is not None and call.definition.options.combine == "concat":
+            rows = self.layout.rows if self.run.whole else self.run.rows
+            pieces.check_result(result, _axis(call), rows, name)
+        return survey
+
+    def deliver(self) -> int:
+        """Hand over the result, then apply the updates. Returns the result's size."""
+        result, self.result = self.result, None
+        if self.mirror is not None:
+            from trimtab.runtime.mirror import deliver
+
+            assert self.values is not None
+            shares_replica = any(not store.private for store in self.resident)
+            rules = self._rules_out(alias=not shares_replica, results=True)
+            result = deliver(result, rules, self.mirror, self.layout.handoff)
+            updated = zip(self.arguments, self.values, strict=True)
+            self.mirror.write_back([value for a, value in updated if a.role.updates])
+        if type(result) not in tree.SCALAR_TYPES and (held := self._held_on_host()):
+            result = guards.detach_from_handles(result, held)
+        call, run = self.call, self.run
+        if not run.whole:
+            assert call.parts is not None
+            call.parts.append((run.start, run.rows, result))
+            return 0
+        if self.layout.rows is not None:
+            result = _combine(call, run, [result], [self.layout.rows])
+        return publish(call, result)
+
+    def _plain(self, argument: Argument) -> Any:
+        value, axis = argument.value, argument.role.axis
+        if argument.survey.handles:
+            if axis is not None and not self.run.whole:
+                value = describe.unwrap(value)
+            elif self.run.device != HOST or self.layout.handoff is not None:
+                value = tree.substitute(value, self._unless_resident)
+        if axis is not None and not self.run.whole:
+            value = pieces.cut(value, axis, slice(self.run.start, self.run.start + self.run.rows))
+        return value
+
+    def _unless_resident(self, leaf: Any, kind: str) -> Any:
+        return leaf._object if kind is tree.HANDLE and leaf._store not in self.resident else leaf
+
+    def _moves(self, argument: Argument) -> bool:
+        survey = argument.survey
+        if argument.role.updates or survey.tensors or survey.handles:
+            return True
+        return self.variant and bool(survey.arrays)
+
+    def _survey(self, argument: Argument, value: Any) -> Survey:
+        """Of what `stage` made of the argument."""
+        return argument.survey if value is argument.value else Survey(value)
+
+    def writable(self) -> set[int]:
+        """The ids of all that the updated arguments hold."""
+        assert self.values is not None
+        writable: set[int] = set()
+        for argument, value in zip(self.arguments, self.values, strict=True):
+            if argument.role.updates:
+                survey = self._survey(argument, value)
+                writable.update(survey.seen)
+                for handle in survey.handles:
+                    writable.update(handle._store.current(handle._object, self.run.device)[1].seen)
+        return writable
+
+    def _arguments(self, guard: guards.Guard) -> list[Any]:
+        assert self.values is not None
+        device, checked = self.run.device, self.call.definition.checked
+        values = []
+        for argument, value in zip(self.arguments, self.values, strict=True):
+            name = argument.role.name
+            watched = not (argument.role.updates or self.layout.aliased)
+
+            def held(leaf: Any, kind: str, name: str = name, watched: bool = watched) -> Any:
+                if kind is not tree.HANDLE:
+                    return leaf
+                twin, survey = leaf._store.current(leaf._object, device)
+                return guard.protect(name, twin, survey, leaf._store) if watched else twin
+
+            if watched and checked and type(value) is not Handle and argument.survey is not NOTHING:
+                value = guard.protect(name, value, self._survey(argument, value))
+            values.append(tree.substitute(value, held) if argument.survey.handles else value)
+        return values
+
+    def _held_on_host(self) -> list[tuple[Any, Survey]]:
+        return [
+            store.current(root, HOST)
+            for store in self.layout.stores
+            if store not in self.resident and not store.private
+            for root in store.roots
+        ]
+
+    def _rules_in(self) -> Rules:
+        from trimtab.runtime.mirror import Rules, device_of
+
+        on_gpu = self.run.device != HOST
+        updates = on_gpu and bool(self.call.definition.options.updates)
+        device = device_of(self.run.device)
+        return Rules(device, "move" if self.variant else "copy" if updates else "share")
+
+    def _rules_out(self, *, alias: bool, results: bool = False) -> Rules:
+        from trimtab.runtime.mirror import Rules, device_of
+
+        destination = self.layout.destination
+        return Rules(
+            device_of(HOST if destination is None else destination + 1),
+            lift=results,
+            alias=alias,
+            to_numpy=self.variant and self.layout.numpy,
+            results=results,
+        )

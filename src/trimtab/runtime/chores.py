@@ -1,0 +1,94 @@
+"""What the engine does on a timer. An idle engine sets none, once it has tidied up."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable
+from typing import TYPE_CHECKING
+
+from trimtab.core.model import Run
+
+if TYPE_CHECKING:
+    from trimtab.runtime.engine import Engine
+
+#: How long tasks wait for cores that were lent, before it is checked whether those are in use.
+_CROWDED_S = 0.05
+#: How often free GPU memory is read while a task waits for it, and while work goes on without it.
+_WAITING_POLL_S = 0.1
+_BUSY_POLL_S = 0.5
+#: How soon measurements reach the history, and an idle runtime gives its cached GPU memory back.
+_TIDY_S = 3.0
+_NEVER = float("inf")
+
+
+class Chores:
+    def __init__(self, engine: Engine) -> None:
+        self._engine = engine
+        self._core = engine.core
+        #: When each chore is due. One that has been posted but has not run is due never.
+        self._due: dict[Callable[[], None], float] = {}
+        self._lenders: list[Run] = []
+        self._crowded_since = (0.0, 0.0)
+        self._idle = True
+        self._tidied = 0
+        # Bound once, since `arm` looks them up at every step.
+        self._crowd, self._poll, self._tidy = self._check_crowd, self._read_memory, self._tidy_up
+
+    def arm(self, *, idle: bool) -> None:
+        """Set the timers that the core's state calls for. Runs at the end of each step."""
+        core, due = self._core, self._due
+        self._idle = idle
+        if core.cores.crowded and self._crowd not in due:
+            self._lenders = [run for run in core.cores.active if run.lent]
+            self._crowded_since = (time.monotonic(), time.process_time())
+            self._set(self._crowd, _CROWDED_S)
+        if core.gpus and not idle:
+            if core.placement.waiting:
+                deadline = min(core.placement.waiting.values()) - time.monotonic()
+                self._set(self._poll, max(0.0, min(_WAITING_POLL_S, deadline)))
+            elif any(gpu.capacity < gpu.ceiling for gpu in core.gpus.values()):
+                self._set(self._poll, _BUSY_POLL_S)
+        if self._tidy not in due and self._tidied != self._engine.accepted:
+            self._set(self._tidy, _TIDY_S)
+
+    def timeout(self) -> float | None:
+        soonest = min(list(self._due.values()), default=_NEVER)
+        return None if soonest == _NEVER else max(0.0, soonest - time.monotonic())
+
+    def post_due(self) -> None:
+        now = time.monotonic()
+        for chore, due in list(self._due.items()):
+            if due <= now:
+                self._due[chore] = _NEVER
+                self._engine.post(self._run, chore)
+
+    def _set(self, chore: Callable[[], None], delay: float) -> None:
+        when, due = time.monotonic() + delay, self._due.get(chore)
+        if due is None or when < due < _NEVER:
+            self._due[chore] = when
+            self._engine.ring()
+
+    def _run(self, chore: Callable[[], None]) -> None:
+        self._due.pop(chore, None)
+        chore()
+
+    def _check_crowd(self) -> None:
+        """A lone task was given every core. If it leaves them idle, others may have them."""
+        cores, (wall, cpu) = self._core.cores, self._crowded_since
+        used = (time.process_time() - cpu) / (time.monotonic() - wall)
+        same = any(run in cores.active for run in self._lenders)
+        if same and used < cores.total - cores.free - cores.lent / 2:
+            self._core.lent_cores_idle()
+        self._lenders = []
+
+    def _read_memory(self) -> None:
+        self._engine.fleet.refresh()
+
+    def _tidy_up(self) -> None:
+        engine = self._engine
+        if rows := engine.learning.unsaved():
+            engine.helpers.run(engine.learning.history.save, rows)
+        if self._idle:
+            self._tidied = engine.accepted
+            for lane in engine.fleet.lanes.values():
+                lane.release_cache()

@@ -1,0 +1,158 @@
+"""A task as it was declared: its function, variants and options, all checked."""
+
+import difflib
+import inspect
+import re
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, NamedTuple
+
+from trimtab import units
+from trimtab.errors import UsageError
+from trimtab.runtime import introspect
+
+Function = Callable[..., Any]
+
+_COMBINERS = ("concat", "sum", "mean")
+
+
+class Code:
+    """A function and its variants. Every `options` copy of a task shares one."""
+
+    def __init__(self, function: Function) -> None:
+        self.function = self.cpu = function
+        self.cuda: Function | None = None
+        self.name = introspect.name_of(function)
+
+    @cached_property
+    def parameters(self) -> Mapping[str, inspect.Parameter]:
+        try:
+            return inspect.signature(self.function).parameters
+        except ValueError:  # Some built-in functions have no signature.
+            return inspect.signature(lambda *args, **kwargs: None).parameters
+
+    @cached_property
+    def fingerprint(self) -> str:
+        return introspect.fingerprint(self.cpu, self.cuda)
+
+    def add_variant(self, device: str, function: Function) -> None:
+        setattr(self, device, function)
+        vars(self).pop("fingerprint", None)
+
+
+class Role(NamedTuple):
+    """What a task does with one of a call's arguments."""
+
+    name: str
+    updates: bool
+    #: The axis along which it may be cut.
+    axis: int | None
+
+
+@dataclass(frozen=True)
+class Options:
+    updates: frozenset[str]
+    split: dict[str, int]
+    combine: str | Function
+    on: str
+    gpu_memory: int
+    cpus: int
+    wait: float | None
+
+
+class Definition:
+    def __init__(self, code: Code, given: Mapping[str, Any], *, checked: bool = True) -> None:
+        self.code = code
+        #: The options as the user wrote them.
+        self.given = dict(given)
+        self.options = _parse(code, **given)
+        #: False for a function that is no task, which may do as it likes with plain arguments.
+        self.checked = checked
+        self._roles: dict[tuple[int, tuple[str, ...]], list[Role]] = {}
+
+    @property
+    def wants_gpu(self) -> bool:
+        """Whether it can use a GPU even with no tensor among its arguments."""
+        on = self.options.on
+        return on != "cpu" and (on != "any" or self.code.cuda is not None)
+
+    def roles(self, count: int, keywords: tuple[str, ...]) -> list[Role]:
+        """One for each of `count` values, of which the last are passed by these keywords."""
+        roles = self._roles.get((count, keywords))
+        if roles is None:
+            options = self.options
+            names = self._names(count - len(keywords), keywords)
+            roles = [Role(n, n in options.updates, options.split.get(n)) for n in names]
+            self._roles[count, keywords] = roles
+        return roles
+
+    def _names(self, positional: int, keywords: tuple[str, ...]) -> list[str]:
+        parameters = self.code.parameters.values()
+        ordered = [p.name for p in parameters if p.kind <= p.POSITIONAL_OR_KEYWORD]
+        named = {p.name for p in parameters if p.kind in (p.POSITIONAL_OR_KEYWORD, p.KEYWORD_ONLY)}
+        rest = next((p.name for p in parameters if p.kind is p.VAR_POSITIONAL), "*args")
+        extra = next((p.name for p in parameters if p.kind is p.VAR_KEYWORD), "**kwargs")
+        names = ordered[:positional] + [rest] * (positional - len(ordered))
+        return names + [keyword if keyword in named else extra for keyword in keywords]
+
+
+def _parse(
+    code: Code,
+    updates: Any = (),
+    split: Any = (),
+    combine: Any = "concat",
+    on: Any = "any",
+    gpu_memory: Any = None,
+    cpus: Any = None,
+    wait: Any = None,
+    **unknown: Any,
+) -> Options:
+    for name in unknown:
+        known = list(Options.__annotations__)
+        raise UsageError(f"a task has no option {name!r}{_suggest(name, known, 'options')}")
+    axes = dict.fromkeys(_parameter_names(code, "split", split), 0)
+    if isinstance(split, Mapping):
+        axes.update(split)
+    if not all(type(axis) is int for axis in axes.values()):
+        raise UsageError(f"split={split!r}: each axis must be an integer")
+    if not callable(combine) and combine not in _COMBINERS:
+        raise UsageError(
+            f"combine={combine!r} is unknown; use 'concat', 'sum', 'mean' or a function"
+        )
+    if not re.fullmatch(r"any|cpu|gpu|cuda:\d+", on := str(on)):
+        raise UsageError(f"on={on!r} is unknown; use 'any', 'cpu', 'gpu' or 'cuda:N'")
+    return Options(
+        updates=frozenset(_parameter_names(code, "updates", updates)),
+        split=axes,
+        combine=combine,
+        on=on,
+        gpu_memory=0 if gpu_memory is None else units.parse_size(gpu_memory, "gpu_memory"),
+        cpus=0 if cpus is None else units.parse_count(cpus, "cpus", least=1),
+        wait=None if wait is None else units.parse_duration(wait, "wait"),
+    )
+
+
+def _parameter_names(code: Code, option: str, given: Any) -> list[str]:
+    if given is None:
+        return []
+    names = list(given) if isinstance(given, Iterable) and not isinstance(given, str) else [given]
+    for name in names:
+        if not isinstance(name, str) or name not in code.parameters:
+            advice = _suggest(name, list(code.parameters), "parameters")
+            raise UsageError(f"{option}={given!r}: {code.name}() has no parameter {name!r}{advice}")
+    return names
+
+
+def _suggest(name: Any, known: list[str], plural: str) -> str:
+    listing = f"Its {plural} are: {', '.join(known) or 'none'}."
+    if isinstance(name, str) and re.search(r"[ ,]", name.strip()):
+        return (
+            f". Give several names as a tuple: {tuple(name.replace(',', ' ').split())}. {listing}"
+        )
+    close = difflib.get_close_matches(str(name), known, 1)
+    return f". Did you mean {close[0]!r}? {listing}" if close else f". {listing}"
+
+
+#: For the ordinary functions that a `Runtime` is given as an executor.
+PLAIN = Definition(Code(lambda *args, **kwargs: None), {"on": "cpu"}, checked=False)

@@ -1,0 +1,306 @@
+"""Works out from a call's arguments where it can run, what it would move, and how it can be cut."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any
+
+from trimtab.core.model import ON_HOST, Use, Work
+from trimtab.errors import DoesNotFit, UsageError
+from trimtab.runtime import introspect, overlap, pieces, tree
+from trimtab.runtime.call import Argument, Call, Layout
+from trimtab.runtime.handles import Handle, Store
+from trimtab.runtime.survey import NOTHING, Survey, uses_batch_statistics
+
+if TYPE_CHECKING:
+    from trimtab.runtime.engine import Engine
+    from trimtab.runtime.handoff import Handoff
+
+
+def scan(call: Call) -> list[Argument]:
+    roles = call.definition.roles(len(call.values), call.keywords)
+    return [
+        Argument(role, value, NOTHING if type(value) in tree.SCALAR_TYPES else Survey(value))
+        for role, value in zip(roles, call.values, strict=True)
+    ]
+
+
+def stores_of(arguments: list[Argument]) -> dict[Store, bool]:
+    stores: dict[Store, bool] = {}
+    for argument in arguments:
+        for handle in argument.survey.handles:
+            stores[handle._store] = argument.role.updates or stores.get(handle._store, False)
+    return stores
+
+
+def with_results(call: Call) -> None:
+    """Put the results of the futures among a call's arguments in their places."""
+
+    def result(leaf: Any, kind: str) -> Any:
+        return leaf._result if kind is tree.FUTURE else leaf
+
+    call.values = tuple(tree.substitute(value, result) for value in call.values)
+    call.arguments = scan(call)
+    call.layout = call.layout or Layout({})
+    if stores_of(call.arguments) != call.layout.stores:
+        raise UsageError(
+            "a task returned a handle, which cannot be passed on through its future;"
+            " pass future.result() instead"
+        )
+
+
+def describe(call: Call, engine: Engine) -> tuple[Work, tuple[Use, ...]]:
+    """Also fills in the call's layout. Its stores are taken, and its futures resolved."""
+    arguments, layout, options = call.arguments, call.layout, call.definition.options
+    assert arguments is not None and layout is not None
+    contents = [(a, survey) for a in arguments for survey in _surveys(a)]
+    work = Work(ON_HOST, cpus=options.cpus)
+    if not call.definition.checked:
+        return work, tuple(Use(store.datum, writes) for store, writes in layout.stores.items())
+    _find_home(layout, contents)
+    if options.updates:
+        _check_updates(layout, contents)
+    if options.split:
+        layout.rows = _count_rows(call, arguments)
+    work.devices = _devices(call, engine, contents)
+    _find_family(call, engine, work, contents)
+    if work.devices == ON_HOST:
+        return work, tuple(Use(store.datum, writes) for store, writes in layout.stores.items())
+    work.declared_bytes, work.wait = options.gpu_memory, options.wait
+    if layout.rows is not None and layout.rows > 1:
+        layout.uncuttable = _why_uncuttable(call, contents)
+        if layout.uncuttable is None:
+            work.rows, call.parts = layout.rows, []
+            _share_unsplit(call, engine)
+    return work, _weigh(call, work)
+
+
+def is_resident(store: Store, *, variant: bool) -> bool:
+    """Whether a GPU run can work on the store's replica."""
+    whole = store.whole
+    moves = bool(whole.tensors or (variant and whole.array_bytes))
+    return moves and (store.moves_arrays == variant or not whole.array_bytes)
+
+
+def handoff(arguments: list[Argument]) -> Handoff | None:
+    """Marks the calling thread's streams, if any of the arguments live on a GPU."""
+    indices = {i for argument in arguments for survey in _surveys(argument) for i in survey.native}
+    if not indices:
+        return None
+    from trimtab.runtime.handoff import Handoff
+
+    return Handoff(indices)
+
+
+def unwrap(value: Any) -> Any:
+    """`value` with the caller's objects in place of its handles."""
+    return tree.substitute(value, lambda leaf, kind: leaf._object if kind is tree.HANDLE else leaf)
+
+
+Contents = list[tuple[Argument, Survey]]
+
+
+def _surveys(argument: Argument) -> Iterator[Survey]:
+    if type(argument.value) is not Handle:
+        yield argument.survey
+    for handle in argument.survey.handles:
+        yield handle._store.survey(handle._object)
+
+
+def _find_home(layout: Layout, contents: Contents) -> None:
+    """Results go where the first tensor lives, and a module's count only if there is no other."""
+    loose = [leaf for _, survey in contents for leaf in survey.loose]
+    layout.numpy = bool(loose) and tree.kind_of(loose[0]) is tree.ARRAY
+    if not any(survey.native for _, survey in contents):
+        return
+    tensors = [leaf for leaf in loose if tree.kind_of(leaf) is tree.TENSOR]
+    first = (tensors or [tensor for _, survey in contents for tensor in survey.tensors])[0]
+    if first.is_cuda:
+        layout.destination, layout.numpy = first.device.index, False
+    layout.handoff = layout.handoff or handoff([argument for argument, _ in contents])
+
+
+def _check_updates(layout: Layout, contents: Contents) -> None:
+    stores = layout.stores
+    for argument, survey in contents:
+        if argument.role.updates and survey.opaque:
+            layout.irreversible = f"`{argument.role.name}` holds {survey.opaque}"
+    # The registry already knows how handles overlap.
+    layout.aliased = any(
+        store.self_overlapping or (store.overlaps and not stores.keys().isdisjoint(store.overlaps))
+        for store, writes in stores.items()
+        if writes
+    )
+    if any(a.survey.tensors or a.survey.arrays for a, _ in contents):
+        written = [leaf for a, survey in contents if a.role.updates for leaf in survey.leaves]
+        others = [leaf for a, survey in contents if not a.role.updates for leaf in survey.leaves]
+        layout.aliased |= overlap.written_overlap(written, others)
+        plain = {id(leaf) for argument, _ in contents for leaf in argument.survey.leaves}
+        if any(not plain.isdisjoint(store.whole.seen) for store in stores):
+            raise UsageError(
+                "this call gets the same array both through a handle and as a plain argument, and"
+                " a GPU would have two copies of it; pass each object through tt.data, or neither"
+            )
+
+
+def _devices(call: Call, engine: Engine, contents: Contents) -> int:
+    definition, name = call.definition, call.definition.code.name
+    on = definition.options.on
+    if on == "cpu" or not (definition.wants_gpu or any(s.tensors for _, s in contents)):
+        return ON_HOST
+    gpus = engine.fleet.mask(on)
+    if not gpus:
+        if on == "any":
+            return ON_HOST
+        raise DoesNotFit(f"{name}() has on={on!r}, but {engine.fleet.describe()}")
+    if definition.options.updates:
+        _check_captured(call, contents)
+    obstacle = _obstacle(call, contents)
+    if obstacle and on != "any":
+        raise UsageError(f"{name}() cannot run on a GPU, because {obstacle}; use on='any'")
+    if on != "any":
+        return gpus
+    assert call.layout is not None
+    # An attempt on a GPU may fail halfway, so it needs updates that can be undone.
+    return ON_HOST if obstacle or call.layout.irreversible else ON_HOST | gpus
+
+
+def _obstacle(call: Call, contents: Contents) -> str | None:
+    assert call.layout is not None
+    if call.layout.aliased:
+        return "an array that it updates shares memory with another of its arguments"
+    for argument, survey in contents:
+        if survey.immovable:
+            return f"`{argument.role.name}` holds {survey.immovable}"
+        if call.definition.code.cuda and any(
+            type(a).__name__ == "MaskedArray" for a in survey.arrays
+        ):
+            return f"`{argument.role.name}` holds a masked array"
+    return None
+
+
+def _check_captured(call: Call, contents: Contents) -> None:
+    """An optimiser in a closure would step the originals while the GPU trains their copies."""
+    weights = {id(t) for a, survey in contents if a.role.updates for t in survey.tensors}
+    code = call.definition.code
+    for name, value in introspect.captured(code.cuda or code.cpu) if weights else ():
+        if tree.kind_of(value) is tree.STATEFUL and not weights.isdisjoint(Survey(value).seen):
+            raise UsageError(
+                f"{code.name}() updates parameters that it also reaches through the"
+                f" {type(value).__name__} `{name}`, which is no argument and so would not move"
+                f" with them; pass `{name}` as an argument, and name it in updates="
+            )
+
+
+def _count_rows(call: Call, arguments: list[Argument]) -> int | None:
+    split = [a for a in arguments if a.role.axis is not None and a.value is not None]
+    found = [
+        length
+        for a in split
+        for length in pieces.lengths(unwrap(a.value), a.role.axis or 0, a.role.name)
+    ]
+    name = call.definition.code.name
+    if split and not found:
+        raise UsageError(
+            f"{name}() has split={split[0].role.name!r}, but that is a"
+            f" {type(split[0].value).__name__} with no tensor, array or list to cut"
+        )
+    for path, length in found:
+        if length != found[0][1]:
+            raise UsageError(
+                f"{name}() is split in step, but {found[0][0]} has {found[0][1]} rows and {path}"
+                f" has {length}; pass what is not to be cut in a parameter of its own"
+            )
+    return found[0][1] if found else None
+
+
+def _why_uncuttable(call: Call, contents: Contents) -> str | None:
+    batch_norm = "uses the statistics of the whole batch, so pieces would give other results"
+    for argument, survey in contents:
+        role = argument.role
+        if survey.batch_norm:
+            return f"the {survey.batch_norm} in `{role.name}` {batch_norm}"
+        if role.updates and role.axis is None and argument.value is not None:
+            return f"each piece would update all of `{role.name}`"
+        if role.updates and tree.kind_of(unwrap(argument.value)) in tree.CONTAINERS:
+            return f"changes to the container `{role.name}` could not be put together"
+    for name, value in introspect.captured(call.definition.code.cuda or call.function):
+        if tree.kind_of(value) is tree.STATEFUL and hasattr(value, "modules"):
+            for layer in filter(uses_batch_statistics, value.modules()):
+                return f"the {type(layer).__name__} in `{name}` {batch_norm}"
+    return None
+
+
+def _share_unsplit(call: Call, engine: Engine) -> None:
+    """Put the plain arguments that every piece needs in a store, so that they move only once."""
+    assert call.arguments is not None and call.layout is not None
+    variant = call.definition.code.cuda is not None
+    shared = [
+        argument
+        for argument in call.arguments
+        if argument.role.axis is None
+        and not (argument.survey.handles or argument.survey.futures)
+        and argument.survey.movable_bytes(arrays=variant)
+    ]
+    if not shared:
+        return
+    store = Store([argument.value for argument in shared], private=True)
+    store.take(None, moves_arrays=variant, surveys=[argument.survey for argument in shared])
+    engine.stores[store.datum] = store
+    call.layout.stores[store] = False
+    for argument in shared:
+        argument.value = Handle(argument.value, store)
+        argument.survey = Survey(argument.value)
+
+
+def _weigh(call: Call, work: Work) -> tuple[Use, ...]:
+    """Count the bytes that a GPU run moves, and say which stores it uses through replicas."""
+    assert call.arguments is not None and call.layout is not None
+    variant = call.definition.code.cuda is not None
+    resident = {store for store in call.layout.stores if is_resident(store, variant=variant)}
+    cut, split_bytes = set(), 0
+    counted: set[int] = set()
+    for argument in call.arguments:
+        is_split = argument.role.axis is not None
+        owners = [None, *(handle._store for handle in argument.survey.handles)]
+        if type(argument.value) is Handle:
+            del owners[0]
+        for store, survey in zip(owners, _surveys(argument), strict=True):
+            for leaf in survey.tensors + (survey.arrays if variant else []):
+                if store in resident and not is_split:
+                    break
+                if id(leaf) in counted:
+                    continue
+                counted.add(id(leaf))
+                if is_split:
+                    split_bytes += leaf.nbytes
+                else:
+                    work.piece_bytes += leaf.nbytes
+                if store not in resident:
+                    work.plain_bytes += leaf.nbytes
+                    if getattr(leaf, "is_cuda", False):
+                        device = leaf.device.index + 1
+                        work.plain_native[device] = work.plain_native.get(device, 0) + leaf.nbytes
+            if is_split:
+                cut.add(store)
+    work.row_bytes = math.ceil(split_bytes / work.rows)
+    return tuple(
+        Use(store.datum, writes, store in resident, store in cut, store.private)
+        for store, writes in call.layout.stores.items()
+    )
+
+
+def _find_family(call: Call, engine: Engine, work: Work, contents: Contents) -> None:
+    """Calls of one family differ only in the sizes of their arrays, or of their split arguments."""
+    assert call.layout is not None
+    family = "" if call.modes is None else f"{call.modes} "
+    for argument, survey in contents:
+        family += survey.dtypes
+        if call.layout.rows is not None and argument.role.axis is None:
+            family += survey.shapes
+        else:
+            work.shape += survey.shapes
+            work.size += survey.size
+    if family or work.devices != ON_HOST or call.definition.code.cuda is not None:
+        work.family = engine.learning.family(call.definition.code.fingerprint, family)

@@ -1,0 +1,275 @@
+"""Steps the core, and hands its commands to threads.
+
+Events go into an inbox. Whichever thread gets the lock feeds them all to the core, takes one
+decision and dispatches it; a thread that does not get it leaves its event to the one that did.
+Nobody ever waits for the lock, since under the GIL that makes threads switch at every task. A
+worker that has finished a task steps the core itself, and keeps one of the runs that follow.
+
+The program's own threads only add to the inbox and ring for the scheduler thread. So Ctrl-C
+cannot land in the middle of a decision.
+"""
+
+from __future__ import annotations
+
+import queue
+import threading
+import time
+import weakref
+from collections import deque
+from collections.abc import Callable, Sequence
+from concurrent.futures import CancelledError
+from contextlib import suppress
+from typing import Any
+
+from trimtab.core.commands import Command, Copy, Detour, Drop, Refuse, Stage
+from trimtab.core.model import HOST, ON_HOST, Datum, Run, Task, Use, Work
+from trimtab.core.scheduler import Scheduler
+from trimtab.devices import system
+from trimtab.devices.threads import LIMITS
+from trimtab.errors import TrimtabError
+from trimtab.runtime import attempt, describe, reports
+from trimtab.runtime.call import Call, Future
+from trimtab.runtime.chores import Chores
+from trimtab.runtime.fleet import Fleet
+from trimtab.runtime.handles import Store
+from trimtab.runtime.learning import Learning
+from trimtab.runtime.pool import Pool
+
+
+class Engine:
+    def __init__(self, cpus: int, gpus: int | Sequence[int] | None, gpu_memory: int | None) -> None:
+        self.core = Scheduler(cpus, system.cpu_name(), self._describe)
+        #: Each call, from when the core has it until its future is done.
+        self.calls: dict[Task, Call] = {}
+        #: How many of the calls that the submitter numbered have arrived.
+        self.accepted = 0
+        self.stores: weakref.WeakValueDictionary[Datum, Store] = weakref.WeakValueDictionary()
+        self.learning = Learning()
+        #: Set if the engine itself has failed.
+        self.broken: BaseException | None = None
+        #: Notified when a call ends, but only while `watchers` is above zero.
+        self.progress = threading.Condition()
+        self.watchers = 0
+        self.helpers = Pool("helper", self.crash)
+        self._workers = Pool("cpu", self.crash)
+        self._inbox: deque[tuple[Callable[..., None], tuple[Any, ...]]] = deque()
+        self._bell: queue.SimpleQueue[None] = queue.SimpleQueue()
+        self._lock = threading.Lock()
+        self._unretired = 0
+        self._shared_threads: int | None = None
+        self._logged: set[tuple[str, str]] = set()
+        self._chores = Chores(self)
+        self._stopping = False
+        self.fleet = Fleet(self, gpus, gpu_memory)
+        self._thread = threading.Thread(target=self._serve, name="trimtab-scheduler", daemon=True)
+        self._thread.start()
+
+    # From any thread.
+
+    def post(self, handler: Callable[..., None], *args: Any) -> None:
+        """Leave an event for the next step."""
+        self._inbox.append((handler, args))
+
+    def send(self, handler: Callable[..., None], *args: Any) -> None:
+        """Post an event, and have the scheduler thread step. Safe in a finaliser."""
+        self._inbox.append((handler, args))
+        if self._bell.empty():
+            self._bell.put(None)
+
+    def ring(self) -> None:
+        self._bell.put(None)
+
+    def stop(self) -> None:
+        """Call once every call has ended."""
+        self._stopping = True
+        self.ring()
+        self._thread.join()
+        if self.broken is None:
+            self._workers.close()
+            self.fleet.close()
+            self.helpers.close()
+            self.learning.history.save(self.learning.unsaved())
+
+    def crash(self, error: BaseException) -> None:
+        """A fault in trimtab itself. Fail every call, rather than leave the program waiting."""
+        if self.broken is None:
+            self.broken = TrimtabError(f"trimtab failed internally: {error!r}")
+            self.broken.__cause__ = error
+        self.ring()
+
+    # From the runtime's threads.
+
+    def report(self, handler: Callable[..., None], *args: Any) -> None:
+        self._inbox.append((handler, args))
+        self.step(None)
+
+    def step(self, device: int | None) -> Run | None:
+        """Decide on the events so far. Returns a run on `device`, for the calling thread."""
+        inbox, mine = self._inbox, None
+        while inbox and mine is None and self._lock.acquire(blocking=False):
+            retired: list[Task] = []
+            try:
+                if self.broken is not None:
+                    self._fail_everything()
+                    return None
+                for _ in range(len(inbox)):
+                    handler, args = inbox.popleft()
+                    handler(*args)
+                del handler, args
+                commands = self.core.decide(time.monotonic())
+                mine = self._dispatch(commands, device, retired)
+                self._chores.arm(idle=not self._unretired)
+            except BaseException as error:
+                self.crash(error)
+            finally:
+                self._lock.release()
+            for task in retired:
+                call = self.calls[task]
+                if call.future._done_callbacks:  # type: ignore[attr-defined]
+                    self.helpers.run(self._settle, call)  # A callback may take any time.
+                else:
+                    self._settle(call)
+        if inbox and mine is not None and self._bell.empty():
+            self.ring()
+        return mine
+
+    # Events.
+
+    def accept(self, call: Call, *, numbered: bool = True) -> None:
+        task = call.task
+        self.calls[task] = call
+        self.accepted += numbered
+        self._unretired += 1
+        if task.work.devices > ON_HOST:
+            self.fleet.refresh(if_stale=True)
+        self.core.submit(task)
+
+    def cancel_pending(self, *, running_too: bool) -> None:
+        """Cancel what has not started. A running call may also be kept from further pieces."""
+        for task, call in list(self.calls.items()):
+            cancelled = not task.work.devices or call.future.cancel()
+            if not cancelled and running_too and task.progress is not None:
+                self.core.abort(task, CancelledError())
+
+    # The rest runs within a step, but for `_serve`, `_work` and `_settle`.
+
+    def _describe(self, task: Task) -> tuple[Work, tuple[Use, ...]]:
+        call = self.calls[task]
+        describe.with_results(call)
+        work, uses = describe.describe(call, self)
+        if work.devices > ON_HOST:
+            self.fleet.refresh(if_stale=True)
+        return work, uses
+
+    def _dispatch(
+        self, commands: list[Command], device: int | None, retired: list[Task]
+    ) -> Run | None:
+        mine, others = None, []
+        for command in commands:
+            if isinstance(command, Task):
+                retired.append(command)
+            elif not isinstance(command, Run):
+                self._carry_out(command)
+            elif mine is None and command.device == device:
+                mine = command
+            else:
+                others.append(command)
+        self._unretired -= len(retired)
+        self._limit_threads()
+        for run in others:
+            if run.device == HOST:
+                self._workers.run(self._work, run)
+            else:
+                self.fleet.lanes[run.device].execute(run)
+        return mine
+
+    def _limit_threads(self) -> None:
+        cores, threads = self.core.cores, None
+        if self._unretired:
+            threads = cores.narrowest() or self._shared_threads or cores.total
+        else:
+            self.fleet.read_at = 0.0
+        if threads != self._shared_threads:
+            self._shared_threads = threads
+            LIMITS.limit_shared(self, threads)
+
+    def _carry_out(self, command: Copy | Drop | Stage | Refuse | Detour) -> None:
+        lanes = self.fleet.lanes
+        match command:
+            case Copy(datum, source, target):
+                lanes[source or target].copy(command, self.stores[datum])
+            case Drop(datum, device):
+                if (store := self.stores.get(datum)) is not None:
+                    store.drop(device)
+            case Stage(run):
+                lanes[run.device].stage(run)
+            case Refuse(task, device):
+                error = reports.refusal(
+                    command, self.calls[task], lanes[device].card.other_holders()
+                )
+                self.post(self.core.abort, task, error)
+            case Detour(task, how, device):
+                call = self.calls[task]
+                if (key := (call.definition.code.fingerprint, how)) not in self._logged:
+                    self._logged.add(key)
+                    reports.log_detour(command, call, lanes[device].card.other_holders())
+
+    def _fail_everything(self) -> None:
+        assert self.broken is not None
+        while self._inbox:
+            handler, args = self._inbox.popleft()
+            if handler == self.accept:
+                self.calls[args[0].task] = args[0]
+                self.accepted += 1
+        for task, call in list(self.calls.items()):
+            task.cause = self.broken
+            self._settle(call)
+        LIMITS.limit_shared(self, None)
+
+    def _serve(self) -> None:
+        while not self._stopping:
+            with suppress(queue.Empty):
+                self._bell.get(timeout=self._chores.timeout())
+            self._chores.post_due()
+            if self.broken is not None:
+                self.post(lambda: None)
+            self.step(None)
+
+    def _work(self, first: Run) -> None:
+        run: Run | None = first
+        while run is not None:
+            self._inbox.append(self._run_on_cpu(run))
+            run = self.step(HOST)
+
+    def _run_on_cpu(self, run: Run) -> tuple[Callable[..., None], tuple[Any, ...]]:
+        call = self.calls[run.task]
+        if not call.future._start():
+            return self.core.failed, (run, CancelledError())
+        trial = None
+        try:
+            LIMITS.limit_this_thread(run.threads)
+            start = time.perf_counter()
+            if call.arguments is None:
+                values = call.values
+                if run.task.inputs:
+                    values = tuple([v._result if type(v) is Future else v for v in values])
+                size = attempt.publish(call, attempt.run_body(call, run, call.function, values))
+            elif not run.rows:
+                size = attempt.join(call, run)
+            else:
+                trial = attempt.Attempt(call, run)
+                trial.stage()
+                trial.execute()
+                size = trial.deliver()
+            return self.core.finished, (run, time.perf_counter() - start, size)
+        except BaseException as error:
+            for store in trial.spoiled if trial is not None else ():
+                self.post(self.core.damage, store.datum, error)
+            return self.core.failed, (run, error)
+
+    def _settle(self, call: Call) -> None:
+        call.settle()
+        self.calls.pop(call.task, None)
+        if self.watchers:
+            with self.progress:
+                self.progress.notify_all()

@@ -1,0 +1,172 @@
+"""Catches the mistakes that would make a task's answer depend on where it ran."""
+
+import copy
+import sys
+from typing import Any
+
+import numpy as np
+
+from trimtab.devices.errors import is_mixed_devices
+from trimtab.errors import UsageError
+from trimtab.runtime import introspect, overlap, tree
+from trimtab.runtime.definition import Function
+from trimtab.runtime.survey import Survey, is_dense
+from trimtab.runtime.tree import ARRAY, STATEFUL, TENSOR
+
+
+class Guard:
+    """Watches the arguments of one run that are not to be written."""
+
+    __slots__ = ("_frozen", "_marks", "_name", "_stand_ins", "_writable")
+
+    def __init__(self, name: str, writable: set[int]) -> None:
+        self._name = name
+        #: The ids of what the updated arguments hold, which other arguments may hold too.
+        self._writable = writable
+        #: (stand-in, original), by the id of the stand-in.
+        self._stand_ins: dict[int, tuple[Any, Any]] = {}
+        self._frozen: list[str] = []
+        #: (parameter, owner, tensor, its state before the run)
+        self._marks: list[tuple[str, Any, Any, tuple[int, int]]] = []
+
+    def protect(self, parameter: str, value: Any, survey: Survey, owner: Any = None) -> Any:
+        """What to pass for `value`. `owner` comes back from `written` if it was written to."""
+        tensors = survey.tensors
+        if survey.loose:
+            before = len(self._stand_ins)
+            value = tree.substitute(value, self._stand_in)
+            if survey.arrays:
+                self._frozen.append(parameter)
+            if tensors and len(self._stand_ins) > before:
+                swaps = {id(old): new for new, old in self._stand_ins.values()}
+                tensors = [swaps.get(id(tensor), tensor) for tensor in tensors]
+        for tensor in tensors:
+            if id(tensor) in self._writable or tensor.is_inference():
+                continue
+            if id(tensor) in self._stand_ins or not _is_part(tensor):
+                self._marks.append((parameter, owner, tensor, _state(tensor)))
+        return value
+
+    def written(self) -> dict[Any, str]:
+        """The owners of the tensors that were written to, each with its parameter."""
+        return {owner: name for name, owner, t, state in self._marks if _state(t) != state}
+
+    def complaint(self, parameter: str) -> UsageError:
+        return UsageError(
+            f"{self._name}() wrote to `{parameter}`, which is read-only. To keep the change, use"
+            f" updates={parameter!r}; otherwise work on a copy. For a model, backward() writes"
+            " gradients, and BatchNorm writes statistics unless it is in eval() mode."
+        )
+
+    def explain(self, error: BaseException) -> BaseException:
+        """NumPy's own error for a write to a frozen array does not say what to do."""
+        if not (self._frozen and type(error) is ValueError and "read-only" in str(error)):
+            return error
+        names = " or ".join(f"`{name}`" for name in dict.fromkeys(self._frozen))
+        better = UsageError(
+            f"{self._name}() tried to write to {names}, which is read-only ({error}). To keep the"
+            " change, name the parameter in updates=; otherwise work on a copy."
+        )
+        better.__cause__ = error
+        return better
+
+    def release(self, result: Any) -> Any:
+        """Undo the protection of whatever is returned."""
+
+        def original(leaf: Any, kind: str) -> Any:
+            if id(leaf) in self._stand_ins:
+                return self._stand_ins[id(leaf)][1]
+            if (
+                kind is ARRAY
+                and not leaf.flags.writeable
+                and any(
+                    isinstance(source, np.ndarray)
+                    and source.flags.writeable
+                    and _within(leaf, source)
+                    for _, source in self._stand_ins.values()
+                )
+            ):
+                leaf.flags.writeable = True
+            return leaf
+
+        return tree.substitute(result, original) if self._stand_ins else result
+
+    def _stand_in(self, leaf: Any, kind: str) -> Any:
+        if id(leaf) in self._writable:
+            return leaf
+        if kind is ARRAY:
+            stand_in = leaf.view()
+            stand_in.flags.writeable = False
+        elif kind is TENSOR and (leaf.grad_fn is not None or _is_part(leaf)):
+            # Cut off from the caller's graph, and from the version counter that it shares with
+            # other parts of its storage, which other tasks may be updating.
+            stand_in = leaf.data.requires_grad_(leaf.requires_grad)
+        else:
+            return leaf
+        self._stand_ins[id(stand_in)] = (stand_in, leaf)
+        return stand_in
+
+
+def check_no_autograd(name: str, result: Survey) -> None:
+    if any(getattr(leaf, "requires_grad", False) for leaf in result.loose):
+        raise UsageError(
+            f"{name}() returned a tensor that requires grad, and autograd cannot cross a task. For"
+            " inference, use torch.no_grad(). For training, run forward and backward in one task"
+            " with updates= naming the model, and return loss.detach()."
+        )
+
+
+def detach_from_handles(result: Any, held: list[tuple[Any, Survey]]) -> Any:
+    """Copy what `result` shares with the objects of handles, which later tasks may update."""
+    if any(result is root for root, _ in held):
+        return copy.deepcopy(result)
+    index: overlap.Index[None] = overlap.Index()
+    for where in overlap.extents(leaf for _, survey in held for leaf in survey.leaves):
+        index.add(where, None)
+
+    def own(leaf: Any, kind: str) -> Any:
+        if kind is TENSOR or kind is ARRAY:
+            where = overlap.extent(leaf)
+            if where is not None and any(True for _ in index.overlapping(where)):
+                return leaf.copy(order="K") if kind is ARRAY else leaf.clone()
+        elif kind is STATEFUL and any(id(leaf) in survey.seen for _, survey in held):
+            return copy.deepcopy(leaf)
+        return leaf
+
+    return tree.substitute(result, own)
+
+
+def explain_mixed_devices(error: BaseException, name: str, function: Function) -> BaseException:
+    """Say why a body met tensors on two devices."""
+    if not is_mixed_devices(error):
+        return error
+    for variable, value in introspect.captured(function):
+        if any(tensor.is_cpu and tensor.ndim for tensor in Survey(value).tensors):
+            better = UsageError(
+                f"{name}() uses `{variable}`, a {type(value).__name__} that it captures from a"
+                " closure or a global. Only arguments move with a task, so it stayed on the CPU"
+                f" while the task ran on a GPU. Pass `{variable}` as an argument, or use on='cpu'."
+            )
+            better.__cause__ = error
+            return better
+    error.add_note(
+        f"trimtab ran {name}() on a GPU. Only tensors and modules in arguments move, at any depth"
+        " of lists, tuples, mappings and dataclasses. Pass a model as an argument of its own, and"
+        " make new tensors with device=trimtab.device()."
+    )
+    return error
+
+
+def _state(tensor: Any) -> tuple[int, int]:
+    has_grad = tensor.requires_grad and tensor.is_leaf and tensor.grad is not None
+    return tensor._version, id(tensor.grad) if has_grad else 0
+
+
+def _is_part(tensor: Any) -> bool:
+    plain = type(tensor) in (sys.modules["torch"].Tensor, sys.modules["torch"].nn.Parameter)
+    return plain and is_dense(tensor) and tensor.nbytes < tensor.untyped_storage().nbytes()
+
+
+def _within(view: Any, source: Any) -> bool:
+    """Whether `view` came from `source` by slicing, and not by broadcasting."""
+    return all(view.strides) and np.may_share_memory(view, source)

@@ -1,0 +1,234 @@
+"""Handles, and the stores behind them that hold their objects' replicas."""
+
+from __future__ import annotations
+
+import threading
+import weakref
+from typing import TYPE_CHECKING, Any, Generic, TypeVar
+
+from trimtab.core.model import HOST, Datum
+from trimtab.errors import UsageError
+from trimtab.runtime import overlap, tree
+from trimtab.runtime.survey import NOTHING, Survey
+
+if TYPE_CHECKING:
+    from trimtab.runtime.handoff import Handoff
+    from trimtab.runtime.mirror import Mirror
+    from trimtab.runtime.submission import Submitter
+
+T = TypeVar("T", covariant=True)
+
+
+class Handle(Generic[T]):
+    """An object that the runtime tracks and moves. Make one with `trimtab.data`."""
+
+    __slots__ = ("__weakref__", "_object", "_store")
+
+    def __init__(self, obj: T, store: Store) -> None:
+        self._object = obj
+        self._store = store
+        store.handles.add(self)
+
+    def get(self) -> T:
+        """Wait for every task submitted on this handle, and return the original object.
+
+        It is then up to date, has no replicas, and is the caller's to edit until the next submit.
+        """
+        self._store.reclaim()
+        if self._store.failure is not None:
+            raise self._store.failure
+        return self._object
+
+    def __repr__(self) -> str:
+        return f"<trimtab handle of {type(self._object).__name__}>"
+
+    def __reduce__(self) -> Any:
+        raise UsageError("a handle cannot be pickled or copied; use handle.get() for its object")
+
+    def __del__(self) -> None:
+        store = self._store
+        if store.owner is not None:
+            store.owner.abandon(store, self)
+
+
+class Store:
+    """The objects that move as one: usually a single handle's, or a model's and its optimiser's."""
+
+    def __init__(self, roots: list[Any], *, private: bool = False) -> None:
+        self.roots = roots
+        #: It holds one call's plain arguments, so that all its pieces share an upload.
+        self.private = private
+        self.handles: weakref.WeakSet[Handle[Any]] = weakref.WeakSet()
+        #: Who has it, from a submit until `get`.
+        self.owner: Submitter | None = None
+        self.datum = Datum()
+        self.replicas: dict[int, Mirror] = {}
+        self.handoff: Handoff | None = None
+        #: The whole and each root, as they were when the runtime took them.
+        self.whole = NOTHING
+        self.surveys: dict[int, Survey] = {}
+        #: Its NumPy arrays are tensors in its replicas.
+        self.moves_arrays = False
+        #: Some of its arrays share memory with each other, which their replicas would not.
+        self.self_overlapping = False
+        #: The numbers of the calls that last used it and last wrote to it.
+        self.last_use = self.last_write = 0
+        #: Other stores with some of the same memory, and the number of the last fence between them.
+        self.overlaps: weakref.WeakKeyDictionary[Store, int] = weakref.WeakKeyDictionary()
+        #: The number of the call in which it was made, or 0 outside any.
+        self.made_in = 0
+        self.failure: BaseException | None = None
+        self._current: dict[tuple[int, int], Survey] = {}
+        self.extents: list[overlap.Extent] = []
+        self.tickets: list[tuple[int, int, int]] = []
+
+    def take(
+        self,
+        owner: Submitter | None,
+        *,
+        moves_arrays: bool | None = None,
+        surveys: list[Survey] | None = None,
+    ) -> None:
+        """Look at the objects afresh, since the caller may have edited them."""
+        surveys = surveys or [Survey(root) for root in self.roots]
+        self.surveys = dict(zip(map(id, self.roots), surveys, strict=True))
+        self.whole = whole = (
+            Survey(self.roots) if len(self.roots) > 1 else self.survey(self.roots[0])
+        )
+        if whole.handles or whole.futures:
+            raise UsageError("the object of a handle cannot contain handles or futures")
+        self._current = {(HOST, key): survey for key, survey in self.surveys.items()}
+        self.moves_arrays = not whole.tensors if moves_arrays is None else moves_arrays
+        native = {index + 1: nbytes for index, nbytes in whole.native.items()}
+        size = whole.movable_bytes(arrays=self.moves_arrays)
+        self.datum = Datum(size, native, cause=self.failure)
+        self.handoff = None
+        if whole.native:
+            from trimtab.runtime.handoff import Handoff
+
+            self.handoff = Handoff(whole.native)
+        if moves_arrays is None:
+            REGISTRY.index(self)
+        self.last_use = self.last_write = 0
+        for other in self.overlaps:
+            self.overlaps[other] = other.overlaps[self] = 0
+        self.owner = owner
+
+    def reclaim(self) -> None:
+        """Wait for the tasks on it, and bring it home."""
+        owner = self.owner
+        if owner is not None:
+            owner.reclaim(self)
+        else:
+            for other in list(self.overlaps):
+                if other.owner is not None and other.last_write:
+                    other.owner.reclaim(other)
+        if self.failure is not None:
+            REGISTRY.forget(self)  # A new handle on the same object starts afresh.
+
+    def give_back(self) -> None:
+        self.failure = self.failure or self.datum.cause
+        self.owner = None
+
+    def survey(self, root: Any) -> Survey:
+        """`root` as it was when taken. Safe to ask for while a task is changing it."""
+        return self.surveys[id(root)]
+
+    def current(self, root: Any, device: int) -> tuple[Any, Survey]:
+        """The copy of `root` on `device`, as it is now. Only for a run that may use it."""
+        value = root if device == HOST else self.replicas[device].twin(root)
+        survey = self._current.get((device, id(root)))
+        if survey is None:
+            survey = self._current[device, id(root)] = Survey(value)
+        return value, survey
+
+    def changed(self) -> None:
+        if len(self.roots) > 1 or tree.kind_of(self.roots[0]) is not tree.ARRAY:
+            self._current = {}
+
+    def drop(self, device: int) -> None:
+        self._current = {key: s for key, s in list(self._current.items()) if key[0] != device}
+        self.replicas.pop(device, None)
+
+
+class _Registry:
+    """Every store of the program's, by object and by memory."""
+
+    def __init__(self) -> None:
+        self._lock = threading.RLock()
+        self._by_object: weakref.WeakValueDictionary[int, Store] = weakref.WeakValueDictionary()
+        self._index: overlap.Index[weakref.ref[Store]] = overlap.Index()
+        #: Entries of dead stores. A finaliser can run at any moment, so it only appends here.
+        self._dead: list[list[tuple[int, int, int]]] = []
+
+    def handle(self, obj: Any, made_in: int) -> Handle[Any]:
+        store = self._by_object.get(id(obj))
+        if store is not None and store.datum.cause is not None:
+            store.reclaim()
+            store = None
+        if store is None:
+            store = Store([obj])
+            store.whole = Survey(obj)
+            store.made_in = made_in
+            weakref.finalize(store, self._dead.append, store.tickets).atexit = False
+            self.index(store)
+            self._join_partners(store)
+            for root in store.roots:
+                self._by_object[id(root)] = store
+        return Handle(obj, store)
+
+    def index(self, store: Store) -> None:
+        extents = overlap.extents(store.whole.leaves)
+        if extents == store.extents:
+            return
+        with self._lock:
+            self._unindex(store)
+            store.extents = extents
+            store.self_overlapping = False
+            for where in extents:
+                for reference in self._index.overlapping(where):
+                    other = reference()
+                    if other is store:
+                        store.self_overlapping = True
+                    elif other is not None:
+                        store.overlaps[other] = other.overlaps[store] = 0
+                store.tickets.append(self._index.add(where, weakref.ref(store)))
+
+    def forget(self, store: Store) -> None:
+        with self._lock:
+            self._unindex(store)
+            for root in store.roots:
+                if self._by_object.get(id(root)) is store:
+                    del self._by_object[id(root)]
+
+    def _unindex(self, store: Store) -> None:
+        while self._dead:
+            for ticket in self._dead.pop():
+                self._index.remove(*ticket)
+        while store.tickets:
+            self._index.remove(*store.tickets.pop())
+        for other in list(store.overlaps):
+            other.overlaps.pop(store, None)
+        store.overlaps.clear()
+
+    def _join_partners(self, store: Store) -> None:
+        """Take in the stores that have the same parameters, so that all move together."""
+        weights = {id(tensor) for tensor in store.whole.tensors if tensor.requires_grad}
+        partners = [o for o in list(store.overlaps) if not weights.isdisjoint(o.whole.seen)]
+        for other in partners:
+            other.reclaim()
+            if other.failure is not None:
+                continue
+            self.forget(other)
+            for handle in list(other.handles):
+                if not any(root is handle._object for root in store.roots):
+                    store.roots.append(handle._object)
+                handle._store = store
+                store.handles.add(handle)
+        if partners:
+            store.whole = Survey(store.roots)
+            store.extents = []
+            self.index(store)
+
+
+REGISTRY = _Registry()

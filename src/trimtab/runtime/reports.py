@@ -1,0 +1,68 @@
+"""The words for what a shortage of memory did to a call."""
+
+import logging
+
+from trimtab.core.commands import Detour, Refuse
+from trimtab.devices.nvml import Holder
+from trimtab.errors import DoesNotFit
+from trimtab.runtime.call import Call
+from trimtab.units import format_size
+
+log = logging.getLogger("trimtab")
+
+
+def log_detour(detour: Detour, call: Call, holders: list[Holder]) -> None:
+    what = {
+        "split": f"split its {call.task.work.rows} rows into pieces",
+        "cpu": "runs on the CPU",
+        "wait": "is waiting for GPU memory",
+    }[detour.how]
+    sentences = [f"{call.definition.code.name}() {what}: {_shortage(detour, call, holders)}."]
+    if detour.how != "split":
+        sentences += _unsplit(call)
+    log.warning("%s", " ".join(sentences))
+
+
+def refusal(refuse: Refuse, call: Call, holders: list[Holder]) -> DoesNotFit:
+    progress, options = call.task.track(), call.definition.options
+    sentences = [f"{call.definition.code.name}() does not fit: {_shortage(refuse, call, holders)}."]
+    if call.task.work.rows > 1 and progress.failures:
+        sentences.append(f"Tried pieces of {', '.join(map(str, progress.failures))} rows.")
+    elif progress.failures:
+        times = "once" if len(progress.failures) == 1 else f"{len(progress.failures)} times"
+        sentences.append(f"Tried {times}.")
+    else:
+        counted = "arguments and declared gpu_memory" if options.gpu_memory else "arguments"
+        sentences.append(f"Nothing was tried, since its {counted} alone need that much.")
+    if refuse.waited:
+        sentences.append(f"Waited {refuse.waited:.1f} s.")
+    sentences += _unsplit(call)
+    sentences.append(f"on={options.on!r} rules out the CPU.")
+    if progress.first_error is not None:
+        sentences.append(f"The first error: {progress.first_error}")
+    error = DoesNotFit(" ".join(sentences))
+    error.__cause__ = progress.first_error
+    return error
+
+
+def _shortage(event: Detour | Refuse, call: Call, holders: list[Holder]) -> str:
+    device, progress = f"cuda:{event.device - 1}", call.task.progress
+    room = f"{device} has room for {format_size(event.room)}"
+    if isinstance(event, Detour) and event.how == "split":
+        failed = progress is not None and bool(progress.failures)
+        cause = (
+            "ran out of memory" if failed else f"needs about {format_size(event.needed)} of memory"
+        )
+        text = f"the whole call {cause}, and {room}"
+    else:
+        subject = "even one row" if call.task.work.rows > 1 else "it"
+        text = f"{subject} needs at least {format_size(event.needed)} of memory, and {room}"
+    if holders:
+        others = (f"process {holder.pid} holds {format_size(holder.nbytes)}" for holder in holders)
+        text += f" ({', '.join(others)})"
+    return text
+
+
+def _unsplit(call: Call) -> list[str]:
+    reason = call.layout.uncuttable if call.layout is not None else None
+    return [f"It is not split, because {reason}."] if reason else []

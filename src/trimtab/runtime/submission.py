@@ -1,0 +1,309 @@
+"""The program's side of a runtime: numbers calls, orders them, and hands them to the engine."""
+
+from __future__ import annotations
+
+import concurrent.futures
+import threading
+from collections.abc import Callable, Iterable
+from typing import Any
+
+from trimtab.core.model import FENCE, ON_HOST, Task, Use, Work
+from trimtab.devices.threads import LIMITS
+from trimtab.errors import DoesNotFit, TrimtabError, UsageError
+from trimtab.runtime import attempt, describe, tree
+from trimtab.runtime.call import Argument, Call, Future, Layout
+from trimtab.runtime.context import RUNNING, capture_modes
+from trimtab.runtime.definition import PLAIN, Definition, Function
+from trimtab.runtime.engine import Engine
+from trimtab.runtime.handles import Handle, Store
+
+MAX_UNFINISHED = 65_536
+
+_ANY_CORE = Work(ON_HOST)
+
+
+class Submitter:
+    def __init__(self, engine: Engine) -> None:
+        self.engine = engine
+        self.closing = False
+        #: It is closing because of Ctrl-C, so nobody is to wait for it.
+        self.interrupted = False
+        self._closed = threading.Event()
+        #: Held while a call gets its number and its place in the inbox, and never while waiting.
+        self._gate = threading.RLock()
+        self._count = 0
+        # Closing has a thread of its own, so that Ctrl-C cannot cut it short. It is started now,
+        # since Python starts none while the program exits.
+        self._close_asked = threading.Event()
+        threading.Thread(target=self._wind_up, name="trimtab-closer", daemon=True).start()
+
+    def submit(
+        self,
+        definition: Definition,
+        function: Function,
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+        *,
+        blocking: bool = False,
+    ) -> Future:
+        options = definition.options
+        outer = RUNNING.call
+        if outer is None:
+            LIMITS.note_caller()
+            if self._unfinished() >= MAX_UNFINISHED:
+                self._wait_until(lambda: self._unfinished() < MAX_UNFINISHED)
+        elif outer.future._submitter is not self:
+            outer = None
+        values = (*args, *kwargs.values()) if kwargs else args
+        task = Task(_ANY_CORE, parent=None if outer is None else RUNNING.run)
+        task.awaited = blocking
+        call = Call(self, task, definition, function, values, tuple(kwargs), capture_modes())
+        simple = not (options.split or options.updates or options.cpus or definition.wants_gpu)
+        inputs: dict[Task, None] = {}
+        for value in values:
+            if type(value) is Future and value._submitter is self:
+                inputs[value._task] = None
+            elif type(value) not in tree.SCALAR_TYPES:
+                simple = False
+        if not simple:
+            return self._submit_in_full(call, outer)
+        if inputs:
+            task.inputs = tuple(inputs)
+        with self._gate:
+            self._check_open(outer)
+            self._send(call, outer)
+        return call.future
+
+    def abort(self, task: Task, cause: BaseException) -> None:
+        self.engine.send(self.engine.core.abort, task, cause)
+
+    def follow(self, future: concurrent.futures.Future[Any]) -> Future:
+        """A task that ends when `future` does, with its outcome, and needs no worker."""
+        engine, fence = self.engine, self._fence(())
+        fence.task.blockers = 1
+        with self._gate:
+            self._check_open(RUNNING.call)
+            self._send(fence, None)
+
+        def pass_on(_: object) -> None:
+            cause, size = None, 0
+            try:
+                size = attempt.publish(fence, future.result())
+            except BaseException as error:
+                cause = error
+            engine.send(engine.core.unblock, fence.task, cause, size)
+
+        future.add_done_callback(pass_on)
+        return fence.future
+
+    def share(self, values: list[Any], *, moves_arrays: bool) -> list[Handle[Any]]:
+        """Handles that stand for plain, read-only arguments, until they are dropped."""
+        store = Store(values)
+        store.take(self, moves_arrays=moves_arrays)
+        with self._gate:
+            self.engine.stores[store.datum] = store
+        return [Handle(value, store) for value in values]
+
+    def reclaim(self, store: Store) -> None:
+        """Wait for the tasks on `store`, bring it home, and give it back to the program."""
+        outer = RUNNING.call
+        with self._gate:
+            fence = None
+            if store.owner is self and not self._closed.is_set():
+                if outer is not None and outer.future._submitter is self:
+                    _check_nested_use(outer, store, writes=False, reclaims=True)
+                fence = self._fence([store, *self._conflicts(store, writes=True)])
+                self._send(fence, None)
+                last_use = store.last_use
+        if fence is not None:
+            fence.future.exception()
+            with self._gate:
+                store.failure = store.failure or store.datum.cause or self.engine.broken
+                if store.last_use == last_use:
+                    store.give_back()
+
+    def abandon(self, store: Store, handle: Handle[Any]) -> None:
+        """A handle is being collected. The program may still hold its object, and expects updates.
+
+        This can run in any thread at any moment, so it takes no lock.
+        """
+        if self.engine.fleet.lanes and all(other is handle for other in store.handles):
+            self.engine.send(self._release, store)
+
+    def close(self, *, wait: bool, cancel: bool, interrupted: bool = False) -> None:
+        outer = RUNNING.call
+        if wait and outer is not None and outer.future._submitter is self:
+            raise UsageError("a task cannot wait for its own runtime to close; use wait=False")
+        with self._gate:
+            self.closing = True
+            self.interrupted |= interrupted
+        if cancel:
+            self.engine.send(lambda: self.engine.cancel_pending(running_too=interrupted))
+        self._close_asked.set()
+        if wait:
+            self._closed.wait()
+
+    def _wind_up(self) -> None:
+        """Finish every call, bring every handle's object home, and stop the engine."""
+        engine = self.engine
+        self._close_asked.wait()
+        try:
+            self._wait_until(lambda: not self._unfinished())
+            with self._gate:
+                stores = [store for store in engine.stores.values() if store.owner is self]
+                for store in stores if engine.fleet.lanes else ():
+                    self._send(self._fence([store]), None)
+            while True:
+                self._wait_until(lambda: not self._unfinished())
+                with self._gate:
+                    if not self._unfinished():  # A `get` may have added a fence meanwhile.
+                        for store in stores:
+                            if store.owner is self:
+                                store.failure = store.failure or engine.broken
+                                store.give_back()
+                        break
+            engine.stop()
+        finally:
+            self._closed.set()
+
+    def wait_closed(self, timeout: float) -> bool:
+        return self._closed.wait(timeout)
+
+    def _submit_in_full(self, call: Call, outer: Call | None) -> Future:
+        task = call.task
+        arguments = describe.scan(call)
+        if any(a.survey.futures for a in arguments):
+            arguments = self._adopt_futures(call, arguments)
+        for argument in arguments:
+            if argument.role.updates:
+                _check_updated(call, argument)
+        stores = describe.stores_of(arguments)
+        call.arguments, call.layout = arguments, Layout(stores)
+        for store in stores:
+            for other in (store, *store.overlaps) if store.overlaps else (store,):
+                if other.owner is not None and other.owner is not self:
+                    other.reclaim()
+        with self._gate:
+            self._check_open(outer)
+            for store, writes in stores.items():
+                if outer is not None:
+                    _check_nested_use(outer, store, writes=writes)
+                self._own(store)
+            if task.inputs:
+                task.opaque = True
+                task.uses = tuple(Use(store.datum, writes) for store, writes in stores.items())
+                call.layout.handoff = describe.handoff(arguments)
+            else:
+                try:
+                    task.work, task.uses = describe.describe(call, self.engine)
+                except DoesNotFit as error:
+                    task.cause = error  # Reported through the future, like any other.
+                    task.uses = tuple(Use(store.datum, writes) for store, writes in stores.items())
+            for store, writes in stores.items():
+                if store.overlaps and (others := self._conflicts(store, writes=writes)):
+                    self._send(self._fence([store, *others]), None)
+            self._send(call, outer)
+            for store, writes in stores.items():
+                store.last_use = self._count
+                if writes:
+                    store.last_write = self._count
+        return call.future
+
+    def _adopt_futures(self, call: Call, arguments: list[Argument]) -> list[Argument]:
+        """Make every future among the arguments one of this runtime's, and an input of the task."""
+
+        def adopt(leaf: Any, kind: str) -> Any:
+            is_own = type(leaf) is Future and leaf._submitter is self
+            return self.follow(leaf) if kind is tree.FUTURE and not is_own else leaf
+
+        futures = [future for argument in arguments for future in argument.survey.futures]
+        if not all(type(future) is Future and future._submitter is self for future in futures):
+            call.values = tree.substitute(call.values, adopt)
+            arguments = describe.scan(call)
+        tasks = (vars(f)["_task"] for argument in arguments for f in argument.survey.futures)
+        call.task.inputs = tuple(dict.fromkeys(tasks))
+        return arguments
+
+    def _own(self, store: Store) -> None:
+        if store.owner is None:
+            store.take(self)
+            self.engine.stores[store.datum] = store
+
+    def _conflicts(self, store: Store, *, writes: bool) -> list[Store]:
+        """The stores in the same memory whose tasks must end, at home, before `store` is used.
+
+        The caller sends a fence over them next.
+        """
+        found = []
+        for other, fenced in list(store.overlaps.items()):
+            if other.owner is self and (other.last_use if writes else other.last_write) > fenced:
+                store.overlaps[other] = other.overlaps[store] = self._count + 1
+                found.append(other)
+        return found
+
+    def _fence(self, stores: Iterable[Store]) -> Call:
+        """A call that waits for the tasks on `stores`, brings them home, and drops replicas."""
+        layout = Layout(dict.fromkeys(stores, True))
+        outer = RUNNING.call
+        parent = RUNNING.run if outer is not None and outer.future._submitter is self else None
+        task = Task(FENCE, (), tuple(Use(store.datum, True) for store in layout.stores), parent)
+        call = Call(self, task, PLAIN, PLAIN.code.function, (), (), None)
+        call.layout = layout
+        return call
+
+    def _release(self, store: Store) -> None:
+        if store.owner is self:
+            self.engine.accept(self._fence([store]), numbered=False)
+
+    def _send(self, call: Call, outer: Call | None) -> None:
+        call.root = self._count + 1 if outer is None else outer.root
+        self.engine.send(self.engine.accept, call)
+        self._count += 1
+
+    def _check_open(self, outer: Call | None) -> None:
+        if self.engine.broken is not None:
+            raise self.engine.broken
+        if self.closing and outer is None:
+            raise TrimtabError("cannot schedule new futures after shutdown")
+
+    def _unfinished(self) -> int:
+        # In this order, a call that the engine accepts meanwhile is counted twice, not missed.
+        return max(0, self._count - self.engine.accepted) + len(self.engine.calls)
+
+    def _wait_until(self, condition: Callable[[], bool]) -> None:
+        engine = self.engine
+        with engine.progress:
+            engine.watchers += 1
+            try:
+                engine.progress.wait_for(condition)
+            finally:
+                engine.watchers -= 1
+
+
+def _check_updated(call: Call, argument: Argument) -> None:
+    name, survey = argument.role.name, argument.survey
+    task_name = call.definition.code.name
+    if survey.futures:
+        raise UsageError(
+            f"{task_name}() updates `{name}`, which is a future that other tasks may read;"
+            " pass tt.data(future.result()) instead"
+        )
+    plain = not survey.handles or survey.leaves or survey.opaque
+    if plain and argument.value is not None and not call.task.awaited:
+        raise UsageError(
+            f"{task_name}() updates `{name}`, so submit and map need a handle for it, which orders"
+            f" the tasks that use it: pass h = tt.data({name}), and read the result with h.get()."
+            f" Or call {task_name}(...) directly, which takes plain values."
+        )
+
+
+def _check_nested_use(outer: Call, store: Store, *, writes: bool, reclaims: bool = False) -> None:
+    """A task's place in the program is fixed when it is submitted, and so is what it may see."""
+    if store.made_in == outer.root:
+        return
+    if writes or reclaims or (store.owner is not None and store.last_write >= outer.root):
+        raise UsageError(
+            f"{outer.definition.code.name}() uses a handle that was made outside it, which would"
+            " put tasks out of order; pass the handle to it as an argument, and use the object"
+            " that it receives"
+        )

@@ -1,0 +1,53 @@
+"""Sizes, durations and counts, as people type and read them."""
+
+import math
+import re
+from numbers import Integral, Real
+
+import humanfriendly
+
+from trimtab.errors import UsageError
+
+# humanfriendly looks only at a unit's first letter, so it would take "6 mice" for a size.
+_SIZE = re.compile(r"[\d.]+\s*(?P<prefix>[kmgtp]i?)?(?P<b>b|bytes?)?", re.IGNORECASE)
+
+
+def parse_size(value: float | str, name: str) -> int:
+    """Bytes in `value`. `6g` is binary, as in Slurm, and `6GB` is decimal."""
+    hint = f"{name}={value!r} is not a size; write bytes, or text such as '6GiB', '6g' or '6GB'"
+    if not isinstance(value, str):
+        return int(_amount(value, hint))
+    match = _SIZE.fullmatch(value.strip())
+    if not match:
+        raise UsageError(hint)
+    try:
+        return int(humanfriendly.parse_size(match[0], binary=not match["b"]))
+    except humanfriendly.InvalidSize:
+        raise UsageError(hint) from None
+
+
+def parse_duration(value: float | str, name: str) -> float:
+    """Seconds in `value`."""
+    hint = f"{name}={value!r} is not a duration; write seconds, or text such as '90s' or '5min'"
+    if not isinstance(value, str):
+        return _amount(value, hint)
+    try:
+        return float(humanfriendly.parse_timespan(value))
+    except humanfriendly.InvalidTimespan:
+        raise UsageError(hint) from None
+
+
+def parse_count(value: object, name: str, *, least: int) -> int:
+    if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < least:
+        raise UsageError(f"{name}={value!r} must be a whole number, at least {least}")
+    return int(value)
+
+
+def format_size(nbytes: int) -> str:
+    return str(humanfriendly.format_size(nbytes, binary=True))
+
+
+def _amount(value: object, hint: str) -> float:
+    if isinstance(value, bool) or not isinstance(value, Real) or not 0 <= float(value) < math.inf:
+        raise UsageError(hint)
+    return float(value)
