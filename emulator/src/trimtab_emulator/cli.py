@@ -2,30 +2,16 @@
 
 import argparse
 import collections
-import ctypes
-import os
 import signal
-import subprocess
 import sys
 from collections.abc import Callable
-from pathlib import Path
 from typing import NoReturn
 
-from . import machine
-from .build import ensure_built
+from . import launcher, machine
 from .errors import EmulatorError
 from .layout import MAX_GPUS
 from .units import parse_rate, parse_size
 
-_FORWARDED = {
-    signal.SIGHUP,
-    signal.SIGINT,
-    signal.SIGQUIT,
-    signal.SIGTERM,
-    signal.SIGUSR1,
-    signal.SIGUSR2,
-}
-_PR_SET_PDEATHSIG = 1
 _VIOLATIONS_SHOWN = 50
 
 
@@ -33,14 +19,16 @@ def main() -> int:
     """Run the command on a new emulated machine, and return the exit status."""
     options = _parse_arguments()
     try:
-        _prepare_machine(options)
+        launcher.start_machine(
+            options.gpus, options.memory, options.bandwidth, options.context_memory
+        )
     except EmulatorError as error:
         _say(str(error))
         return 2
     except KeyboardInterrupt:
         return 128 + signal.SIGINT
     try:
-        status = _run(options.command)
+        status = launcher.run(options.command)
     except OSError as error:
         _say(f"cannot run {options.command[0]!r}: {error.strerror}")
         return 127 if isinstance(error, FileNotFoundError) else 126
@@ -102,44 +90,6 @@ def _parse_arguments() -> argparse.Namespace:
     if options.memory <= options.context_memory:
         parser.error(f"--memory must be more than {options.context_memory} bytes")
     return options
-
-
-def _prepare_machine(options: argparse.Namespace) -> None:
-    libraries = str(ensure_built())
-    machine.create(
-        libraries, options.gpus, options.memory, options.bandwidth, options.context_memory
-    )
-    _prepend_path("LD_LIBRARY_PATH", libraries)
-    _prepend_path("PYTHONPATH", str(Path(__file__).parent / "boot"))
-
-
-def _prepend_path(variable: str, folder: str) -> None:
-    current = os.environ.get(variable)
-    others = [entry for entry in current.split(os.pathsep) if entry != folder] if current else []
-    os.environ[variable] = os.pathsep.join([folder, *others])
-
-
-def _run(command: list[str]) -> int:
-    """Run the command to its end, passing signals on, and return its status as a shell would."""
-    awaited = _FORWARDED | {signal.SIGCHLD}
-    signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # if it was ignored, it would never arrive
-    original_mask = signal.pthread_sigmask(signal.SIG_BLOCK, awaited)
-    libc = ctypes.CDLL(None)
-
-    def prepare_child() -> None:
-        # The cards go with the launcher, so the command must not run on if that is killed.
-        libc.prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
-        signal.pthread_sigmask(signal.SIG_SETMASK, original_mask)
-
-    # Inherited descriptors, such as make's job server, stay open for the command.
-    child = subprocess.Popen(command, close_fds=False, preexec_fn=prepare_child)
-    while (status := child.poll()) is None:
-        received = signal.sigwaitinfo(awaited)
-        # The terminal sends Ctrl-C to the whole group, so the command has had it already.
-        from_keyboard = received.si_code > 0 and received.si_signo != signal.SIGHUP
-        if received.si_signo in _FORWARDED and not from_keyboard:
-            child.send_signal(received.si_signo)
-    return status if status >= 0 else 128 - status
 
 
 def _list_violations(violations: list[str]) -> None:

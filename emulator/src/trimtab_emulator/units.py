@@ -3,7 +3,11 @@
 import re
 
 _LIMIT = 2**60  # keeps sums of sizes within the native code's 64-bit integers
-_SIZE = re.compile(r"(?:\d+\.?\d*|\.\d+)\s*(?:(?P<bare>[kmgt])|[kmgt]i?b|b|bytes?)?", re.IGNORECASE)
+_SIZE = re.compile(
+    r"\d{1,20}\s*(b|bytes?)?"  # whole bytes
+    r"|(\d{1,20}\.?|\d{0,20}\.\d{1,20})\s*((?P<bare>[kmgt])|[kmgt]i?b)",
+    re.IGNORECASE | re.ASCII,
+)
 
 
 def parse_size(size: float | str) -> int:

@@ -35,6 +35,7 @@ def _raise_on_error(status: int) -> None:
 
 _last_error = _bind(_KEEPS_GIL, "last_error", c_char_p)
 describe = _bind(_KEEPS_GIL, "describe", c_char_p, c_int)
+init = _bind(_KEEPS_GIL, "init", None)
 device_count = _bind(_KEEPS_GIL, "device_count", c_int)
 in_bad_fork = _bind(_KEEPS_GIL, "in_bad_fork", c_bool)
 has_context = _bind(_KEEPS_GIL, "has_context", c_bool, c_int)

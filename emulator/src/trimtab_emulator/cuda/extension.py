@@ -106,6 +106,7 @@ def _init() -> None:
     count = backend.device_count()
     if count == 0:
         raise RuntimeError("No CUDA GPUs are available")
+    backend.init()
     generators = tuple(extension.Generator(f"cuda:{device}") for device in range(count))
     for device, generator in enumerate(generators):
         backend.set_default_generator(device, generator._cdata)

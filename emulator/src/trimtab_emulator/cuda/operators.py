@@ -1,9 +1,19 @@
 """Operators that PyTorch picks for CUDA tensors and that have no usable CPU kernel."""
 
 import functools
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
+
+# Answering no keeps PyTorch off paths that need cuDNN, MIOpen or nested tensors.
+_FAST_PATH_CHECKS = (
+    "_nested_tensor_from_mask_left_aligned",
+    "_use_cudnn_ctc_loss",
+    "_use_cudnn_ctc_loss.Tensor",
+    "_use_miopen_ctc_loss",
+    "_use_miopen_ctc_loss.Tensor",
+)
 
 
 @functools.cache  # also keeps the library alive, and with it the registrations
@@ -12,12 +22,22 @@ def register() -> torch.library.Library:
     library = torch.library.Library("aten", "IMPL", "CUDA")
     for name, function in {
         "native_dropout": _dropout,
+        "_softmax": functools.partial(_softmax, torch._softmax),
+        "_log_softmax": functools.partial(_softmax, torch._log_softmax),
+        "_softmax_backward_data": functools.partial(
+            _softmax_backward, torch._softmax_backward_data, "grad_input"
+        ),
+        "_log_softmax_backward_data": functools.partial(
+            _softmax_backward, torch._log_softmax_backward_data, "out"
+        ),
         "_thnn_fused_lstm_cell": _lstm_cell,
         "_thnn_fused_lstm_cell_backward_impl": _lstm_cell_backward,
         "_thnn_fused_gru_cell": _gru_cell,
         "_thnn_fused_gru_cell_backward": _gru_cell_backward,
     }.items():
         library.impl(name, function)
+    for name in _FAST_PATH_CHECKS:
+        library.impl(name, lambda *arguments: False)
     return library
 
 
@@ -27,6 +47,26 @@ def _dropout(values: Tensor, p: float, train: bool | None) -> tuple[Tensor, Tens
         return values.clone(), torch.ones_like(values, dtype=torch.bool)
     mask = torch.empty_like(values, dtype=torch.bool).bernoulli_(1 - p)
     return (values * mask).mul_(1 / (1 - p) if p < 1 else 0), mask
+
+
+def _softmax(
+    kernel: Callable[..., Tensor], values: Tensor, dim: int, half_to_float: bool
+) -> Tensor:
+    # The CPU's kernels cannot change the dtype on the way, which autocast asks of CUDA's.
+    values = values.float() if half_to_float else values
+    return kernel(values, dim, False, out=values.new_empty(values.shape))
+
+
+def _softmax_backward(
+    kernel: Callable[..., Tensor],
+    out_name: str,
+    grad: Tensor,
+    output: Tensor,
+    dim: int,
+    input_dtype: torch.dtype,
+) -> Tensor:
+    result = kernel(grad, output, dim, grad.dtype, **{out_name: grad.new_empty(grad.shape)})
+    return result.to(input_dtype)
 
 
 def _biased(gates: Tensor, bias: Tensor | None) -> Tensor:

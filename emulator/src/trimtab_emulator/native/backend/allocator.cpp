@@ -47,29 +47,6 @@ void release_cache(int device) {
   cache_of(device).release_free_blocks();
 }
 
-[[noreturn]] void throw_out_of_memory(int device, int64_t requested) {
-  using c10::CachingAllocator::format_size;
-  card_of(device).counters[kOoms]++;
-  StateLock lock;
-  Cache& cache = cache_of(device);
-  cache.stats.num_ooms++;
-  int64_t allocated = cache.stats.allocated_bytes[0].current;
-  int64_t reserved = cache.stats.reserved_bytes[0].current;
-  C10_THROW_ERROR(
-      OutOfMemoryError,
-      c10::str("CUDA out of memory. Tried to allocate ", format_size(Cache::round_size(requested)),
-               ". GPU ", device, " has a total capacity of ", format_size(machine()->memory),
-               " of which ", format_size(free_bytes(gpu_of(device))),
-               " is free. Including non-PyTorch memory, this process has ",
-               format_size(reserved + machine()->context_bytes), " memory in use. ",
-               cache.fraction < 1 ? format_size(cache.allowed_bytes()) + " allowed; " : "",
-               "Of the allocated memory ", format_size(allocated), " is allocated by PyTorch, and ",
-               format_size(reserved - allocated),
-               " is reserved by PyTorch but unallocated. If reserved but unallocated memory is "
-               "large try setting PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True to avoid "
-               "fragmentation."));
-}
-
 Block* try_allocate(Stream& stream, int64_t size) {
   Block* block;
   {
@@ -163,6 +140,29 @@ class DeviceAllocator : public c10::DeviceAllocator {
 };
 
 }  // namespace
+
+void throw_out_of_memory(int device, int64_t requested) {
+  using c10::CachingAllocator::format_size;
+  card_of(device).counters[kOoms]++;
+  StateLock lock;
+  Cache& cache = cache_of(device);
+  cache.stats.num_ooms++;
+  int64_t allocated = cache.stats.allocated_bytes[0].current;
+  int64_t reserved = cache.stats.reserved_bytes[0].current;
+  C10_THROW_ERROR(
+      OutOfMemoryError,
+      c10::str("CUDA out of memory. Tried to allocate ", format_size(Cache::round_size(requested)),
+               ". GPU ", device, " has a total capacity of ", format_size(machine()->memory),
+               " of which ", format_size(free_bytes(gpu_of(device))),
+               " is free. Including non-PyTorch memory, this process has ",
+               format_size(reserved + machine()->context_bytes), " memory in use. ",
+               cache.fraction < 1 ? format_size(cache.allowed_bytes()) + " allowed; " : "",
+               "Of the allocated memory ", format_size(allocated), " is allocated by PyTorch, and ",
+               format_size(reserved - allocated),
+               " is reserved by PyTorch but unallocated. If reserved but unallocated memory is "
+               "large try setting PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True to avoid "
+               "fragmentation."));
+}
 
 c10::DeviceAllocator* device_allocator() {
   static auto* allocator = new DeviceAllocator;

@@ -11,6 +11,9 @@ c10::DeviceAllocator* device_allocator();
 // memory. This is how the results of CPU kernels reach the device without a copy.
 c10::DataPtr adopt(c10::DataPtr bytes, size_t size);
 
+// Counts a failed allocation, and throws what PyTorch would. It takes the StateLock.
+[[noreturn]] void throw_out_of_memory(int device, int64_t requested);
+
 // Null for memory that this allocator does not own.
 Block* block_of(const c10::DataPtr& pointer);
 

@@ -1,4 +1,6 @@
 // The functions that backend.py calls through ctypes, which spares the build Python's headers.
+#include <ATen/Context.h>
+
 #include "allocator.h"
 #include "generator.h"
 #include "kernels.h"
@@ -36,6 +38,10 @@ const char* backend_last_error() {
 
 const char* backend_describe(Status status) {
   return describe(status);
+}
+
+void backend_init() {
+  at::globalContext().lazyInitDevice(c10::kCUDA);
 }
 
 int backend_device_count() {

@@ -53,6 +53,10 @@ uint64_t hash_bytes(const char* bytes, size_t size) {
 }
 
 void land(Flight& flight) {
+  if (is_poisoned(flight.step.stream->device)) {  // the copy died with its context
+    flight.landed = true;
+    return;
+  }
   bool intact;
   if (flight.data) {
     intact = *flight.host == kUnwritten && !memcmp(flight.host, flight.host + 1, flight.size - 1);

@@ -7,14 +7,18 @@
 namespace emulator {
 namespace {
 
+// A real card and the CPU draw different numbers from one seed, and programs must not count on
+// more.
+constexpr uint64_t kSeedMask = 0x5bd1e995;
+
 struct DeviceGenerator : c10::GeneratorImpl {
   DeviceGenerator(c10::Device device, at::Generator source)
       : GeneratorImpl(device, c10::DispatchKeySet(c10::DispatchKey::CUDA)),
         host(std::move(source)) {}
 
-  void set_current_seed(uint64_t seed) override { impl()->set_current_seed(seed); }
-  uint64_t current_seed() const override { return impl()->current_seed(); }
-  uint64_t seed() override { return impl()->seed(); }
+  void set_current_seed(uint64_t seed) override { impl()->set_current_seed(seed ^ kSeedMask); }
+  uint64_t current_seed() const override { return impl()->current_seed() ^ kSeedMask; }
+  uint64_t seed() override { return impl()->seed() ^ kSeedMask; }
   void set_state(const c10::TensorImpl& state) override { impl()->set_state(state); }
   c10::intrusive_ptr<c10::TensorImpl> get_state() const override { return impl()->get_state(); }
   GeneratorImpl* clone_impl() const override { return new DeviceGenerator(device_, host.clone()); }
@@ -33,8 +37,9 @@ struct DeviceGenerator : c10::GeneratorImpl {
 }  // namespace
 
 at::Generator new_generator(int device) {
-  return at::make_generator<DeviceGenerator>(c10::Device(c10::kCUDA, device),
-                                             at::detail::createCPUGenerator());
+  return at::make_generator<DeviceGenerator>(
+      c10::Device(c10::kCUDA, device),
+      at::detail::createCPUGenerator(c10::default_rng_seed_val ^ kSeedMask));
 }
 
 at::Generator& default_generator(int device) {

@@ -7,6 +7,7 @@
 
 #include "allocator.h"
 #include "generator.h"
+#include "host_limit.h"
 #include "tensors.h"
 #include "waits.h"
 
@@ -79,6 +80,7 @@ class Launch {
         base_(stack.size() - schema_.arguments().size()) {}
 
   void run() {
+    bool waits = waits_for_stream();
     move_arguments_to_host();
     c10::DeviceGuard guard(device_.value_or(c10::Device(c10::kCUDA)));
     Stream& stream = current_stream(current_device());
@@ -103,7 +105,7 @@ class Launch {
       }
       card_of(stream.device).count_kernel(stream.occupy(ran.start, ran.end - ran.start));
     }
-    if (has_mask_ || kWaitingOperators.contains(schema_.name())) {
+    if (waits) {
       synchronize(mark_stream(stream));
     }
   }
@@ -116,6 +118,19 @@ class Launch {
   struct StoragePair {
     c10::Storage device, host;
   };
+
+  bool waits_for_stream() const {
+    if (schema_.name() != "aten::_index_put_impl_") {
+      return kWaitingOperators.contains(schema_.name());
+    }
+    // `x[mask] = y` finds the mask's indices with nonzero, but `x[mask] = 0` is a plain fill.
+    auto indices = stack_[base_ + 1].toListRef();
+    bool has_mask = std::any_of(indices.begin(), indices.end(), [](const IValue& index) {
+      return index.isTensor() && index.toTensor().defined() && index.toTensor().is_cuda() &&
+             index.toTensor().scalar_type() == c10::kBool;
+    });
+    return has_mask && stack_[base_ + 2].toTensor().is_cuda();
+  }
 
   void move_arguments_to_host() {
     for (size_t i = 0; i < schema_.arguments().size(); i++) {
@@ -151,8 +166,6 @@ class Launch {
       }
       return host_arguments_.emplace_back(tensor);
     }
-    // A mask is turned into indices by `nonzero`, which waits.
-    has_mask_ |= is_index && tensor.scalar_type() == c10::kBool && !fills_with_scalar();
     // Kernels look for arguments that are the same tensor or share a storage, so keep both true.
     for (Operand& operand : operands_) {
       if (operand.device.is_same(tensor)) {
@@ -162,15 +175,6 @@ class Launch {
     }
     operands_.push_back({tensor, tensor_over(host_storage(tensor.storage()), tensor), written});
     return operands_.back().host;
-  }
-
-  // `x[mask] = 0` becomes masked_fill_, which does not wait.
-  bool fills_with_scalar() const {
-    if (schema_.name() != "aten::_index_put_impl_") {
-      return false;
-    }
-    const Tensor& values = stack_[base_ + 2].toTensor();
-    return values.is_cpu() && values.numel() == 1;
   }
 
   c10::Storage host_storage(const c10::Storage& storage) {
@@ -203,6 +207,7 @@ class Launch {
     if (schema_.name().starts_with("aten::")) {
       running.lock();
     }
+    HostLimit limit(stream.device);
     Nanoseconds start = now();
     op_.redispatchBoxed(c10::DispatchKeySet(c10::DispatchKey::CPU), &stack_);
     return {start, now()};
@@ -280,7 +285,6 @@ class Launch {
   const size_t base_;  // where the arguments, and then the results, start on the stack
   std::optional<c10::Device> device_;
   std::optional<std::pair<Tensor, const char*>> stray_;  // the first argument on another device
-  bool has_mask_ = false;
   c10::SmallVector<Operand, 4> operands_;
   c10::SmallVector<StoragePair, 4> storages_;
   c10::SmallVector<Tensor, 2> new_results_;

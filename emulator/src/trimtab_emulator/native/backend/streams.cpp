@@ -50,7 +50,8 @@ void Stream::wait_for(const Mark& mark) {
 }
 
 bool Stream::follows(Step step) const {
-  return step.stream == this || clock.covers(step) || host_clock().covers(step);
+  return step.stream == this || clock.covers(step) || host_clock().covers(step) ||
+         is_poisoned(step.stream->device);  // nothing runs there any more
 }
 
 std::string Stream::name() const {

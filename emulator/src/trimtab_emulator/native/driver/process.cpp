@@ -121,6 +121,10 @@ void poison(int device) {
   contexts[device].poisoned = true;
 }
 
+bool is_poisoned(int device) {
+  return contexts[device].poisoned;
+}
+
 bool has_blocking_sync(int device) {
   return contexts[device].blocking_sync;
 }

@@ -37,6 +37,7 @@ Status open_context(int device);
 bool has_context(int device);
 // Makes every later open_context fail, for the life of the process.
 void poison(int device);
+bool is_poisoned(int device);
 bool has_blocking_sync(int device);
 
 }  // namespace emulator
