@@ -1,0 +1,97 @@
+"""Every test gets a fresh history and a core that is validated after each decision.
+
+GPU tests expect two cards of 64 MiB, which `make test` emulates. A race fails the test.
+"""
+
+import gc
+import os
+
+import pytest
+import torch
+import trimtab_emulator as emulator
+
+from trimtab.api import current
+from trimtab.core.commands import Refuse
+from trimtab.core.model import DONE
+from trimtab.core.scheduler import Scheduler
+from trimtab.core.validate import validate
+from trimtab.devices import system
+from trimtab.runtime import learning
+
+#: Validating takes time in proportion to the unfinished tasks.
+MOST_VALIDATED = 300
+
+
+def is_emulated():
+    try:
+        emulator.violations()
+    except emulator.EmulatorError:
+        return False
+    return True
+
+
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if item.get_closest_marker("gpu") and not is_emulated():
+            item.add_marker(pytest.mark.skip(reason="needs emulated GPUs; run `make test`"))
+
+
+@pytest.fixture(autouse=True)
+def isolated(tmp_path, monkeypatch):
+    monkeypatch.setenv("TRIMTAB_HOME", str(tmp_path / "home"))
+    monkeypatch.setattr(learning, "_warm", {})
+    faults = []
+    submit, decide = Scheduler.submit, Scheduler.decide
+
+    def recording_submit(core, task):
+        vars(core).setdefault("tasks", []).append(task)
+        submit(core, task)
+
+    def validating_decide(core, now):
+        commands = decide(core, now)
+        tasks = vars(core).get("tasks", [])
+        if len(tasks) <= MOST_VALIDATED or len(tasks) % 100 == 0:
+            tasks[:] = [task for task in tasks if task.state is not DONE]
+        # A refused task is in no queue until the driver has answered.
+        if len(tasks) <= MOST_VALIDATED and not any(isinstance(c, Refuse) for c in commands):
+            try:
+                validate(core, tasks)
+            except AssertionError as fault:
+                faults.append(fault)
+                raise
+        return commands
+
+    monkeypatch.setattr(Scheduler, "submit", recording_submit)
+    monkeypatch.setattr(Scheduler, "decide", validating_decide)
+    yield
+    started = list(current._started)
+    for submitter in started:
+        current.close(submitter)
+    assert not faults
+    assert [submitter.engine.broken for submitter in started if submitter.engine.broken] == []
+
+
+@pytest.fixture(autouse=True)
+def clean_cards(request, isolated):
+    if not request.node.get_closest_marker("gpu"):
+        yield
+        return
+    if any(torch.cuda.memory_allocated(gpu) for gpu in range(2)):
+        gc.collect()
+    torch.cuda.empty_cache()
+    seen = len(emulator.violations())
+    for gpu in range(2):
+        emulator.reset_peak(gpu)
+    yield
+    for gpu in range(2):
+        emulator.occupy(gpu, 0)
+        emulator.clear_faults(gpu)
+    for submitter in list(current._started):
+        current.close(submitter)
+    assert emulator.violations()[seen:] == []
+
+
+@pytest.fixture
+def many_cores(monkeypatch):
+    """For tests of ordering, which need workers rather than real cores."""
+    monkeypatch.setattr(system, "cpu_budget", lambda: max(8, os.cpu_count()))
