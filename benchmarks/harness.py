@@ -2,16 +2,30 @@
 
 import gc
 import os
+import runpy
 import statistics
 import tempfile
+import types
 from collections.abc import Callable
 from dataclasses import dataclass
+from pathlib import Path
 
 WORKERS = 2
 
 # Every run starts with nothing learned, and leaves the user's history alone.
 _home = tempfile.TemporaryDirectory()
 os.environ["TRIMTAB_HOME"] = _home.name
+
+
+def example(name: str) -> types.SimpleNamespace:
+    path = Path(__file__).parent.parent / "examples" / f"{name}.py"
+    return types.SimpleNamespace(**runpy.run_path(str(path)))
+
+
+def card_label() -> str:
+    import torch
+
+    return "emulated" if "emulated" in torch.cuda.get_device_name(0).lower() else "real"
 
 
 def alternate(*timers: Callable[[], float], rounds: int) -> list[float]:
@@ -39,4 +53,5 @@ class Result:
         else:
             target, met = f"at least {self.at_least}", self.figure >= (self.at_least or 0)
         verdict = "met" if met else "MISSED"
-        return f"{self.name:38} {self.ours:20} {self.peer:26} {self.figure:6.3f} ({target}: {verdict})"
+        columns = f"{self.name:40} {self.ours:20} {self.peer:24}"
+        return f"{columns} {self.figure:6.3f} ({target}: {verdict})"

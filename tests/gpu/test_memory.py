@@ -209,7 +209,9 @@ class TestFallback:
             cycle = [scratch(5, x.device)]
             cycle.append(cycle)
             if len(held) == 1:
-                raise RuntimeError("CUDA error: CUBLAS_STATUS_ALLOC_FAILED when calling cublasCreate")
+                raise RuntimeError(
+                    "CUDA error: CUBLAS_STATUS_ALLOC_FAILED when calling cublasCreate"
+                )
             cycle.clear()
 
         work(torch.ones(1))

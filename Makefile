@@ -1,0 +1,55 @@
+# Each target installs what it needs into a virtual environment in this folder.
+
+PYTHON ?= python3
+BIN := .venv/bin
+CUDA_BIN := .venv-cuda/bin
+
+# The emulator needs this exact build. Where pip's usual sources lack it, PyTorch's index has it.
+CPU_TORCH := torch==2.13.0+cpu
+CPU_TORCH_INDEX := https://download.pytorch.org/whl/cpu
+
+# `make demo TEXT=file` embeds a file's paragraphs. The shell gets the name as data, not as code.
+override DEMO_TEXT := $(value TEXT)
+unexport TEXT
+export DEMO_TEXT
+DEMO := examples/embed.py $${DEMO_TEXT:+-- "$$DEMO_TEXT"}
+
+.PHONY: test lint demo demo-emulated demo-real bench setup
+
+test: lint
+	$(BIN)/pytest -q emulator/tests
+	$(BIN)/trimtab-emulate --gpus 2 --memory 64MiB -- $(BIN)/pytest -q
+
+lint: setup
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+demo: $(if $(shell nvidia-smi -L 2>/dev/null | grep '^GPU'),demo-real,demo-emulated)
+
+demo-emulated: setup
+	@$(BIN)/trimtab-emulate --gpus 1 --memory 160MiB -- $(BIN)/python $(DEMO)
+
+demo-real: .venv-cuda/ready
+	@$(CUDA_BIN)/python $(DEMO)
+
+bench: setup
+	@$(BIN)/python benchmarks/overhead.py
+	@$(BIN)/python benchmarks/cholesky.py
+	@$(BIN)/trimtab-emulate --gpus 1 --memory 64MiB -- $(BIN)/python benchmarks/waiting.py
+
+setup: .venv/ready
+
+.venv/ready: pyproject.toml emulator/pyproject.toml
+	$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "trimtab needs Python 3.11 or later: make PYTHON=python3.11")'
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install -q '$(CPU_TORCH)' 2>/dev/null \
+		|| $(BIN)/pip install -q '$(CPU_TORCH)' --index-url $(CPU_TORCH_INDEX)
+	$(BIN)/pip install -q -e '.[dev]' -e './emulator[test]'
+	touch $@
+
+.venv-cuda/ready: pyproject.toml
+	$(PYTHON) -m venv .venv-cuda
+	$(CUDA_BIN)/pip install -q -e '.[torch]' rich transformers
+	touch $@
