@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Callable
+from functools import partial
 
 import numpy as np
 import scipy.linalg
@@ -17,36 +18,39 @@ tiled = example("cholesky")
 original = tiled.positive_definite(SIZE)
 
 
-def timed(factor: Callable[[np.ndarray], None]) -> float:
+def timed(factor: Callable[[np.ndarray], np.ndarray]) -> float:
     matrix = original.copy()
     time.sleep(0.3)  # OpenBLAS's threads spin for a while after the other contender's work.
     start = time.perf_counter()
-    factor(matrix)
+    factored = factor(matrix)
     seconds = time.perf_counter() - start
-    assert tiled.residual(original, matrix) < 1e-13
+    assert tiled.residual(original, factored) < 1e-13
     return seconds
 
 
-def with_trimtab(matrix: np.ndarray) -> None:
+def with_trimtab(matrix: np.ndarray) -> np.ndarray:
     with tt.Runtime(cpus=WORKERS, gpus=0):
-        tiled.cholesky(matrix, TILE)
+        tiled.cholesky(tiled.lower_tiles(matrix, TILE))
+    return matrix
 
 
-def with_lapack(matrix: np.ndarray) -> None:
-    """At its best: in place, in Fortran order, with no checks and no clearing of the other half."""
+def with_scipy(matrix: np.ndarray) -> np.ndarray:
+    """As it is usually called, which copies the matrix and clears the other triangle."""
+    with threadpoolctl.threadpool_limits(WORKERS):
+        return scipy.linalg.cholesky(matrix, lower=True, check_finite=False)
+
+
+def with_dpotrf(matrix: np.ndarray) -> np.ndarray:
+    """LAPACK at its best: in place, in Fortran order, and nothing else."""
     with threadpoolctl.threadpool_limits(WORKERS):
         scipy.linalg.lapack.dpotrf(matrix.T, lower=False, overwrite_a=True, clean=False)
+    return matrix
 
 
 if __name__ == "__main__":
-    ours, theirs = alternate(lambda: timed(with_trimtab), lambda: timed(with_lapack), rounds=7)
+    timers = (partial(timed, factor) for factor in (with_trimtab, with_scipy, with_dpotrf))
+    ours, *peers = alternate(*timers, rounds=9)
     work = SIZE**3 / 3 / 1e9
-    print(
-        Result(
-            f"tiled Cholesky, n = {SIZE}",
-            ours=f"{work / ours:.1f} GFlop/s",
-            peer=f"LAPACK: {work / theirs:.1f} GFlop/s",
-            figure=theirs / ours,
-            at_least=1.0,
-        )
-    )
+    for name, theirs in zip(("linalg.cholesky", "bare dpotrf"), peers, strict=True):
+        speeds = f"{work / ours:.1f} GFlop/s", f"{name}: {work / theirs:.1f}"
+        print(Result(f"tiled Cholesky, n = {SIZE}", *speeds, figure=theirs / ours, at_least=1.0))

@@ -1,9 +1,10 @@
 """The cost of an empty task, submission included, beside Dask's threaded scheduler."""
 
 import time
-from collections.abc import Callable
+from functools import partial
 
 import dask.threaded
+import numpy as np
 from harness import WORKERS, Result, alternate
 
 import trimtab as tt
@@ -38,7 +39,11 @@ def nothing(*inputs: None) -> None:
     pass
 
 
-def with_trimtab(graph: Graph) -> float:
+def nothing_in_place(out: object, *inputs: object) -> None:
+    pass
+
+
+def with_futures(graph: Graph) -> float:
     task = tt.task(nothing)
     start = time.perf_counter()
     with tt.Runtime(cpus=WORKERS):
@@ -50,6 +55,18 @@ def with_trimtab(graph: Graph) -> float:
     return time.perf_counter() - start
 
 
+def with_handles(graph: Graph) -> float:
+    """The same dependencies, inferred from which arrays each task reads and updates."""
+    task = tt.task(nothing_in_place, updates="out")
+    start = time.perf_counter()
+    with tt.Runtime(cpus=WORKERS):
+        # Two rows of the stencil's cells, used in turn.
+        cells = [tt.data(np.zeros(1)) for _ in range(2 * WIDTH)]
+        for n, inputs in enumerate(graph):
+            task.submit(cells[n % len(cells)], *[cells[i % len(cells)] for i in inputs])
+    return time.perf_counter() - start
+
+
 def with_dask(graph: Graph) -> float:
     """Dask's cheapest way in: a plain dict, with no `delayed` and no optimiser."""
     start = time.perf_counter()
@@ -58,18 +75,11 @@ def with_dask(graph: Graph) -> float:
     return time.perf_counter() - start
 
 
-def compare(make: Callable[[], Graph]) -> Result:
-    graph = make()
-    ours, theirs = alternate(lambda: with_trimtab(graph), lambda: with_dask(graph), rounds=5)
-    return Result(
-        f"empty tasks, {make.__name__}",
-        ours=f"{ours / TASKS * 1e6:.1f} µs a task",
-        peer=f"Dask: {theirs / TASKS * 1e6:.1f} µs",
-        figure=ours / theirs,
-        at_most=TARGET,
-    )
-
-
 if __name__ == "__main__":
     for shape in (independent, chain, stencil):
-        print(compare(shape))
+        ways = (with_futures, with_handles, with_dask)
+        *ours, dask_s = alternate(*(partial(way, shape()) for way in ways), rounds=5)
+        for way, seconds in zip(("futures", "handles"), ours, strict=True):
+            costs = f"{seconds / TASKS * 1e6:.1f} µs a task", f"Dask: {dask_s / TASKS * 1e6:.1f} µs"
+            name = f"empty tasks, {shape.__name__}, {way}"
+            print(Result(name, *costs, figure=seconds / dask_s, at_most=TARGET))

@@ -16,33 +16,48 @@ import trimtab as tt
 
 Matrix = np.ndarray[Any, np.dtype[np.float64]]
 
-#: Triangular solves are split into matrix products down to this size.
-LEAF = 96
+#: Triangles are worked on in panels this wide, which skips most of their zeros.
+PANEL = 128
 
 
-@tt.task(updates="a")
-def potrf(a: Matrix) -> None:
-    a[...] = np.linalg.cholesky(a)
+@tt.task(updates=("a", "inverse"))
+def potrf(a: Matrix, inverse: Matrix) -> None:
+    """Factor a diagonal tile, and invert the factor.
+
+    NumPy has no triangular solve, and SciPy's holds the GIL. With the inverse, the solves below
+    become matrix products.
+    """
+    if len(a) <= PANEL // 2:
+        a[...] = np.linalg.cholesky(a)
+        inverse[...] = np.tril(np.linalg.inv(a))
+        return
+    top, low = slice(len(a) // 2), slice(len(a) // 2, None)
+    potrf.__wrapped__(a[top, top], inverse[top, top])
+    a[low, top] = a[low, top] @ inverse[top, top].T
+    a[low, low] -= a[low, top] @ a[low, top].T
+    potrf.__wrapped__(a[low, low], inverse[low, low])
+    inverse[low, top] = -inverse[low, low] @ a[low, top] @ inverse[top, top]
 
 
 @potrf.variant("cuda")
-def _(a: Any) -> None:
+def _(a: Any, inverse: Any) -> None:
     import torch
 
     a.copy_(torch.linalg.cholesky(a))
+    identity = torch.eye(len(a), dtype=a.dtype, device=a.device)
+    inverse.copy_(torch.linalg.solve_triangular(a, identity, upper=False))
 
 
 @tt.task(updates="b")
-def trsm(factor: Matrix, b: Matrix) -> None:
-    """b ← b · factor⁻ᵀ"""
-    solve_in_place(factor, b)
+def trsm(inverse: Matrix, b: Matrix) -> None:
+    for start in reversed(range(0, len(inverse), PANEL)):
+        stop = start + PANEL
+        b[:, start:stop] = b[:, :stop] @ inverse[start:stop, :stop].T
 
 
 @trsm.variant("cuda")
-def _(factor: Any, b: Any) -> None:
-    import torch
-
-    b.copy_(torch.linalg.solve_triangular(factor.T, b, upper=True, left=False))
+def _(inverse: Any, b: Any) -> None:
+    b.copy_(b @ inverse.T)
 
 
 @tt.task(updates="c")
@@ -65,32 +80,33 @@ def _(a: Any, b: Any, c: Any) -> None:
     c.addmm_(a, b.T, alpha=-1)
 
 
-def solve_in_place(factor: Matrix, b: Matrix) -> None:
-    """NumPy has no triangular solve, and SciPy's holds the GIL, so this uses matrix products."""
-    if len(factor) <= LEAF:
-        b[...] = b @ np.linalg.inv(factor).T
-        return
-    half = len(factor) // 2
-    solve_in_place(factor[:half, :half], b[:, :half])
-    b[:, half:] -= b[:, :half] @ factor[half:, :half].T
-    solve_in_place(factor[half:, half:], b[:, half:])
+def cholesky(lower: list[list[Matrix]]) -> None:
+    """Overwrite the tiles of a lower triangle with those of its factor."""
+    tiles = [[tt.data(tile) for tile in row] for row in lower]
 
+    def factor_column(j: int) -> None:
+        inverse = tt.data(np.zeros(lower[j][j].shape))
+        potrf.submit(tiles[j][j], inverse)
+        for i in range(j + 1, len(tiles)):
+            trsm.submit(inverse, tiles[i][j])
 
-def cholesky(matrix: Matrix, tile: int) -> None:
-    """Overwrite the lower triangle of `matrix` with its factor."""
-    cuts = [slice(start, start + tile) for start in range(0, len(matrix), tile)]
-    tiles = [[tt.data(matrix[i, j]) for j in cuts[: row + 1]] for row, i in enumerate(cuts)]
+    factor_column(0)
     for k in range(len(tiles)):
-        potrf.submit(tiles[k][k])
-        for i in range(k + 1, len(tiles)):
-            trsm.submit(tiles[k][k], tiles[i][k])
-        for i in range(k + 1, len(tiles)):
-            syrk.submit(tiles[i][k], tiles[i][i])
-            for j in range(k + 1, i):
+        for j in range(k + 1, len(tiles)):
+            syrk.submit(tiles[j][k], tiles[j][j])
+            for i in range(j + 1, len(tiles)):
                 gemm.submit(tiles[i][k], tiles[j][k], tiles[i][j])
+            if j == k + 1:
+                factor_column(j)  # As soon as it can be: earlier tasks go first.
     for row in tiles:
         for handle in row:
             handle.get()
+
+
+def lower_tiles(matrix: Matrix, size: int) -> list[list[Matrix]]:
+    """Views of the tiles on and below the diagonal, row by row."""
+    cuts = [slice(start, start + size) for start in range(0, len(matrix), size)]
+    return [[matrix[i, j] for j in cuts[: row + 1]] for row, i in enumerate(cuts)]
 
 
 def positive_definite(size: int) -> Matrix:
@@ -115,7 +131,7 @@ def main() -> None:
     original = positive_definite(options.size)
     matrix = original.copy()
     start = time.perf_counter()
-    cholesky(matrix, options.tile)
+    cholesky(lower_tiles(matrix, options.tile))
     seconds = time.perf_counter() - start
     rate = options.size**3 / 3 / seconds / 1e9
     print(f"{seconds:.2f} s, {rate:.1f} GFlop/s, residual {residual(original, matrix):.1e}")

@@ -6,6 +6,9 @@ from trimtab.core.commands import Command
 from trimtab.core.model import DONE, HOST, Run, Task
 from trimtab.core.throttle import Throttle
 
+#: About how long OpenBLAS's threads keep spinning after a call.
+_POOL_SPIN_S = 0.1
+
 
 class Cores:
     def __init__(self, total: int, kind: str, throttle: Throttle, out: list[Command]) -> None:
@@ -61,8 +64,11 @@ class Cores:
             self._out.append(run)
             if not asked:
                 flexible.append(run)
+        if self.free <= 0:
+            return
         # Nothing else is ready, so the runs that start now share what is left.
-        if flexible and (extra := self.free // len(flexible)) > 0:
+        flexible = [run for run in flexible if not self._is_brief_bottleneck(run.task)]
+        if flexible and (extra := self.free // len(flexible)):
             for run in flexible:
                 run.threads += extra
                 run.lent = extra
@@ -84,6 +90,14 @@ class Cores:
         self.lent -= run.lent
         run.threads -= run.lent
         run.lent = 0
+
+    def _is_brief_bottleneck(self, task: Task) -> bool:
+        """More threads would gain it little, and then spin on cores that its successors need."""
+        work = task.work
+        if len(task.successors) < 2 or work.family is None:
+            return False
+        times = (work.family.curve(self.kinds[n]).seconds(work.shape, work.size) for n in (1, -1))
+        return any(seconds is not None and seconds < _POOL_SPIN_S for seconds in times)
 
 
 def _next_run(task: Task) -> Run:

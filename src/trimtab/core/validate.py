@@ -53,7 +53,8 @@ def _cores(core: Scheduler) -> None:
     assert cores.lent == sum(run.lent for run in cores.active), "lent cores"
     for run in cores.active:
         assert run.state is RUNNING and not run.children, "an active run is not running"
-        assert all(use.datum.valid & ON_HOST for use in run.task.uses), "stale data on the CPU"
+        if run.rows:  # Joining pieces takes no data.
+            assert all(use.datum.valid & ON_HOST for use in run.task.uses), "stale data on the CPU"
 
 
 def _throttle(core: Scheduler, live: list[Task]) -> None:

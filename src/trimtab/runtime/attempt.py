@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import sys
+from collections.abc import Iterable
 from contextlib import nullcontext
 from typing import TYPE_CHECKING, Any
 
@@ -11,6 +12,7 @@ from trimtab.runtime import describe, guards, pieces, tree
 from trimtab.runtime.call import Argument, Call
 from trimtab.runtime.context import RUNNING
 from trimtab.runtime.definition import Function
+from trimtab.runtime.future import Future
 from trimtab.runtime.handles import Handle, Store
 from trimtab.runtime.survey import NOTHING, Survey
 
@@ -29,6 +31,44 @@ def run_body(call: Call, run: Run, function: Function, values: Any) -> Any:
             return context.run(call.invoke, function, values)
     finally:
         RUNNING.call = RUNNING.run = None
+
+
+def run_simple(call: Call, run: Run) -> int:
+    """A CPU run whose arguments are scalars, futures of scalars, and simple handles."""
+    values: Any = call.values
+    if call.layout is None:
+        if run.task.inputs:
+            values = [value._result if type(value) is Future else value for value in values]
+        return publish(call, run_body(call, run, call.function, values))
+    stores = call.layout.stores
+    values = [
+        v if type(v) is not Handle else v._object if stores[v._store] else v._store.read_only
+        for v in values
+    ]
+    try:
+        result = run_body(call, run, call.function, values)
+    except ValueError as error:
+        roles = call.definition.roles(len(values), call.keywords)
+        pairs = zip(roles, call.values, strict=True)
+        read = [role.name for role, value in pairs if type(value) is Handle and not role.updates]
+        guards.explain_frozen(error, call.definition.code.name, read)
+        raise
+    finally:
+        _note_changes(stores)
+    return publish(call, _detached(result, stores))
+
+
+def _note_changes(stores: dict[Store, bool]) -> None:
+    for store, writes in stores.items():
+        if writes:
+            store.changed()
+
+
+def _detached(result: Any, stores: Iterable[Store]) -> Any:
+    if type(result) in tree.SCALAR_TYPES:
+        return result
+    held = [s.current(root, HOST) for s in stores if not s.private for root in s.roots]
+    return guards.detach_from_handles(result, held) if held else result
 
 
 def publish(call: Call, result: Any) -> int:
@@ -120,16 +160,12 @@ class Attempt:
             result = run_body(call, self.run, self.function, values)
         except BaseException as error:
             self.spoiled = [store for store in guard.written() if store is not None]
-            better = guard.explain(error)
+            guards.explain_frozen(error, name, guard.frozen)
             if self.run.device != HOST:
-                better = guards.explain_mixed_devices(better, name, self.function)
-            if better is error:
-                raise
-            raise better from error
+                guards.explain_mixed_devices(error, name, self.function)
+            raise
         finally:
-            for store, writes in self.layout.stores.items():
-                if writes:
-                    store.changed()
+            _note_changes(self.layout.stores)
         if written := guard.written():
             self.spoiled = [store for store in written if store is not None]
             raise guard.complaint(next(iter(written.values())))
@@ -154,8 +190,7 @@ class Attempt:
             result = deliver(result, rules, self.mirror, self.layout.handoff)
             updated = zip(self.arguments, self.values, strict=True)
             self.mirror.write_back([value for a, value in updated if a.role.updates])
-        if type(result) not in tree.SCALAR_TYPES and (held := self._held_on_host()):
-            result = guards.detach_from_handles(result, held)
+        result = _detached(result, [s for s in self.layout.stores if s not in self.resident])
         call, run = self.call, self.run
         if not run.whole:
             assert call.parts is not None
@@ -219,14 +254,6 @@ class Attempt:
                 value = guard.protect(name, value, self._survey(argument, value))
             values.append(tree.substitute(value, held) if argument.survey.handles else value)
         return values
-
-    def _held_on_host(self) -> list[tuple[Any, Survey]]:
-        return [
-            store.current(root, HOST)
-            for store in self.layout.stores
-            if store not in self.resident and not store.private
-            for root in store.roots
-        ]
 
     def _rules_in(self) -> Rules:
         from trimtab.runtime.mirror import Rules, device_of

@@ -57,7 +57,7 @@ def describe(call: Call, engine: Engine) -> tuple[Work, tuple[Use, ...]]:
     contents = [(a, survey) for a in arguments for survey in _surveys(a)]
     work = Work(ON_HOST, cpus=options.cpus)
     if not call.definition.checked:
-        return work, tuple(Use(store.datum, writes) for store, writes in layout.stores.items())
+        return work, host_uses(layout.stores)
     _find_home(layout, contents)
     if options.updates:
         _check_updates(layout, contents)
@@ -66,7 +66,7 @@ def describe(call: Call, engine: Engine) -> tuple[Work, tuple[Use, ...]]:
     work.devices = _devices(call, engine, contents)
     _find_family(call, engine, work, contents)
     if work.devices == ON_HOST:
-        return work, tuple(Use(store.datum, writes) for store, writes in layout.stores.items())
+        return work, host_uses(layout.stores)
     work.declared_bytes, work.wait = options.gpu_memory, options.wait
     if layout.rows is not None and layout.rows > 1:
         layout.uncuttable = _why_uncuttable(call, contents)
@@ -74,6 +74,10 @@ def describe(call: Call, engine: Engine) -> tuple[Work, tuple[Use, ...]]:
             work.rows, call.parts = layout.rows, []
             _share_unsplit(call, engine)
     return work, _weigh(call, work)
+
+
+def host_uses(stores: dict[Store, bool]) -> tuple[Use, ...]:
+    return tuple([store.uses[writes] for store, writes in stores.items()])
 
 
 def is_resident(store: Store, *, variant: bool) -> bool:

@@ -28,7 +28,7 @@ from trimtab.devices import system
 from trimtab.devices.threads import LIMITS
 from trimtab.errors import TrimtabError
 from trimtab.runtime import attempt, describe, reports
-from trimtab.runtime.call import Call, Future
+from trimtab.runtime.call import Call
 from trimtab.runtime.chores import Chores
 from trimtab.runtime.fleet import Fleet
 from trimtab.runtime.handles import Store
@@ -52,6 +52,10 @@ class Engine:
         self.watchers = 0
         self.helpers = Pool("helper", self.crash)
         self._workers = Pool("cpu", self.crash)
+        #: CPU runs go to whichever worker comes first, and one is summoned for each. With short
+        #: tasks a worker that is awake gets there first, which saves a switch of threads.
+        self._unclaimed: deque[Run] = deque()
+        self._summoned: list[None] = []
         self._inbox: deque[tuple[Callable[..., None], tuple[Any, ...]]] = deque()
         self._bell: queue.SimpleQueue[None] = queue.SimpleQueue()
         self._lock = threading.Lock()
@@ -125,7 +129,7 @@ class Engine:
                 self._lock.release()
             for task in retired:
                 call = self.calls[task]
-                if call.future._done_callbacks:  # type: ignore[attr-defined]
+                if call.future._done_callbacks:
                     self.helpers.run(self._settle, call)  # A callback may take any time.
                 else:
                     self._settle(call)
@@ -178,7 +182,10 @@ class Engine:
         self._limit_threads()
         for run in others:
             if run.device == HOST:
-                self._workers.run(self._work, run)
+                self._unclaimed.append(run)
+                if len(self._unclaimed) > len(self._summoned):
+                    self._summoned.append(None)
+                    self._workers.run(self._work)
             else:
                 self.fleet.lanes[run.device].execute(run)
         return mine
@@ -235,9 +242,15 @@ class Engine:
                 self.post(lambda: None)
             self.step(None)
 
-    def _work(self, first: Run) -> None:
-        run: Run | None = first
-        while run is not None:
+    def _work(self) -> None:
+        self._summoned.pop()
+        run = None
+        while True:
+            if run is None:
+                try:
+                    run = self._unclaimed.popleft()
+                except IndexError:
+                    return
             self._inbox.append(self._run_on_cpu(run))
             run = self.step(HOST)
 
@@ -250,10 +263,7 @@ class Engine:
             LIMITS.limit_this_thread(run.threads)
             start = time.perf_counter()
             if call.arguments is None:
-                values = call.values
-                if run.task.inputs:
-                    values = tuple([v._result if type(v) is Future else v for v in values])
-                size = attempt.publish(call, attempt.run_body(call, run, call.function, values))
+                size = attempt.run_simple(call, run)
             elif not run.rows:
                 size = attempt.join(call, run)
             else:

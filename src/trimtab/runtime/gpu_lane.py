@@ -184,7 +184,7 @@ class GpuLane:
     def _report_size(self, store: Store) -> None:
         """An update may have added gradients or optimiser state, or let some go."""
         replica = store.replicas[self._device]
-        if all(tree.kind_of(root) is tree.ARRAY for root in store.roots):
+        if store.is_one_array:
             return
         survey = Survey(replica.twins)
         replica.keep_only(survey.seen)

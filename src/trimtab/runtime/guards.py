@@ -17,7 +17,7 @@ from trimtab.runtime.tree import ARRAY, STATEFUL, TENSOR
 class Guard:
     """Watches the arguments of one run that are not to be written."""
 
-    __slots__ = ("_frozen", "_marks", "_name", "_stand_ins", "_writable")
+    __slots__ = ("_marks", "_name", "_stand_ins", "_writable", "frozen")
 
     def __init__(self, name: str, writable: set[int]) -> None:
         self._name = name
@@ -25,7 +25,8 @@ class Guard:
         self._writable = writable
         #: (stand-in, original), by the id of the stand-in.
         self._stand_ins: dict[int, tuple[Any, Any]] = {}
-        self._frozen: list[str] = []
+        #: The parameters that were given read-only NumPy views.
+        self.frozen: list[str] = []
         #: (parameter, owner, tensor, its state before the run)
         self._marks: list[tuple[str, Any, Any, tuple[int, int]]] = []
 
@@ -36,7 +37,7 @@ class Guard:
             before = len(self._stand_ins)
             value = tree.substitute(value, self._stand_in)
             if survey.arrays:
-                self._frozen.append(parameter)
+                self.frozen.append(parameter)
             if tensors and len(self._stand_ins) > before:
                 swaps = {id(old): new for new, old in self._stand_ins.values()}
                 tensors = [swaps.get(id(tensor), tensor) for tensor in tensors]
@@ -57,18 +58,6 @@ class Guard:
             f" updates={parameter!r}; otherwise work on a copy. For a model, backward() writes"
             " gradients, and BatchNorm writes statistics unless it is in eval() mode."
         )
-
-    def explain(self, error: BaseException) -> BaseException:
-        """NumPy's own error for a write to a frozen array does not say what to do."""
-        if not (self._frozen and type(error) is ValueError and "read-only" in str(error)):
-            return error
-        names = " or ".join(f"`{name}`" for name in dict.fromkeys(self._frozen))
-        better = UsageError(
-            f"{self._name}() tried to write to {names}, which is read-only ({error}). To keep the"
-            " change, name the parameter in updates=; otherwise work on a copy."
-        )
-        better.__cause__ = error
-        return better
 
     def release(self, result: Any) -> Any:
         """Undo the protection of whatever is returned."""
@@ -95,8 +84,7 @@ class Guard:
         if id(leaf) in self._writable:
             return leaf
         if kind is ARRAY:
-            stand_in = leaf.view()
-            stand_in.flags.writeable = False
+            stand_in = frozen(leaf)
         elif kind is TENSOR and (leaf.grad_fn is not None or _is_part(leaf)):
             # Cut off from the caller's graph, and from the version counter that it shares with
             # other parts of its storage, which other tasks may be updating.
@@ -105,6 +93,22 @@ class Guard:
             return leaf
         self._stand_ins[id(stand_in)] = (stand_in, leaf)
         return stand_in
+
+
+def frozen(array: Any) -> Any:
+    view = array.view()
+    view.flags.writeable = False
+    return view
+
+
+def explain_frozen(error: BaseException, name: str, parameters: list[str]) -> None:
+    """NumPy's own error for a write to a frozen array does not say what to do."""
+    if parameters and type(error) is ValueError and "read-only" in str(error):
+        names = " or ".join(f"`{parameter}`" for parameter in dict.fromkeys(parameters))
+        raise UsageError(
+            f"{name}() tried to write to {names}, which is read-only ({error}). To keep the change,"
+            " name the parameter in updates=; otherwise work on a copy."
+        ) from error
 
 
 def check_no_autograd(name: str, result: Survey) -> None:
@@ -136,25 +140,22 @@ def detach_from_handles(result: Any, held: list[tuple[Any, Survey]]) -> Any:
     return tree.substitute(result, own)
 
 
-def explain_mixed_devices(error: BaseException, name: str, function: Function) -> BaseException:
+def explain_mixed_devices(error: BaseException, name: str, function: Function) -> None:
     """Say why a body met tensors on two devices."""
     if not is_mixed_devices(error):
-        return error
+        return
     for variable, value in introspect.captured(function):
         if any(tensor.is_cpu and tensor.ndim for tensor in Survey(value).tensors):
-            better = UsageError(
+            raise UsageError(
                 f"{name}() uses `{variable}`, a {type(value).__name__} that it captures from a"
                 " closure or a global. Only arguments move with a task, so it stayed on the CPU"
                 f" while the task ran on a GPU. Pass `{variable}` as an argument, or use on='cpu'."
-            )
-            better.__cause__ = error
-            return better
+            ) from error
     error.add_note(
         f"trimtab ran {name}() on a GPU. Only tensors and modules in arguments move, at any depth"
         " of lists, tuples, mappings and dataclasses. Pass a model as an argument of its own, and"
         " make new tensors with device=trimtab.device()."
     )
-    return error
 
 
 def _state(tensor: Any) -> tuple[int, int]:

@@ -6,9 +6,9 @@ import threading
 import weakref
 from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
-from trimtab.core.model import HOST, Datum
+from trimtab.core.model import HOST, Datum, Use
 from trimtab.errors import UsageError
-from trimtab.runtime import overlap, tree
+from trimtab.runtime import guards, overlap, tree
 from trimtab.runtime.survey import NOTHING, Survey
 
 if TYPE_CHECKING:
@@ -62,6 +62,14 @@ class Store:
         #: Who has it, from a submit until `get`.
         self.owner: Submitter | None = None
         self.datum = Datum()
+        #: Reading and updating it on the host. Made once, since every such task has the same.
+        self.uses: tuple[Use, ...] = ()
+        #: For a lone NumPy array, or an object with no arrays: its type and shape, and what a task
+        #: that only reads it is given.
+        self.likeness: str | None = None
+        self.read_only: Any = None
+        #: No update can change what it consists of.
+        self.is_one_array = False
         self.replicas: dict[int, Mirror] = {}
         self.handoff: Handoff | None = None
         #: The whole and each root, as they were when the runtime took them.
@@ -102,6 +110,13 @@ class Store:
         native = {index + 1: nbytes for index, nbytes in whole.native.items()}
         size = whole.movable_bytes(arrays=self.moves_arrays)
         self.datum = Datum(size, native, cause=self.failure)
+        self.uses = (Use(self.datum, False), Use(self.datum, True))
+        self.likeness, self.read_only = None, self.roots[0]
+        self.is_one_array = len(self.roots) == 1 and tree.kind_of(self.roots[0]) is tree.ARRAY
+        if self.is_one_array or not (whole.leaves or whole.opaque):
+            self.likeness = f"{type(self.read_only).__name__} {whole.dtypes}{whole.shapes}"
+            if self.is_one_array:
+                self.read_only = guards.frozen(self.read_only)
         self.handoff = None
         if whole.native:
             from trimtab.runtime.handoff import Handoff
@@ -143,7 +158,7 @@ class Store:
         return value, survey
 
     def changed(self) -> None:
-        if len(self.roots) > 1 or tree.kind_of(self.roots[0]) is not tree.ARRAY:
+        if self._current and not self.is_one_array:
             self._current = {}
 
     def drop(self, device: int) -> None:

@@ -11,14 +11,16 @@ from trimtab.core.model import FENCE, ON_HOST, Task, Use, Work
 from trimtab.devices.threads import LIMITS
 from trimtab.errors import DoesNotFit, TrimtabError, UsageError
 from trimtab.runtime import attempt, describe, tree
-from trimtab.runtime.call import Argument, Call, Future, Layout
+from trimtab.runtime.call import Argument, Call, Layout
 from trimtab.runtime.context import RUNNING, capture_modes
 from trimtab.runtime.definition import PLAIN, Definition, Function
 from trimtab.runtime.engine import Engine
+from trimtab.runtime.future import Future
 from trimtab.runtime.handles import Handle, Store
 
 MAX_UNFINISHED = 65_536
 
+_FAMILIAR = 4096
 _ANY_CORE = Work(ON_HOST)
 
 
@@ -32,6 +34,7 @@ class Submitter:
         #: Held while a call gets its number and its place in the inbox, and never while waiting.
         self._gate = threading.RLock()
         self._count = 0
+        self._familiar: dict[tuple[Any, ...] | None, Work] = {}
         # Closing has a thread of its own, so that Ctrl-C cannot cut it short. It is started now,
         # since Python starts none while the program exits.
         self._close_asked = threading.Event()
@@ -66,7 +69,9 @@ class Submitter:
             elif type(value) not in tree.SCALAR_TYPES:
                 simple = False
         if not simple:
-            return self._submit_in_full(call, outer)
+            if inputs or outer is not None or not self._submit_familiar(call):
+                self._submit_in_full(call, outer)
+            return call.future
         if inputs:
             task.inputs = tuple(inputs)
         with self._gate:
@@ -169,7 +174,42 @@ class Submitter:
     def wait_closed(self, timeout: float) -> bool:
         return self._closed.wait(timeout)
 
-    def _submit_in_full(self, call: Call, outer: Call | None) -> Future:
+    def _likeness(self, call: Call) -> tuple[Any, ...] | None:
+        """What a call's description depends on, if it has only scalars and simple handles."""
+        definition = call.definition
+        likeness: list[Any] = [definition, definition.code.cuda, call.keywords, call.modes]
+        likeness.append(call.task.awaited)
+        for value in call.values:
+            if type(value) is Handle:
+                store = value._store
+                if store.owner is not self or store.likeness is None or store.overlaps:
+                    return None
+                likeness.append(store.likeness)
+            elif type(value) in tree.SCALAR_TYPES:
+                likeness.append(type(value))
+            else:
+                return None
+        return tuple(likeness)
+
+    def _submit_familiar(self, call: Call) -> bool:
+        """Submit a call like an earlier one that only the CPU could run, without examining it."""
+        with self._gate:
+            work = self._familiar.get(self._likeness(call))
+            if work is None:
+                return False
+            self._check_open(None)
+            stores: dict[Store, bool] = {}
+            roles = call.definition.roles(len(call.values), call.keywords)
+            for role, value in zip(roles, call.values, strict=True):
+                if type(value) is Handle and not stores.get(value._store):
+                    stores[value._store] = role.updates
+            call.layout, call.task.work = Layout(stores), work
+            call.task.uses = describe.host_uses(stores)
+            self._send(call, None)
+            self._note_uses(stores)
+        return True
+
+    def _submit_in_full(self, call: Call, outer: Call | None) -> None:
         task = call.task
         arguments = describe.scan(call)
         if any(a.survey.futures for a in arguments):
@@ -189,25 +229,36 @@ class Submitter:
                 if outer is not None:
                     _check_nested_use(outer, store, writes=writes)
                 self._own(store)
+            task.uses = describe.host_uses(stores)
             if task.inputs:
                 task.opaque = True
-                task.uses = tuple(Use(store.datum, writes) for store, writes in stores.items())
                 call.layout.handoff = describe.handoff(arguments)
             else:
-                try:
-                    task.work, task.uses = describe.describe(call, self.engine)
-                except DoesNotFit as error:
-                    task.cause = error  # Reported through the future, like any other.
-                    task.uses = tuple(Use(store.datum, writes) for store, writes in stores.items())
+                self._describe(call)
             for store, writes in stores.items():
                 if store.overlaps and (others := self._conflicts(store, writes=writes)):
                     self._send(self._fence([store, *others]), None)
             self._send(call, outer)
-            for store, writes in stores.items():
-                store.last_use = self._count
-                if writes:
-                    store.last_write = self._count
-        return call.future
+            self._note_uses(stores)
+
+    def _describe(self, call: Call) -> None:
+        task = call.task
+        try:
+            task.work, task.uses = describe.describe(call, self.engine)
+        except DoesNotFit as error:
+            task.cause = error  # It comes through the future, as it would for a full card.
+            return
+        is_plain = task.work.devices == ON_HOST and not call.definition.options.split
+        if is_plain and (likeness := self._likeness(call)) is not None:
+            if len(self._familiar) >= _FAMILIAR:
+                self._familiar.clear()
+            self._familiar[likeness] = task.work
+
+    def _note_uses(self, stores: dict[Store, bool]) -> None:
+        for store, writes in stores.items():
+            store.last_use = self._count
+            if writes:
+                store.last_write = self._count
 
     def _adopt_futures(self, call: Call, arguments: list[Argument]) -> list[Argument]:
         """Make every future among the arguments one of this runtime's, and an input of the task."""

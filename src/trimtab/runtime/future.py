@@ -1,0 +1,93 @@
+"""The future that stands for a call's result."""
+
+from __future__ import annotations
+
+import _thread
+import concurrent.futures
+import threading
+from concurrent.futures._base import CANCELLED, PENDING
+from concurrent.futures._base import RUNNING as STARTED
+from typing import TYPE_CHECKING, Any
+
+from trimtab.core.model import Task
+from trimtab.runtime.context import RUNNING
+
+if TYPE_CHECKING:
+    from trimtab.runtime.submission import Submitter
+
+
+class _LazyCondition(_thread.RLock):  # type: ignore[misc]
+    """A lock that becomes a condition when somebody waits.
+
+    Making and collecting a `threading.Condition` takes a third of an empty task's time, and most
+    futures are never waited for.
+    """
+
+    _real: threading.Condition | None = None
+
+    def wait(self, timeout: float | None = None) -> bool:
+        self._real = self._real or threading.Condition(self)
+        return self._real.wait(timeout)
+
+    def notify_all(self) -> None:
+        if self._real is not None:
+            self._real.notify_all()
+
+
+class Future(concurrent.futures.Future[Any]):
+    """A standard future that can also be passed to a task."""
+
+    def __init__(self, submitter: Submitter, task: Task) -> None:
+        # As the base class does, but for the condition.
+        self._condition: Any = _LazyCondition()
+        self._state = PENDING
+        self._result = self._exception = None
+        self._waiters = []
+        self._done_callbacks: list[Any] = []
+        self._submitter = submitter
+        self._task = task
+
+    def cancel(self) -> bool:
+        if not super().cancel():
+            return False
+        with self._condition:
+            if self._state == CANCELLED:
+                # At once, not when the task's turn comes, or `wait` would not see it until then.
+                self.set_running_or_notify_cancel()
+                self._submitter.abort(self._task, concurrent.futures.CancelledError())
+        return True
+
+    def result(self, timeout: float | None = None) -> Any:
+        if RUNNING.call is not None:
+            self._step_aside()
+        try:
+            return super().result(timeout)
+        finally:
+            del self  # A raised exception would otherwise hold the future that holds it.
+
+    def exception(self, timeout: float | None = None) -> BaseException | None:
+        if RUNNING.call is not None:
+            self._step_aside()
+        return super().exception(timeout)
+
+    def _step_aside(self) -> None:
+        """A task that waits must not keep the only worker. For its own children it never does."""
+        call = RUNNING.call
+        if call is not None and not self.done() and self._task.parent is not RUNNING.run:
+            call.future._submitter.follow(self)
+
+    def _start(self) -> bool:
+        """False if it was cancelled. Each attempt and piece asks."""
+        with self._condition:
+            if self._state == PENDING:
+                self._state = STARTED
+            return self._state == STARTED
+
+    def _finish(self, cause: BaseException | None) -> None:
+        """The result is already in place, since the tasks that take it may have started."""
+        if self._state == STARTED or self._start():
+            if cause is None:
+                self.set_result(self._result)
+            else:
+                self._result = None
+                self.set_exception(cause)

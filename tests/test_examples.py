@@ -1,0 +1,78 @@
+"""The examples and the manual's code, as a user runs them."""
+
+import re
+import runpy
+import sys
+
+import numpy as np
+import pytest
+from support import ROOT, Counters, emulate, run, script
+
+import trimtab as tt
+
+
+def example(name):
+    return runpy.run_path(str(ROOT / "examples" / f"{name}.py"))
+
+
+@pytest.mark.parametrize(
+    "runtime",
+    [
+        {"gpus": 0},
+        pytest.param({"gpus": 2, "gpu_memory": "2MiB"}, marks=pytest.mark.gpu),
+    ],
+)
+def test_cholesky(runtime):
+    names = example("cholesky")
+    original = names["positive_definite"](1100)
+    matrix, counters = original.copy(), Counters() if runtime["gpus"] else None
+    with tt.Runtime(**runtime):
+        names["cholesky"](names["lower_tiles"](matrix, 150))
+    np.testing.assert_allclose(np.tril(matrix), np.linalg.cholesky(original), atol=1e-12)
+    assert counters is None or counters.kernels > 0
+
+
+@pytest.mark.timeout(400)
+def test_the_demo(tmp_path):
+    text = tmp_path / "my text.txt"
+    text.write_text("\n\n".join(example("embed")["paragraphs"](None)[:80]), encoding="utf-8")
+    command = [*emulate("160MiB"), sys.executable, str(ROOT / "examples" / "embed.py"), str(text)]
+    output = run(command, timeout=380).stdout
+    for part in (
+        "(emulated), 160 MiB",
+        "OutOfMemoryError",
+        "split its 80 rows",
+        "the same (80, 384)",
+    ):
+        assert part in output
+    assert re.search(r"rows on cuda:0,", output)
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        "One é\nline.\n\nTwo.\n".encode(),
+        "\ufeff\r\nOne é\r\nline.\r\n \r\n\r\nTwo.".encode(),
+        "One é line.\nTwo.\n\n".encode(),
+    ],
+)
+def test_the_demo_reads_text_as_people_save_it(tmp_path, content):
+    (tmp_path / "text").write_bytes(content)
+    assert example("embed")["paragraphs"](tmp_path / "text") == ["One é line.", "Two."]
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [(b" \n", "no text"), (b"caf\xe9", "not UTF-8"), ("a".encode("utf-16-le"), "not UTF-8")],
+)
+def test_the_demo_refuses_other_files(tmp_path, content, message):
+    (tmp_path / "text").write_bytes(content)
+    with pytest.raises(SystemExit, match=message):
+        example("embed")["paragraphs"](tmp_path / "text")
+
+
+@pytest.mark.parametrize("page", ["README.md", "docs/tasks.md"])
+def test_the_code_in_the_manual(tmp_path, page):
+    blocks = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
+    assert blocks
+    run(script(tmp_path, "\n".join(blocks), card="32MiB"))
