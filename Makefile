@@ -51,5 +51,5 @@ setup: .venv/ready
 
 .venv-cuda/ready: pyproject.toml
 	$(PYTHON) -m venv .venv-cuda
-	$(CUDA_BIN)/pip install -q -e '.[torch]' rich transformers
+	$(CUDA_BIN)/pip install -q -e '.[torch]' transformers
 	touch $@

@@ -7,8 +7,9 @@ import random
 
 import pytest
 
-from trimtab.core.commands import Copy, Detour, Drop, Refuse, Stage
+from trimtab.core.commands import Copy, Detour, Drop, Refuse, Stage, Unstage
 from trimtab.core.costs import Curve, Family, Link
+from trimtab.core.graph import inherited_failure
 from trimtab.core.memory import Gpu
 from trimtab.core.model import DONE, FENCE, HOST, Datum, Run, Task, Use, Work
 from trimtab.core.scheduler import Scheduler
@@ -28,7 +29,7 @@ class Machine:
         self.versions = {(datum, HOST): 0 for datum in self.data}
         self.latest = dict.fromkeys(self.data, 0)
         self.expected, self.rows_done, self.tasks, self.retired = {}, {}, [], []
-        self.answers = []
+        self.answers, self.restarted = [], set()
         self.now = 0.0
         self.faults = rng.choice([0, 0.05, 0.3])
 
@@ -85,7 +86,7 @@ class Machine:
                         self.submit(command)
                         refused = True
                 case _:
-                    assert isinstance(command, Detour)
+                    assert isinstance(command, Detour | Unstage)
         if refused:
             self.step()
 
@@ -99,14 +100,17 @@ class Machine:
         return bool(able)
 
     def copy(self, copy):
-        if copy.target != HOST and self.fails():
+        lost = self.core.gpus[copy.source or copy.target].lost
+        if lost or (copy.target != HOST and self.fails()):
             self.core.copy_failed(copy, MemoryError(), no_memory=self.random.random() < 0.9)
         else:
             self.versions[copy.datum, copy.target] = self.versions[copy.datum, copy.source]
             self.core.copied(copy, 0.01)
 
     def stage(self, run):
-        if self.fails():
+        if self.core.gpus[run.device].lost:
+            self.core.displaced(run, OSError())
+        elif self.fails():
             self.core.out_of_memory(run, MemoryError(), 0)
         else:
             self.core.staged(run, 0.01)
@@ -116,9 +120,19 @@ class Machine:
         return {use: run.device if use in run.plan.resident else HOST for use in uses}
 
     def execute(self, run):
+        if cause := inherited_failure(run.task):
+            self.core.failed(run, cause)
+            return
         for use, device in self.places(run).items():
             assert self.versions[use.datum, device] == self.expected[run.task][use.datum]
-        if run.device and self.fails():
+        if run.device and self.core.gpus[run.device].lost:
+            self.core.displaced(run, OSError())
+        elif not run.device and run.rows > 1 and self.fails():
+            self.core.too_big_for_host(run, run.rows // 2, 0, 0)
+        elif run.rows and not run.whole and self.fails() and self.fails():
+            self.restarted.add(run.task)
+            self.core.must_run_whole(run)
+        elif run.device and self.fails():
             for use in run.plan.resident:
                 if use.writes and use.datum not in run.plan.only_copies:
                     self.versions[use.datum, run.device] = "half written"
@@ -140,7 +154,9 @@ class Machine:
     def disturb(self):
         rng = self.random
         victim = rng.choice(self.tasks)
-        if rng.random() < 0.5 and self.gpus:
+        if self.gpus and self.fails() and self.fails():
+            self.core.lose(rng.choice(self.gpus), OSError())
+        elif rng.random() < 0.5 and self.gpus:
             self.core.resize(rng.choice(self.gpus), rng.choice([0, 300, 1000]), 1000)
         elif victim.work is not FENCE and self.fails():
             self.core.abort(victim, KeyboardInterrupt())
@@ -167,7 +183,7 @@ def play(seed):
     assert all(task.state is DONE for task in machine.tasks), "deadlock"
     assert len(machine.retired) == len(machine.tasks)
     for task in machine.tasks:
-        if task.cause is None and task.work is not FENCE:
+        if task.cause is None and task.work is not FENCE and task not in machine.restarted:
             assert sorted(machine.rows_done[task]) == list(range(task.work.rows))
     for datum in machine.data:
         assert datum.cause or machine.versions[datum, HOST] == machine.latest[datum]

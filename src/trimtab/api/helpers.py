@@ -25,14 +25,16 @@ def data(obj: T) -> Handle[T]:
 
 def device() -> str:
     """Where the current task is running: "cpu" or "cuda:N". Outside a task, "cpu"."""
-    run = RUNNING.run
-    return f"cuda:{run.device - 1}" if run is not None and run.device else "cpu"
+    number = RUNNING.tracing
+    if number is None and RUNNING.run is not None:
+        number = RUNNING.run.device
+    return f"cuda:{number - 1}" if number else "cpu"
 
 
 def synchronize() -> None:
     """Wait for the current CUDA stream, without spinning. With no CUDA in use, do nothing."""
     torch = sys.modules.get("torch")
-    if torch is None or not torch.cuda.is_initialized():
+    if torch is None or RUNNING.tracing is not None or not torch.cuda.is_initialized():
         return
     from trimtab.devices import cuda
 

@@ -11,6 +11,7 @@ from typing import Any, Generic, Literal, TypedDict, TypeVar, Unpack, overload
 from trimtab.api import current, mapping
 from trimtab.errors import UsageError
 from trimtab.runtime.definition import Code, Definition
+from trimtab.runtime.estimating import Estimate, estimate
 from trimtab.runtime.submission import Submitter
 
 R = TypeVar("R")
@@ -64,6 +65,10 @@ class Task(Generic[R]):
         uploaded once, however many items there are.
         """
         return mapping.start(current.get(), self._definition, self._bound, items, fixed)
+
+    def estimate(self, /, *args: Any, **kwargs: Any) -> Estimate:
+        """What a call would need, and where it would run now. Nothing real is run or changed."""
+        return estimate(current.get(), self._definition, self._bound + args, kwargs)
 
     def options(self, **options: Unpack[TaskOptions]) -> Task[R]:
         """The same task, with some options changed."""

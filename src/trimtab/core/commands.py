@@ -25,7 +25,14 @@ class Drop:
 
 @dataclass(slots=True)
 class Stage:
-    """Upload a run's plain arguments. Answer with `staged`, `out_of_memory` or `failed`."""
+    """Upload a run's plain arguments. Answer with `staged` or a kind of failure."""
+
+    run: Run
+
+
+@dataclass(slots=True)
+class Unstage:
+    """Free what was uploaded for a run that will not happen, before any later command."""
 
     run: Run
 
@@ -52,6 +59,6 @@ class Detour:
     room: int
 
 
-#: A `Run` is answered with `finished`, `failed` or `out_of_memory`, and on a GPU first with
+#: A `Run` is answered with `finished` or a kind of failure, and on a GPU first with
 #: `launched`. A `Task` says that the task is over; its `cause` says whether it failed.
-Command = Run | Task | Copy | Drop | Stage | Refuse | Detour
+Command = Run | Task | Copy | Drop | Stage | Unstage | Refuse | Detour

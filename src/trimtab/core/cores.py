@@ -52,11 +52,13 @@ class Cores:
                 heappop(ready)
                 continue
             asked = task.work.cpus
+            if task.progress is not None and task.progress.for_cpu is not None:
+                asked = task.progress.for_cpu[2]
             threads = min(asked, self.total) if asked else 1
             if threads > self.free:
                 return
             heappop(ready)
-            if throttle.full and throttle.holds(task):
+            if throttle.full and task.progress is None and throttle.holds(task):
                 continue
             run = _next_run(task)
             run.threads = threads
@@ -105,7 +107,12 @@ def _next_run(task: Task) -> Run:
     progress = task.progress
     if progress is None:
         return Run(task, HOST, 0, task.work.rows)
-    if not progress.todo:
-        return Run(task, HOST, 0, 0)
-    start, stop = progress.todo.pop(0)
-    return Run(task, HOST, start, stop - start)
+    if progress.for_cpu is not None:
+        (start, rows, _), progress.for_cpu = progress.for_cpu, None
+    elif progress.todo:
+        first, stop = progress.todo[0]
+        rows = min(stop - first, progress.cpu_rows or stop)
+        start = progress.take(rows)
+    else:
+        start = rows = 0
+    return Run(task, HOST, start, rows)

@@ -100,6 +100,9 @@ class Curve:
         slope = max(0.0, (max(far.samples) - base) / (far.size - near.size))
         return max(0, int(base + slope * (size - near.size)))
 
+    def sizes(self) -> list[int]:
+        return [point.size for point in self._sorted()]
+
     def _sorted(self) -> list[Point]:
         if self._by_size is None:
             distinct = {p.size: p for p in self.points.values() if p.samples}
@@ -122,10 +125,12 @@ class Curve:
 class Family:
     """The costs of one task's code with one set of dtypes, on each kind of device."""
 
-    __slots__ = ("curves", "spent", "warm")
+    __slots__ = ("curves", "spent", "traced", "warm")
 
     def __init__(self, curves: dict[str, Curve] | None = None) -> None:
         self.curves = curves or {}
+        #: Working memory as fake tensors showed it. It is used until there is a measurement.
+        self.traced = Curve()
         #: The devices that have had their first call in this process.
         self.warm = 0
         #: Seconds of work in this process. Exploring may cost a share of them.

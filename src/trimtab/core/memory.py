@@ -25,6 +25,8 @@ class Gpu:
     #: What the runtime may use now, and what it could if other processes left.
     capacity: int = 0
     ceiling: int = 0
+    #: The error that broke it.
+    lost: BaseException | None = None
     #: Replicas and their sizes, arriving ones too, from least to most recently used.
     replicas: dict[Datum, int] = field(default_factory=dict)
     stored: int = 0

@@ -101,15 +101,16 @@ FENCE: Final = Work(devices=0)
 
 @dataclass(slots=True, eq=False)
 class Progress:
-    """What is kept for a task that was cut, or that met a shortage of memory."""
+    """What is kept for a task that was cut, or that met a shortage of memory or a broken card."""
 
     #: Ranges of rows that no run has taken.
     todo: list[tuple[int, int]]
     rows_done: int = 0
-    #: Sizes of the runs that ran out of memory, in rows.
+    #: The rows of the last piece on each GPU.
+    sizes: dict[int, int] = field(default_factory=dict)
+    #: Sizes of the runs that ran out of GPU memory, and the pieces finished since the last.
     failures: list[int] = field(default_factory=list)
-    #: No run has succeeded since the last failure.
-    probing: bool = False
+    successes: int = 0
     #: The next run gets a card to itself.
     sole: bool = False
     #: The memory that the last failed run had.
@@ -118,6 +119,35 @@ class Progress:
     floor: int = 0
     first_error: BaseException | None = None
     waiting_since: float | None = None
+    #: A piece for the CPU to run beside the GPUs' pieces, as (first row, rows, threads), while it
+    #: is queued; and whether there is one, queued or running.
+    for_cpu: tuple[int, int, int] | None = None
+    cpu_helps: bool = False
+    #: The most rows that the CPU takes at a time, if it has no room for all.
+    cpu_rows: int | None = None
+    #: For a task that no GPU had room for: the working memory that any run is known to need, and
+    #: what the whole call is expected to.
+    exile: tuple[int, int | None] | None = None
+    #: How many cards have broken while running it.
+    losses: int = 0
+    #: A piece has shown that the call must run whole. It starts again once its runs have ended.
+    uncut: bool = False
+
+    @property
+    def probing(self) -> bool:
+        """No run has succeeded since the last failure."""
+        return bool(self.failures) and not self.successes
+
+    @property
+    def rows_left(self) -> int:
+        return sum(stop - start for start, stop in self.todo)
+
+    def take(self, rows: int) -> int:
+        """Take rows from the first range, and return the first of them."""
+        start, stop = self.todo.pop(0)
+        if start + rows < stop:
+            self.todo.insert(0, (start + rows, stop))
+        return start
 
 
 class Task:
@@ -218,7 +248,12 @@ class Plan:
     upload_bytes: int = 0
     #: The body's own memory, results included; once it has returned, the results alone.
     working_bytes: int = 0
+    #: How long it is expected to hold the card up; None if that is unmeasured.
     seconds: float | None = None
+    #: How often its task had run out of memory when it was planned.
+    failures: int = 0
+    #: Its place on the curve of peaks.
+    point: tuple[str, int] = ("", 0)
     #: Its peak is wanted.
     measure: bool = False
     #: Its peak cannot be guessed, so nothing else allocates on the card while it runs.

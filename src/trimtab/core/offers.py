@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from trimtab.core import sizing
 from trimtab.core.cores import Cores
 from trimtab.core.costs import Curve
 from trimtab.core.memory import Gpu
@@ -14,15 +15,19 @@ _EXPLORE_S = 1.0
 _EXPLORE_SHARE = 0.05
 #: The GPU has had this many timed runs before the CPU is tried for no other reason.
 _SETTLED = 3
+#: The CPU joins in a call that is in pieces only if the GPUs have this many seconds of it left.
+_WORTH_HELP_S = 1.0
+#: Pieces for each GPU.
+_LONG_STREAM = 16
 
 
 @dataclass(slots=True)
 class Offer:
     device: int
     rows: int
-    #: It can take the task now.
+    #: It can take the rows now.
     free: bool
-    #: How many tasks it runs at once.
+    #: How many runs it has at once.
     width: int
     wait: float
     copies: float
@@ -31,10 +36,16 @@ class Offer:
     curve: Curve | None
     #: It is running something unmeasured.
     exploring: bool
+    threads: int = 0
 
     @property
     def seconds(self) -> float:
         return self.copies + (self.body or 0.0)
+
+    @property
+    def period(self) -> float:
+        """The time from one such run to the next. A GPU's copies overlap its kernels."""
+        return self.seconds if self.device == HOST else max(self.copies, self.body or 0.0)
 
     @property
     def finish(self) -> float:
@@ -44,14 +55,14 @@ class Offer:
 def from_gpu(task: Task, gpu: Gpu, rows: int, gpus: dict[int, Gpu], now: float) -> Offer:
     work = task.work
     curve = work.family.curve(gpu.kind) if work.family else None
-    copies = gpu.upload.seconds(work.plain_bytes - work.plain_native.get(gpu.device, 0))
+    copies = gpu.upload.seconds(sizing.upload(task, gpu, rows))
     for use in task.uses:
         datum = use.datum
-        if not use.moves:
+        if not use.moves or (use.cut and rows < work.rows):
             copies += _homecoming(datum, gpus)
         elif datum not in gpu.replicas:
             upload = gpu.upload.seconds(datum.size_on(gpu.device)) / _sharers(datum)
-            copies += upload + _homecoming(datum, gpus)
+            copies += upload * rows / work.rows + _homecoming(datum, gpus)
     return Offer(
         gpu.device,
         rows,
@@ -65,40 +76,68 @@ def from_gpu(task: Task, gpu: Gpu, rows: int, gpus: dict[int, Gpu], now: float) 
     )
 
 
-def from_cpu(task: Task, cores: Cores, backlog: int, gpus: dict[int, Gpu]) -> Offer:
+def from_cpu(task: Task, cores: Cores, rows: int, threads: int, gpus: dict[int, Gpu]) -> Offer:
     work = task.work
-    threads = min(work.cpus or max(1, cores.spare // backlog), cores.total)
+    threads = min(work.cpus or max(1, threads), cores.total)
     curve, body = None, None
     if work.family:
         curve = work.family.curve(cores.kinds[threads])
         # A time with another number of threads is a far better guess than none.
         for count in (threads, 1, cores.total):
-            body = work.family.curve(cores.kinds[count]).seconds(work.shape, work.size)
+            body = work.family.curve(cores.kinds[count]).seconds(*work.point(rows))
             if body is not None:
                 break
     free = cores.spare > 0
     return Offer(
         HOST,
-        work.rows,
+        rows,
         free=free,
-        width=max(1, cores.total // (work.cpus or 1)),
+        width=max(1, cores.total // threads),
         wait=0.0 if free else (body or 0.0) * (1 + len(cores.ready)) / cores.total,
         copies=sum(_homecoming(use.datum, gpus) for use in task.uses),
         body=body,
         curve=curve,
         exploring=any(run.task.work.family is work.family for run in cores.active),
+        threads=threads,
     )
 
 
-def choose(task: Task, offers: list[Offer], backlog: int) -> Offer | None:
-    """The offer to take now, if any. `backlog` counts the ready tasks like this one."""
-    known = [offer for offer in offers if offer.body is not None]
-    unknown = [o for o in offers if o.body is None and o.free and not o.exploring]
-    for offer in sorted(unknown, key=lambda o: (o.device == HOST, o.finish)):
-        worth = _worth_trying_cpu if offer.device == HOST else _worth_trying_gpu
-        if worth(task, offer, offers, _drain_seconds(known, backlog), backlog):
+def cpu_piece(
+    task: Task, cores: Cores, on_gpus: list[Offer], backlog: int, gpus: dict[int, Gpu]
+) -> Offer | None:
+    """A piece that the CPU would finish well before the GPUs got to the end, if there is one."""
+    progress, timed = task.track(), [offer for offer in on_gpus if offer.body is not None]
+    drain = _drain_seconds(timed, backlog)
+    if progress.cpu_helps or cores.spare <= 0 or drain < _WORTH_HELP_S:
+        return None
+    best = min(timed, key=lambda offer: offer.period / offer.rows)
+    start, stop = progress.todo[0]
+    rows = min(best.rows, stop - start, progress.cpu_rows or stop)
+    while rows:
+        # Each GPU's threads need a core to feed it.
+        offer = from_cpu(task, cores, rows, cores.spare - len(on_gpus), gpus)
+        guess = _CPU_SLOWDOWN * (best.body or 0.0) * rows / best.rows
+        if offer.copies + (guess if offer.body is None else offer.body) <= drain / 2:
             return offer
-    known.sort(key=lambda offer: offer.finish)
+        rows //= 2
+    return None
+
+
+def choose(task: Task, offers: list[Offer], backlog: int) -> Offer | None:
+    """The offer to take now, if any. `backlog` counts the ready rows of work like this."""
+    known = [offer for offer in offers if offer.body is not None]
+    gpus = sum(offer.device != HOST for offer in offers)
+    for offer in sorted(offers, key=lambda offer: (offer.device == HOST, offer.finish)):
+        if offer.body is not None or not offer.free:
+            continue
+        # In a long stream, waiting for the first measurements would leave the pipeline empty.
+        streaming = offer.rows < task.work.rows and backlog > _LONG_STREAM * gpus * offer.rows
+        worth = _worth_trying_cpu if offer.device == HOST else _worth_trying_gpu
+        drain = _drain_seconds(known, backlog)
+        if (streaming or not offer.exploring) and worth(task, offer, offers, drain, backlog):
+            return offer
+    rows = offers[0].rows  # Pieces may differ in size, so compare them at one.
+    known.sort(key=lambda offer: offer.wait + offer.seconds * rows / offer.rows)
     for offer in known:
         # A slower device helps if it is done before the others would have got to the end.
         others = [other for other in known if other is not offer]
@@ -110,8 +149,9 @@ def choose(task: Task, offers: list[Offer], backlog: int) -> Offer | None:
 def _drain_seconds(offers: list[Offer], backlog: int) -> float:
     if not offers:
         return 0.0
-    rate = sum(offer.width / max(offer.seconds, 1e-9) for offer in offers)
-    return min(offer.finish for offer in offers) + (backlog - 1) / rate
+    rate = sum(offer.width * offer.rows / max(offer.period, 1e-9) for offer in offers)
+    first = min(offers, key=lambda offer: offer.finish)
+    return first.finish + max(0, backlog - first.rows) / rate
 
 
 def _worth_trying_gpu(
@@ -130,7 +170,7 @@ def _worth_trying_cpu(
     work = task.work
     timed = [other for other in offers if other.body is not None]
     if not timed or work.family is None:
-        return backlog > _CPU_SLOWDOWN * (len(offers) - 1)
+        return backlog > _CPU_SLOWDOWN * (len(offers) - 1) * work.rows
     best = min(timed, key=lambda other: other.seconds)
     first = offer.curve.first_call(work.shape) if offer.curve else None
     guess = offer.copies + (_CPU_SLOWDOWN * (best.body or 0.0) if first is None else first)

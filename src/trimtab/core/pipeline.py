@@ -1,6 +1,7 @@
 """Takes a GPU's runs through their states: reserve, fetch, stage, execute."""
 
-from trimtab.core.commands import Command, Stage
+from trimtab.core import recovery
+from trimtab.core.commands import Command, Stage, Unstage
 from trimtab.core.memory import Gpu
 from trimtab.core.model import (
     DRAINING,
@@ -26,8 +27,11 @@ class Pipeline:
         misfits = []
         admitting = True
         for run in gpu.runs:
+            if run.state in (QUEUED, FETCHING, STAGED) and (gpu.lost or recovery.is_outdated(run)):
+                misfits.append(run)
+                continue
             if run.state is QUEUED and admitting and not self._admit(gpu, run):
-                if _needs(gpu, run) > gpu.room(run.plan.resident):
+                if _needs(gpu, run) > gpu.room(run.task.uses):
                     misfits.append(run)
                 else:
                     admitting = False  # In order, so that small runs cannot starve a big one.
@@ -41,6 +45,8 @@ class Pipeline:
 
     def remove(self, gpu: Gpu, run: Run) -> None:
         gpu.runs.remove(run)
+        if run.state is STAGED:
+            self._out.append(Unstage(run))
         if run.state is not QUEUED:
             gpu.unpin(run)
             for use in run.plan.resident:
@@ -54,7 +60,7 @@ class Pipeline:
     def _admit(self, gpu: Gpu, run: Run) -> bool:
         """Reserve everything that `run` needs, or nothing."""
         plan = run.plan
-        plan.room = gpu.room(plan.resident)
+        plan.room = gpu.room(run.task.uses)
         if _needs(gpu, run) > plan.room:
             return False
         parents = gpu.parents()

@@ -12,6 +12,8 @@ from trimtab.core.memory import Gpu
 from trimtab.core.model import DONE, HOST, ON_HOST, QUEUED, Run, Task
 from trimtab.core.throttle import Throttle
 
+_EXILE_PIECES = 16
+
 Queue = list[tuple[int, Task]]
 
 
@@ -54,45 +56,63 @@ class Placement:
             if not queue:
                 del self.queues[key]
 
-    def _place(self, task: Task, backlog: int, now: float) -> bool:
+    def _place(self, task: Task, queued: int, now: float) -> bool:
         """Give out as much of `task` as devices can take now. True if it leaves its queue."""
-        if task.state is DONE or task.cause is not None:
+        work, progress = task.work, task.progress
+        if task.state is DONE or task.cause is not None or work.devices == ON_HOST:
             return True
-        if self._throttle.full and task.progress is None and self._throttle.holds(task):
+        if progress is None and self._throttle.full and self._throttle.holds(task):
             return True
-        allowed = [gpu for gpu in self._gpus.values() if task.work.devices >> gpu.device & 1]
-        while True:
-            fitting = [gpu for gpu in allowed if sizing.minimum(task, gpu) <= gpu.room(task.uses)]
+        allowed = [gpu for gpu in self._gpus.values() if work.devices >> gpu.device & 1]
+        while progress is None or (progress.todo and not progress.uncut):
+            fitting = [
+                gpu
+                for gpu in allowed
+                if not gpu.lost and sizing.minimum(task, gpu) <= gpu.room(task.uses)
+            ]
             if not fitting:
                 return self._no_room(task, allowed, now)
-            if task.progress is not None and task.progress.probing and task.runs:
+            if progress is not None and progress.probing and task.runs > progress.cpu_helps:
                 return False  # One probe at a time, so that one shortage is one failure.
-            offer = offers.choose(task, self._offers(task, fitting, backlog, now), backlog)
+            backlog = (queued - 1) * work.rows + (progress.rows_left if progress else work.rows)
+            made = self._offers(task, fitting, queued, now)
+            offer = offers.choose(task, made, backlog)
+            in_pieces = progress is not None and made[0].rows < work.rows
+            if offer is None and progress is not None and in_pieces and work.devices & ON_HOST:
+                offer = offers.cpu_piece(task, self._cores, made, progress.rows_left, self._gpus)
             if offer is None:
                 return False
-            if offer.device == HOST:
+            if offer.device != HOST:
+                self._bind(task, offer)
+            elif offer.rows < work.rows:
+                progress = task.track()
+                progress.for_cpu = (progress.take(offer.rows), offer.rows, offer.threads)
+                progress.cpu_helps = True
+                self._to_cpu(task)
+            else:
                 self._to_cpu(task)
                 return True
-            self._bind(task, offer)
-            if task.progress is None or not task.progress.todo:
-                return True
+            progress = task.progress
+            if progress is None:
+                break
+        return True
 
     def _offers(
-        self, task: Task, fitting: list[Gpu], backlog: int, now: float
+        self, task: Task, fitting: list[Gpu], queued: int, now: float
     ) -> list[offers.Offer]:
-        made = []
+        work, made = task.work, []
         for gpu in fitting:
-            offer = offers.from_gpu(task, gpu, sizing.next_rows(task, gpu), self._gpus, now)
+            rows = sizing.next_rows(task, gpu, len(fitting))
+            offer = offers.from_gpu(task, gpu, rows, self._gpus, now)
             # While a run waits for its children, new work would only take their memory.
             if task.priority >= 0 and gpu.parents() and self._anything_runs():
                 offer.free = False
             made.append(offer)
-        whole = [offer for offer in made if offer.rows == task.work.rows]
-        if not whole:
-            return made
-        if task.work.devices & ON_HOST:
-            whole.append(offers.from_cpu(task, self._cores, backlog, self._gpus))
-        return whole
+        whole = [offer for offer in made if offer.rows == work.rows]
+        if whole and work.devices & ON_HOST:
+            threads = self._cores.spare // queued
+            whole.append(offers.from_cpu(task, self._cores, work.rows, threads, self._gpus))
+        return whole or made
 
     def _anything_runs(self) -> bool:
         on_gpus = any(len(gpu.runs) > len(gpu.parents()) for gpu in self._gpus.values())
@@ -103,22 +123,28 @@ class Placement:
         if offer.rows < task.work.rows or task.progress is not None:
             progress = task.track()
             progress.waiting_since = None
-            start, stop = progress.todo.pop(0)
-            if start + offer.rows < stop:
-                progress.todo.insert(0, (start + offer.rows, stop))
+            progress.sizes[gpu.device] = offer.rows
+            start = progress.take(offer.rows)
         run = Run(task, gpu.device, start, offer.rows)
         run.state = QUEUED
         run.plan = sizing.plan(task, gpu, offer.rows)
-        run.plan.seconds = offer.body
+        run.plan.seconds = None if offer.body is None else offer.period
         task.runs += 1
         gpu.runs.append(run)
 
     def _no_room(self, task: Task, allowed: list[Gpu], now: float) -> bool:
-        if task.runs:
+        progress = task.track()
+        if task.runs or progress.cpu_helps:
             return False  # Its pieces in flight may still give rows back.
+        if all(gpu.lost for gpu in allowed):
+            if task.work.devices & ON_HOST:
+                self._to_cpu(task)
+            else:
+                self._out.append(Refuse(task, allowed[0].device, 0, 0, 0.0))
+            return True
+        allowed = [gpu for gpu in allowed if not gpu.lost]
         if task.priority >= 0 and any(sizing.minimum(task, g) <= g.capacity for g in allowed):
             return False  # It fits once the runs that wait for children are done.
-        progress = task.track()
         if progress.waiting_since is None:
             progress.waiting_since = now
         hopeful = [
@@ -134,6 +160,12 @@ class Placement:
             self._out.append(Detour(task, "wait", gpu.device, needed, room))
         elif task.work.devices & ON_HOST:
             self._out.append(Detour(task, "cpu", gpu.device, needed, room))
+            known = max(0, needed - sizing.arguments(task, gpu, 1))
+            progress.exile = (known, sizing.working(task, gpu, task.work.rows))
+            if hopeful and progress.rows_done:
+                # A little at a time, so that the rest can go back to the GPU.
+                some = max(1, task.work.rows // _EXILE_PIECES)
+                progress.cpu_rows = min(some, progress.cpu_rows or some)
             self._to_cpu(task)
         else:
             self._out.append(Refuse(task, gpu.device, needed, room, now - progress.waiting_since))
@@ -142,7 +174,7 @@ class Placement:
     def _gain(self, task: Task, gpu: Gpu, now: float) -> float:
         """Seconds that `gpu` is known to save over the CPU."""
         on_gpu = offers.from_gpu(task, gpu, task.work.rows, self._gpus, now)
-        on_cpu = offers.from_cpu(task, self._cores, 1, self._gpus)
+        on_cpu = offers.from_cpu(task, self._cores, task.work.rows, self._cores.spare, self._gpus)
         if on_gpu.body is None or on_cpu.body is None:
             return 0.0
         return on_cpu.seconds - on_gpu.seconds

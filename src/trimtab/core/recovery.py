@@ -10,7 +10,7 @@ from bisect import insort
 
 from trimtab.core import sizing
 from trimtab.core.memory import Gpu
-from trimtab.core.model import ON_HOST, Run, Task
+from trimtab.core.model import HOST, ON_HOST, Progress, Run, Task
 
 #: After a failure, waiting lasts until there is this much more room, which bounds the attempts.
 _GROWTH = 1.25
@@ -29,12 +29,16 @@ def give_back(run: Run) -> None:
         else:
             merged.append((start, stop))
     progress.todo = merged
+    if run.device == HOST:
+        progress.cpu_helps = False
 
 
 def learn(run: Run, gpu: Gpu, wanted: int, error: BaseException) -> None:
-    """Take in a failure, where the body is known to have asked for `wanted` bytes."""
+    """Take in a failure, where the body is known to need `wanted` bytes."""
     task = run.task
     progress = task.track()
+    if is_outdated(run):
+        return
     room = min(run.plan.room, gpu.room(task.uses))
     if run.rows == 1:
         progress.floor = max(progress.floor, sizing.arguments(task, gpu, 1) + wanted)
@@ -42,10 +46,35 @@ def learn(run: Run, gpu: Gpu, wanted: int, error: BaseException) -> None:
             more = min(int(room * _GROWTH), gpu.ceiling)
             progress.floor = max(progress.floor, room + 1, more)
     progress.sole = progress.probing or run.rows == 1
-    progress.probing = True
     progress.failures.append(run.rows)
+    progress.successes = 0
     progress.failed_room = room
     progress.first_error = progress.first_error or error
+
+
+def is_outdated(run: Run) -> bool:
+    """Whether `run` was planned before its task's last failure, and would only repeat it."""
+    progress = run.task.progress
+    return progress is not None and (progress.uncut or run.plan.failures != len(progress.failures))
+
+
+def suspect(run: Run, error: BaseException) -> None:
+    """`run` was executing when its card broke, and may be what broke it."""
+    task = run.task
+    progress = task.track()
+    progress.losses += 1
+    progress.first_error = progress.first_error or error
+    # The CPU is where a bad index gives a clean error. A long stream gets one more chance on a GPU.
+    if task.work.devices & ON_HOST and (run.whole or progress.losses > 1):
+        task.work.devices = ON_HOST
+    elif progress.losses > 1:
+        task.cause = task.cause or error
+
+
+def start_again_whole(task: Task) -> None:
+    old = task.track()
+    task.work.rows = 1
+    task.progress = Progress([(0, 1)], first_error=old.first_error)
 
 
 def patience(task: Task, gain: float) -> float:

@@ -63,6 +63,14 @@ class Replicas:
         gpu.forget(datum)
         self._out.append(Drop(datum, gpu.device))
 
+    def write_off(self, gpu: Gpu) -> None:
+        """Forget what a broken card holds, as it falls out of use."""
+        for datum in [d for d in gpu.replicas if d not in gpu.pins and not d.arriving]:
+            if datum.valid == 1 << gpu.device:
+                datum.cause = datum.cause or gpu.lost
+                datum.valid |= ON_HOST  # What the host has is all there is.
+            self.drop(datum, gpu)
+
     def evict(self, gpu: Gpu, nbytes: int, keep: Container[Datum]) -> bool:
         """Work towards freeing `nbytes`. True if copies must end before more can be freed."""
         clean, waiting = [], False

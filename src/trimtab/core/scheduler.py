@@ -32,6 +32,8 @@ from trimtab.core.throttle import Throttle
 #: The uses name the task's data again, and may add private data.
 Describe = Callable[[Task], tuple[Work, tuple[Use, ...]]]
 
+_UNSTARTED = (QUEUED, FETCHING, STAGED)
+
 
 class Scheduler:
     """Report any number of events, then call `decide` once."""
@@ -84,7 +86,7 @@ class Scheduler:
             return
         task.cause = cause
         for gpu in self.gpus.values():
-            for run in [r for r in gpu.runs if r.task is task and r.state in (QUEUED, FETCHING)]:
+            for run in [r for r in gpu.runs if r.task is task and r.state in _UNSTARTED]:
                 self._end(run)
         if task.state is READY and not task.runs:
             self._retire(task)
@@ -100,6 +102,12 @@ class Scheduler:
         if (capacity, ceiling) != (gpu.capacity, gpu.ceiling):
             gpu.capacity, gpu.ceiling = capacity, ceiling
             self.placement.wake()
+
+    def lose(self, device: int, error: BaseException) -> None:
+        """A card has broken for good. Each run that was on it answers with `displaced`."""
+        gpu = self.gpus[device]
+        gpu.lost = gpu.lost or error
+        self.placement.wake()
 
     def lent_cores_idle(self) -> None:
         """The runs that were given spare cores are not using them."""
@@ -124,7 +132,7 @@ class Scheduler:
         gpu = self.gpus[copy.target]
         if datum not in gpu.pins and datum in gpu.replicas:
             gpu.forget(datum)
-        for run in [r for r in gpu.runs if r.state is FETCHING]:
+        for run in [r for r in gpu.runs if r.state is FETCHING and not gpu.lost]:
             if run.state is FETCHING and any(use.datum is datum for use in run.plan.resident):
                 if no_memory:
                     self.out_of_memory(run, error, 0)
@@ -150,7 +158,7 @@ class Scheduler:
         run.plan.working_bytes = result_bytes
         work = run.task.work
         if peak is not None and run.plan.measure and work.family is not None:
-            work.family.peaks(self.gpus[run.device].kind).add(*work.point(run.rows), peak)
+            work.family.peaks(self.gpus[run.device].kind).add(*run.plan.point, peak)
 
     def finished(self, run: Run, seconds: float, result_bytes: int) -> None:
         task = run.task
@@ -161,9 +169,9 @@ class Scheduler:
         if run.device:
             self._commit_writes(run)
         self._end(run)
-        if task.cause is None:
+        if task.cause is None and task.uses:
             # Data can be damaged under a task that has already been let through.
-            task.cause = graph.inherited_failure(task) if task.uses else None
+            task.cause = graph.inherited_failure(task)
         if task.cause is None and run.rows and not run.whole:
             self._piece_finished(run)
         elif not task.runs:
@@ -176,20 +184,36 @@ class Scheduler:
             self._commit_writes(run)  # As in a plain call, what it wrote stays written.
         self._end(run)
         if task.cause is None:
-            self.abort(task, cause)
+            self.abort(task, graph.inherited_failure(task) or cause)
         elif not task.runs:
             self._retire(task)
 
     def out_of_memory(self, run: Run, error: BaseException, wanted: int) -> None:
-        """A run failed for lack of memory. The driver has restored its only copies."""
+        """A run failed for lack of GPU memory. The driver has restored its only copies."""
         gpu = self.gpus[run.device]
-        started = run.state in (RUNNING, DRAINING)
-        self._end(run)
-        for use in run.plan.resident if started else ():
-            if use.writes and use.datum not in run.plan.only_copies:
-                self.replicas.drop(use.datum, gpu)
-        recovery.give_back(run)
+        self._undo(run)
         recovery.learn(run, gpu, wanted, error)
+        self._place_again(run.task)
+
+    def too_big_for_host(self, run: Run, rows: int, needed: int, room: int) -> None:
+        """A CPU run did not happen, since the host has room for only `rows` of its rows."""
+        self._undo(run)
+        run.task.track().cpu_rows = rows
+        self._out.append(Detour(run.task, "split", HOST, needed, room))
+        self._place_again(run.task)
+
+    def displaced(self, run: Run, error: BaseException) -> None:
+        """A run was cut off by the loss of its card."""
+        started = run.state in (RUNNING, DRAINING)
+        self._undo(run)
+        if started:
+            recovery.suspect(run, error)
+        self._place_again(run.task)
+
+    def must_run_whole(self, run: Run) -> None:
+        """A piece did something that only a whole call may. No piece has had any effect yet."""
+        self._undo(run)
+        run.task.track().uncut = True
         self._place_again(run.task)
 
     # Decisions.
@@ -230,10 +254,12 @@ class Scheduler:
         again = False
         for gpu in self.gpus.values():
             for run in self._pipeline.advance(gpu, now):
-                self._end(run)
-                recovery.give_back(run)
-                self._place_again(run.task)
+                if run.state is not OVER:
+                    self._undo(run)
+                    self._place_again(run.task)
                 again = True
+            if gpu.lost:
+                self.replicas.write_off(gpu)
         return again
 
     def _busy(self) -> bool:
@@ -276,7 +302,7 @@ class Scheduler:
     def _enqueue(self, task: Task) -> None:
         if task.state is DONE:
             return
-        if task.work.devices == ON_HOST or task.progress is not None:
+        if task.work.devices == ON_HOST:
             self._to_cpu(task)
         else:
             self.placement.push(task)
@@ -289,6 +315,10 @@ class Scheduler:
             for use in task.uses:
                 if use.writes:
                     self.replicas.claim(use.datum, HOST)
+            if (cause := graph.inherited_failure(task)) is not None:
+                self.abort(task, cause)
+        if task.state is DONE:
+            return
         if task.work.devices:
             self.cores.push(task)
         else:
@@ -298,22 +328,43 @@ class Scheduler:
     def _piece_finished(self, run: Run) -> None:
         task = run.task
         progress = task.track()
-        if run.device and not progress.rows_done:
-            gpu, rows = self.gpus[run.device], task.work.rows
-            needed = sizing.arguments(task, gpu, rows) + (sizing.working(task, gpu, rows) or 0)
-            self._out.append(Detour(task, "split", run.device, needed, run.plan.room))
+        if run.device:
+            if not progress.rows_done:
+                gpu, rows = self.gpus[run.device], task.work.rows
+                needed = sizing.arguments(task, gpu, rows) + (sizing.working(task, gpu, rows) or 0)
+                self._out.append(Detour(task, "split", run.device, needed, run.plan.room))
+            if not recovery.is_outdated(run):
+                progress.successes += 1
+                progress.sole = False
+        else:
+            progress.cpu_helps = False
         progress.rows_done += run.rows
-        progress.probing = progress.sole = False
         if progress.rows_done == task.work.rows:
             self.cores.push(task)  # With no rows left, its next run joins the pieces.
-        elif progress.todo and not run.device:
-            self.placement.push(task)
+        else:
+            self._place_again(task)
 
     def _place_again(self, task: Task) -> None:
-        if task.cause is None:
-            self.placement.push(task)
-        elif not task.runs:
-            self._retire(task)
+        progress = task.progress
+        idle = not task.runs and not (progress and progress.cpu_helps)
+        if task.cause is not None:
+            if not task.runs:
+                self._retire(task)
+        elif progress is not None and progress.uncut:
+            if idle:
+                recovery.start_again_whole(task)
+                self._enqueue(task)
+        elif (progress is None or progress.todo) and (idle or task.work.devices != ON_HOST):
+            self._enqueue(task)
+
+    def _undo(self, run: Run) -> None:
+        """End a run that has had no effect, and give its rows back."""
+        started = run.state in (RUNNING, DRAINING)
+        self._end(run)
+        for use in run.plan.resident if started else ():
+            if use.writes and use.datum not in run.plan.only_copies:
+                self.replicas.drop(use.datum, self.gpus[run.device])
+        recovery.give_back(run)
 
     def _commit_writes(self, run: Run) -> None:
         for use in run.plan.resident:

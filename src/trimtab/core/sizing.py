@@ -3,7 +3,7 @@
 from bisect import bisect_right
 
 from trimtab.core.memory import Gpu
-from trimtab.core.model import Plan, Task, Use
+from trimtab.core.model import Plan, Progress, Task, Use
 
 #: Pieces aim for this share of the free memory, since one that fails is wasted.
 _FILL = 0.85
@@ -13,6 +13,16 @@ _PROBE_FILL = 1 / 8
 _SHRINK = 8
 #: A prediction this close to the room makes running out of memory plausible.
 _TIGHT = 0.8
+#: Fake tensors do not show the scratch memory inside operators.
+_TRACE_MARGIN = 1.25
+#: Pieces whose rows are on the card at once: one computes while others arrive and leave.
+_PIPELINE = 4
+#: A stream gives each GPU this many pieces, so that filling and draining the pipeline cost
+#: little, unless that would make them smaller than is worth a copy.
+_PIECES_PER_GPU = 32
+_LEAST_PIECE_BYTES = 256 << 10
+#: A piece is at most this many times the biggest that has been measured.
+_REACH = 16
 
 
 def minimum(task: Task, gpu: Gpu) -> int:
@@ -25,48 +35,83 @@ def minimum(task: Task, gpu: Gpu) -> int:
 def arguments(task: Task, gpu: Gpu, rows: int) -> int:
     """Bytes of replicas and uploads for a run of `rows` rows."""
     resident, _ = _divide(task, rows)
-    return sum(use.datum.size_on(gpu.device) for use in resident) + _upload(task, gpu, rows)
+    return sum(use.datum.size_on(gpu.device) for use in resident) + upload(task, gpu, rows)
 
 
 def working(task: Task, gpu: Gpu, rows: int) -> int | None:
-    """The body's own memory: measured, else declared, else unknown."""
+    """The body's own memory: measured, else traced, else declared, else unknown."""
     work = task.work
     declared = work.declared_bytes * rows // work.rows
-    measured = work.family.peaks(gpu.kind).peak(*work.point(rows)) if work.family else None
-    if measured is None:
-        return declared or None
-    return max(measured, declared)
+    if work.family is not None:
+        point = peak_point(task, rows)
+        if (measured := work.family.peaks(gpu.kind).peak(*point)) is not None:
+            return max(measured, declared)
+        if (traced := work.family.traced.peak(*point)) is not None:
+            return max(int(traced * _TRACE_MARGIN), declared)
+    return declared or None
 
 
-def next_rows(task: Task, gpu: Gpu) -> int:
-    """How many rows the next run on `gpu` takes."""
+def peak_point(task: Task, rows: int) -> tuple[str, int]:
+    """A step that finds gradients and optimiser state in place needs less than the first did."""
+    shape, size = task.work.point(rows)
+    held = task.work.plain_bytes + sum(use.datum.size for use in task.uses)
+    return f"{shape} of {held} bytes", size
+
+
+def fits_whole(task: Task, gpu: Gpu) -> bool:
+    rows = task.work.rows
+    return arguments(task, gpu, rows) + (working(task, gpu, rows) or 0) <= gpu.room(task.uses)
+
+
+def next_rows(task: Task, gpu: Gpu, gpus: int) -> int:
+    """How many rows the next run on `gpu` takes, if the task has this many GPUs."""
     work, progress = task.work, task.progress
     if work.rows == 1:
         return 1
     room = gpu.room(task.uses)
-    most = work.rows
-    if progress is not None:
-        start, stop = progress.todo[0]
-        most = stop - start
-        if progress.failures:
-            failed = progress.failures[-1]
-            if progress.probing:
-                most = min(most, 1 if progress.sole else failed // _SHRINK)
-            else:
-                most = min(most, int(failed / 2 * max(1, room / max(1, progress.failed_room))))
-    if most == work.rows and arguments(task, gpu, most) + (working(task, gpu, most) or 0) <= room:
+    most = work.rows if progress is None else _limit(progress, room)
+    if most == work.rows and fits_whole(task, gpu):
         return most
-    most = min(most, work.rows - 1)
+    rows = _piece_rows(task, gpu, room)
+    if work.rows * work.row_bytes > room:
+        even = max(work.rows // (_PIECES_PER_GPU * gpus), _LEAST_PIECE_BYTES // work.row_bytes)
+        rows = min(rows, even)
+    # Pieces of one size reuse each other's memory, with no new allocation from the driver.
+    last = progress.sizes.get(gpu.device, 0) if progress else 0
+    return max(1, min(last if rows / 2 < last < rows else rows, most, work.rows - 1))
+
+
+def _limit(progress: Progress, room: int) -> int:
+    """The most rows that the next run may have, after the failures so far."""
+    start, stop = progress.todo[0]
+    # A failure may have had a passing cause, so it lapses, though later each time.
+    if not progress.failures or progress.successes >= 4 << len(progress.failures):
+        return stop - start
+    failed = progress.failures[-1]
+    if progress.probing:
+        return min(stop - start, 1 if progress.sole else failed // _SHRINK)
+    return min(stop - start, int(failed / 2 * max(1, room / max(1, progress.failed_room))))
+
+
+def _piece_rows(task: Task, gpu: Gpu, room: int) -> int:
+    work = task.work
     free = room - arguments(task, gpu, 1) + work.row_bytes
 
     def share(rows: int) -> float:
-        body = working(task, gpu, rows)
+        body, piece = working(task, gpu, rows), rows * work.row_bytes
         if body is None:
-            return rows * work.row_bytes / _PROBE_FILL
-        # The next piece's rows arrive while this one computes.
-        return (2 * rows * work.row_bytes + body) / _FILL
+            return piece / _PROBE_FILL
+        results = min(body, piece)  # Those of two earlier pieces may still be on their way out.
+        return (_PIPELINE * piece + body + 2 * results) / _FILL
 
-    return max(1, bisect_right(range(1, most + 1), float(free), key=share))
+    rows = bisect_right(range(1, work.rows), float(free), key=share)
+    sizes = work.family.peaks(gpu.kind).sizes() if work.family else []
+    if not sizes:
+        return rows
+    biggest = max(1, sizes[-1] * work.rows // max(1, work.size))
+    if len(sizes) == biggest == 1 and 2 * work.row_bytes <= free:
+        rows = max(rows, 2)  # One row alone does not show how much of its memory is fixed.
+    return min(rows, biggest * _REACH)
 
 
 def plan(task: Task, gpu: Gpu, rows: int) -> Plan:
@@ -74,19 +119,21 @@ def plan(task: Task, gpu: Gpu, rows: int) -> Plan:
     resident, borrowed = _divide(task, rows)
     taken = arguments(task, gpu, rows)
     body = working(task, gpu, rows)
-    shape, size = work.point(rows)
+    shape, size = peak_point(task, rows)
     peaks = work.family.peaks(gpu.kind) if work.family else None
     sole = task.progress is not None and task.progress.sole
     alone = sole or peaks is None or not peaks.covers(size)
     return Plan(
         resident=resident,
         borrowed=borrowed,
-        upload_bytes=_upload(task, gpu, rows),
+        upload_bytes=upload(task, gpu, rows),
         # Results about as big as the arguments are the likeliest unknown.
         working_bytes=min(taken, size) if body is None else body,
         measure=alone or peaks is None or peaks.count(shape) < 2,
         alone=alone,
         sole=sole,
+        point=(shape, size),
+        failures=len(task.progress.failures) if task.progress else 0,
         risky=alone or taken + (body or 0) > _TIGHT * gpu.capacity,
     )
 
@@ -97,7 +144,8 @@ def _divide(task: Task, rows: int) -> tuple[tuple[Use, ...], tuple[Use, ...]]:
     return resident, tuple(use for use in task.uses if use not in resident)
 
 
-def _upload(task: Task, gpu: Gpu, rows: int) -> int:
+def upload(task: Task, gpu: Gpu, rows: int) -> int:
+    """Bytes that are copied in for one run alone."""
     work = task.work
     if rows == work.rows:
         return work.plain_bytes - work.plain_native.get(gpu.device, 0)

@@ -97,6 +97,6 @@ def _nothing_is_lost(core: Scheduler, live: list[Task]) -> None:
         assert task.runs == counts[task], "runs"
         assert task.state is WAITING or task.runs or task in queued, "a task is in no queue"
         if task.progress is not None and task.cause is None:
-            todo = sum(stop - start for start, stop in task.progress.todo)
+            todo = task.progress.rows_left + (task.progress.for_cpu or (0, 0))[1]
             taken = sum(run.rows for run in runs if run.task is task)
             assert todo + taken + task.progress.rows_done == task.work.rows, "rows"

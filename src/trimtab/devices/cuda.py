@@ -41,6 +41,8 @@ class Card:
         self.name: str = properties.name
         self.uuid = f"GPU-{properties.uuid}"
         self.total: int = properties.total_memory
+        #: The error that broke its context. That lasts for the life of the process.
+        self.lost: BaseException | None = None
         self._lock = threading.Lock()
         self._streams: Streams | None = None
         #: The caps that runtimes have asked for, as shares of the card, and the program's own.
@@ -55,6 +57,14 @@ class Card:
                     compute, copy_in, copy_out = (torch.cuda.Stream() for _ in range(3))
                     self._streams = Streams(compute, Channel(copy_in), Channel(copy_out))
         return self._streams
+
+    def settle(self, error: BaseException) -> None:
+        """After `error`, wait for the kernels that were started, and see if the card still works."""
+        if self.lost is None and self._streams is not None:
+            try:
+                mark(self._streams.compute).synchronize()
+            except RuntimeError:
+                self.lost = error
 
     def usage(self) -> Usage:
         stats = torch.cuda.memory_stats_as_nested_dict(self.index)
@@ -117,7 +127,10 @@ def count() -> int:
 
 
 def release_cache() -> None:
-    torch.cuda.empty_cache()
+    try:
+        torch.cuda.empty_cache()
+    except RuntimeError as error:  # It covers every card, and one of them is broken.
+        log.debug("could not release cached GPU memory: %s", error)
 
 
 def adopt(stream: torch.cuda.Stream) -> None:

@@ -2,6 +2,7 @@
 
 import re
 import sys
+import traceback
 
 from trimtab.errors import TrimtabError
 
@@ -26,6 +27,11 @@ def is_gpu_out_of_memory(error: BaseException) -> bool:
     return isinstance(error, RuntimeError) and _NO_MEMORY.search(str(error)) is not None
 
 
+def is_host_out_of_memory(error: BaseException) -> bool:
+    in_torch = type(error) is RuntimeError and "DefaultCPUAllocator" in str(error)
+    return in_torch or isinstance(error, MemoryError)
+
+
 def is_mixed_devices(error: BaseException) -> bool:
     return isinstance(error, RuntimeError) and _MIXED_DEVICES.search(str(error)) is not None
 
@@ -35,3 +41,12 @@ def requested_bytes(error: BaseException) -> int:
     match = _REQUEST.search(str(error))
     # The message rounds to two decimals, and the result must not be too high.
     return max(0, int((float(match[1]) - 0.005) * _UNITS[match[2]])) if match else 0
+
+
+def clear_frames(error: BaseException) -> None:
+    """Drop the local variables, and so the tensors, that a traceback holds. Its lines stay."""
+    errors = [error]
+    for each in errors:  # It grows on the way.
+        traceback.clear_frames(each.__traceback__)
+        related = (each.__cause__, each.__context__, *getattr(each, "exceptions", ()))
+        errors += [e for e in related if isinstance(e, BaseException) and e not in errors]

@@ -1,6 +1,7 @@
 """What the operating system allows this process. All platform-specific code is here."""
 
 import math
+import mmap
 import os
 import platform
 from collections.abc import Iterator
@@ -17,6 +18,19 @@ def cpu_budget(root: Path = Path("/")) -> int:
     quotas = (_quota(folder) for folder in _cgroup_folders("cpu", root))
     # Rounded down: threads that exceed a quota are stalled for the rest of its period.
     return max(1, math.floor(min(cores or 1, *quotas, math.inf)))
+
+
+def memory_headroom(root: Path = Path("/")) -> int:
+    """Bytes that this process can take before the machine, or a cgroup, runs out."""
+    headrooms = (_headroom(folder) for folder in _cgroup_folders("memory", root))
+    return int(max(0, min(psutil.virtual_memory().available, *headrooms, math.inf)))
+
+
+def unmap_pages(mapping: mmap.mmap, start: int, stop: int) -> None:
+    """Take part of a shared file mapping out of this process's memory. The file keeps its data."""
+    if hasattr(mmap, "MADV_DONTNEED"):
+        start -= start % mmap.PAGESIZE
+        mapping.madvise(mmap.MADV_DONTNEED, start, stop - start)
 
 
 def cpu_name() -> str:
@@ -54,6 +68,17 @@ def _quota(folder: Path) -> float:
     ]
     # No limit is "max" in version 2, and -1 in version 1.
     return int(fields[0]) / int(fields[1]) if fields[0].isdigit() else math.inf
+
+
+def _headroom(folder: Path) -> float:
+    limit = (_read(folder / "memory.max") or _read(folder / "memory.limit_in_bytes")).strip()
+    if not limit.isdigit():
+        return math.inf
+    used = _read(folder / "memory.current") or _read(folder / "memory.usage_in_bytes")
+    stats = dict(line.split() for line in _read(folder / "memory.stat").splitlines())
+    # Cached files count as used, but the kernel drops them before it kills anything.
+    cached = (stats.get(f"total_{k}", stats.get(k, 0)) for k in ("active_file", "inactive_file"))
+    return int(limit) - int(used or 0) + sum(map(int, cached))
 
 
 def _read(path: Path) -> str:

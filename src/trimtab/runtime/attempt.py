@@ -8,7 +8,9 @@ from contextlib import nullcontext
 from typing import TYPE_CHECKING, Any
 
 from trimtab.core.model import HOST, Run
-from trimtab.runtime import describe, guards, pieces, tree
+from trimtab.devices.errors import is_gpu_out_of_memory, is_host_out_of_memory
+from trimtab.errors import DoesNotFit
+from trimtab.runtime import guards, pieces, tree
 from trimtab.runtime.call import Argument, Call
 from trimtab.runtime.context import RUNNING
 from trimtab.runtime.definition import Function
@@ -17,6 +19,7 @@ from trimtab.runtime.handles import Handle, Store
 from trimtab.runtime.survey import NOTHING, Survey
 
 if TYPE_CHECKING:
+    from trimtab.runtime.gradients import Share
     from trimtab.runtime.mirror import Mirror, Rules
 
 
@@ -84,26 +87,31 @@ def publish(call: Call, result: Any) -> int:
 
 
 def join(call: Call, run: Run) -> int:
-    assert call.parts is not None
-    parts, call.parts = sorted(call.parts, key=lambda part: part[0]), None
-    results, rows = [part[2] for part in parts], [part[1] for part in parts]
-    return publish(call, _combine(call, run, results, rows))
+    """The last run of a call that was cut."""
+    assert call.parts is not None and call.layout is not None
+    if call.layout.accumulates:
+        from trimtab.runtime import gradients
+
+        gradients.apply(call)
+        _note_changes(call.layout.stores)
+    return _publish_combined(call, run, call.parts.result())
 
 
-def _combine(call: Call, run: Run, results: list[Any], rows: list[int]) -> Any:
-    options = call.definition.options
-    RUNNING.call, RUNNING.run = call, run
-    try:
-        with nullcontext() if call.modes is None else call.modes.applied():
-            result = pieces.combine(options.combine, results, rows, _axis(call))
-    finally:
-        RUNNING.call = RUNNING.run = None
-    assert call.layout is not None
-    if call.layout.destination is not None and (len(results) > 1 or callable(options.combine)):
+def _publish_combined(call: Call, run: Run, result: Any) -> int:
+    combine = call.definition.options.combine
+    if callable(combine):
+        # Even for one part, since it may give something of another sort.
+        result = run_body(call, run, lambda *_, **__: combine(result), call.values)
+        _settle(call, result)
+    return publish(call, result)
+
+
+def _settle(call: Call, made: Any) -> None:
+    """Finish with tensors that this thread has made on the caller's GPU."""
+    if call.layout is not None and call.layout.destination is not None:
         from trimtab.runtime.handoff import settle
 
-        settle(Survey(result).tensors, call.layout.handoff)
-    return result
+        settle(Survey(made).tensors, call.layout.handoff)
 
 
 def _axis(call: Call) -> int:
@@ -125,7 +133,11 @@ class Attempt:
         resident = {use.datum for use in run.plan.resident}
         #: The stores whose replicas it works on. The objects of the others are treated as plain.
         self.resident = [store for store in self.layout.stores if store.datum in resident]
+        #: A piece computes its gradients on a copy of the model, even on the CPU.
+        self._accumulates = () if run.whole else self.layout.accumulates
+        self._mirrors = bool(run.device or self.layout.handoff or self._accumulates)
         self.mirror: Mirror | None = None
+        self.gradients: Share | None = None
         self.values: list[Any] | None = None
         self.result: Any = None
         #: Stores that the body wrote to without saying so.
@@ -134,7 +146,7 @@ class Attempt:
     def stage(self) -> None:
         """Cut the plain arguments, and bring them to the run's device."""
         self.values = values = [self._plain(argument) for argument in self.arguments]
-        if self.run.device == HOST and self.layout.handoff is None:
+        if not self._mirrors:
             return
         from trimtab.runtime.mirror import Mirror
 
@@ -150,6 +162,11 @@ class Attempt:
         )
         for index, twin in zip(moving, self.mirror.twins, strict=True):
             values[index] = twin
+        if self._accumulates:
+            from trimtab.runtime.gradients import Share
+
+            twins = [values[index] for index in self._accumulates]
+            self.gradients = Share(self.call, self.run.rows, self.mirror, twins)
 
     def execute(self) -> Survey:
         """Run the body, and check what it did. On a GPU, its kernels may still be running."""
@@ -169,6 +186,8 @@ class Attempt:
         if written := guard.written():
             self.spoiled = [store for store in written if store is not None]
             raise guard.complaint(next(iter(written.values())))
+        if self.gradients is not None:
+            self.gradients.check()
         self.result = result = guard.release(result)
         survey = NOTHING if type(result) in tree.SCALAR_TYPES else Survey(result)
         if call.definition.checked:
@@ -189,27 +208,45 @@ class Attempt:
             rules = self._rules_out(alias=not shares_replica, results=True)
             result = deliver(result, rules, self.mirror, self.layout.handoff)
             updated = zip(self.arguments, self.values, strict=True)
-            self.mirror.write_back([value for a, value in updated if a.role.updates])
+            if self.gradients is None:
+                self.mirror.write_back([value for a, value in updated if a.role.updates])
         result = _detached(result, [s for s in self.layout.stores if s not in self.resident])
         call, run = self.call, self.run
         if not run.whole:
-            assert call.parts is not None
-            call.parts.append((run.start, run.rows, result))
+            self._add_piece(result)
             return 0
-        if self.layout.rows is not None:
-            result = _combine(call, run, [result], [self.layout.rows])
-        return publish(call, result)
+        if self.layout.rows is None:
+            return publish(call, result)
+        is_custom = callable(call.definition.options.combine)
+        return _publish_combined(call, run, [result] if is_custom else result)
+
+    def _add_piece(self, result: Any) -> None:
+        call, run = self.call, self.run
+        assert call.parts is not None
+        try:
+            with call.parts.lock, nullcontext() if call.modes is None else call.modes.applied():
+                if self.gradients is not None:
+                    self.gradients.collect()
+                call.parts.add(run.start, run.rows, result)
+                _settle(call, call.parts.total)
+        except (MemoryError, RuntimeError) as error:
+            if is_gpu_out_of_memory(error) or is_host_out_of_memory(error):
+                name = call.definition.code.name  # Smaller pieces would not help.
+                raise DoesNotFit(
+                    f"the result of {name}() does not fit where it goes: {error}"
+                ) from error
+            raise
+        for argument in self.arguments:
+            if argument.role.axis is not None:
+                pieces.forget_pages(self._plain(argument))
 
     def _plain(self, argument: Argument) -> Any:
-        value, axis = argument.value, argument.role.axis
-        if argument.survey.handles:
-            if axis is not None and not self.run.whole:
-                value = describe.unwrap(value)
-            elif self.run.device != HOST or self.layout.handoff is not None:
-                value = tree.substitute(value, self._unless_resident)
-        if axis is not None and not self.run.whole:
-            value = pieces.cut(value, axis, slice(self.run.start, self.run.start + self.run.rows))
-        return value
+        axis, run = argument.role.axis, self.run
+        if axis is not None and not run.whole:
+            return pieces.cut(argument.unwrapped(), axis, slice(run.start, run.start + run.rows))
+        if argument.survey.handles and self._mirrors:
+            return tree.substitute(argument.value, self._unless_resident)
+        return argument.value
 
     def _unless_resident(self, leaf: Any, kind: str) -> Any:
         return leaf._object if kind is tree.HANDLE and leaf._store not in self.resident else leaf
@@ -261,7 +298,8 @@ class Attempt:
         on_gpu = self.run.device != HOST
         updates = on_gpu and bool(self.call.definition.options.updates)
         device = device_of(self.run.device)
-        return Rules(device, "move" if self.variant else "copy" if updates else "share")
+        arrays: Any = "move" if self.variant else "copy" if updates else "share"
+        return Rules(device, arrays, alias=not self._accumulates)
 
     def _rules_out(self, *, alias: bool, results: bool = False) -> Rules:
         from trimtab.runtime.mirror import Rules, device_of

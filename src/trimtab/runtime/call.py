@@ -3,10 +3,13 @@
 from __future__ import annotations
 
 import contextvars
+from concurrent.futures import CancelledError
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
+from trimtab.core.graph import inherited_failure
 from trimtab.core.model import Task
+from trimtab.runtime import tree
 from trimtab.runtime.context import Modes
 from trimtab.runtime.definition import Definition, Function, Role
 from trimtab.runtime.future import Future
@@ -15,6 +18,7 @@ from trimtab.runtime.survey import Survey
 if TYPE_CHECKING:
     from trimtab.runtime.handles import Store
     from trimtab.runtime.handoff import Handoff
+    from trimtab.runtime.joining import Joiner
     from trimtab.runtime.submission import Submitter
 
 
@@ -24,6 +28,21 @@ class Argument:
     value: Any
     #: Of the value as it was passed, so without what its handles hold.
     survey: Survey
+
+    def parts(self) -> list[tuple[Store | None, Survey]]:
+        """What it holds plainly, and through each handle."""
+        held = [(h._store, h._store.survey(h._object)) for h in self.survey.handles]
+        is_handle = tree.kind_of(self.value) is tree.HANDLE
+        return [*held] if is_handle else [(None, self.survey), *held]
+
+    def surveys(self) -> list[Survey]:
+        return [survey for _, survey in self.parts()]
+
+    def unwrapped(self) -> Any:
+        """Its value, with the caller's objects in place of handles."""
+        if not self.survey.handles:
+            return self.value
+        return tree.substitute(self.value, lambda x, kind: x._object if kind is tree.HANDLE else x)
 
 
 @dataclass(slots=True)
@@ -44,6 +63,10 @@ class Layout:
     #: Why it cannot be cut, and why a failed attempt cannot be undone.
     uncuttable: str | None = None
     irreversible: str | None = None
+    #: The arguments that it updates but does not cut, so that pieces can only add to gradients.
+    accumulates: tuple[int, ...] = ()
+    #: The working memory of the whole call on the CPU, once it has been traced; 0 if it cannot be.
+    traced_bytes: int | None = None
 
 
 class Call:
@@ -87,8 +110,16 @@ class Call:
         #: None for a simple call; then the layout is None too, unless it has handles.
         self.arguments: list[Argument] | None = None
         self.layout: Layout | None = None
-        #: The finished pieces, as (first row, rows, result).
-        self.parts: list[tuple[int, int, Any]] | None = None
+        #: What its finished pieces have given, if it can be cut.
+        self.parts: Joiner | None = None
+
+    def start(self) -> None:
+        """Raise if there is no point in running the body."""
+        task = self.task
+        if not self.future._start():
+            raise CancelledError
+        if task.cause is not None or (task.uses and inherited_failure(task) is not None):
+            raise CancelledError  # The task fails with its real cause.
 
     def invoke(self, function: Function, values: Any) -> Any:
         if not self.keywords:

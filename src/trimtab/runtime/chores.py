@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import sys
 import time
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 from trimtab.core.model import Run
+from trimtab.runtime.bars import Bars
 
 if TYPE_CHECKING:
     from trimtab.runtime.engine import Engine
@@ -18,6 +20,7 @@ _WAITING_POLL_S = 0.1
 _BUSY_POLL_S = 0.5
 #: How soon measurements reach the history, and an idle runtime gives its cached GPU memory back.
 _TIDY_S = 3.0
+_DRAW_S = 0.25
 _NEVER = float("inf")
 
 
@@ -31,6 +34,8 @@ class Chores:
         self._crowded_since = (0.0, 0.0)
         self._idle = True
         self._tidied = 0
+        self._bars = Bars() if sys.stderr is not None and sys.stderr.isatty() else None
+        self._draw = self._draw_bars
         # Bound once, since `arm` looks them up at every step.
         self._crowd, self._poll, self._tidy = self._check_crowd, self._read_memory, self._tidy_up
 
@@ -48,8 +53,17 @@ class Chores:
                 self._set(self._poll, max(0.0, min(_WAITING_POLL_S, deadline)))
             elif any(gpu.capacity < gpu.ceiling for gpu in core.gpus.values()):
                 self._set(self._poll, _BUSY_POLL_S)
+        if self._bars is not None:
+            if self._engine.cut_calls:
+                self._set(self._draw, _DRAW_S)
+            else:
+                self._bars.close()  # At once, before the program prints anything.
         if self._tidy not in due and self._tidied != self._engine.accepted:
             self._set(self._tidy, _TIDY_S)
+
+    def close(self) -> None:
+        if self._bars is not None:
+            self._bars.close()
 
     def timeout(self) -> float | None:
         soonest = min(list(self._due.values()), default=_NEVER)
@@ -80,6 +94,10 @@ class Chores:
         if same and used < cores.total - cores.free - cores.lent / 2:
             self._core.lent_cores_idle()
         self._lenders = []
+
+    def _draw_bars(self) -> None:
+        assert self._bars is not None
+        self._bars.draw(self._engine.cut_calls)
 
     def _read_memory(self) -> None:
         self._engine.fleet.refresh()

@@ -16,6 +16,8 @@ if TYPE_CHECKING:
 class _Running(threading.local):
     call: Call | None = None
     run: Run | None = None
+    #: The device that a body is being traced for.
+    tracing: int | None = None
 
 
 RUNNING = _Running()

@@ -3,15 +3,15 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
 from trimtab.core.model import ON_HOST, Use, Work
 from trimtab.errors import DoesNotFit, UsageError
-from trimtab.runtime import introspect, overlap, pieces, tree
+from trimtab.runtime import cuttable, introspect, overlap, tree
 from trimtab.runtime.call import Argument, Call, Layout
 from trimtab.runtime.handles import Handle, Store
-from trimtab.runtime.survey import NOTHING, Survey, uses_batch_statistics
+from trimtab.runtime.joining import Joiner
+from trimtab.runtime.survey import NOTHING, Survey
 
 if TYPE_CHECKING:
     from trimtab.runtime.engine import Engine
@@ -54,7 +54,7 @@ def describe(call: Call, engine: Engine) -> tuple[Work, tuple[Use, ...]]:
     """Also fills in the call's layout. Its stores are taken, and its futures resolved."""
     arguments, layout, options = call.arguments, call.layout, call.definition.options
     assert arguments is not None and layout is not None
-    contents = [(a, survey) for a in arguments for survey in _surveys(a)]
+    contents = [(a, survey) for a in arguments for survey in a.surveys()]
     work = Work(ON_HOST, cpus=options.cpus)
     if not call.definition.checked:
         return work, host_uses(layout.stores)
@@ -62,17 +62,20 @@ def describe(call: Call, engine: Engine) -> tuple[Work, tuple[Use, ...]]:
     if options.updates:
         _check_updates(layout, contents)
     if options.split:
-        layout.rows = _count_rows(call, arguments)
+        layout.rows = cuttable.count_rows(call)
     work.devices = _devices(call, engine, contents)
     _find_family(call, engine, work, contents)
+    if layout.rows is not None and layout.rows > 1:
+        layout.uncuttable = cuttable.why_not(call)
+        if layout.uncuttable is None:
+            layout.accumulates = cuttable.accumulating(call)
+            axis = next(iter(options.split.values()))
+            work.rows, call.parts = layout.rows, Joiner(options.combine, axis, layout.rows)
     if work.devices == ON_HOST:
         return work, host_uses(layout.stores)
     work.declared_bytes, work.wait = options.gpu_memory, options.wait
-    if layout.rows is not None and layout.rows > 1:
-        layout.uncuttable = _why_uncuttable(call, contents)
-        if layout.uncuttable is None:
-            work.rows, call.parts = layout.rows, []
-            _share_unsplit(call, engine)
+    if work.rows > 1:
+        _share_unsplit(call, engine)
     return work, _weigh(call, work)
 
 
@@ -89,7 +92,7 @@ def is_resident(store: Store, *, variant: bool) -> bool:
 
 def handoff(arguments: list[Argument]) -> Handoff | None:
     """Marks the calling thread's streams, if any of the arguments live on a GPU."""
-    indices = {i for argument in arguments for survey in _surveys(argument) for i in survey.native}
+    indices = {i for argument in arguments for survey in argument.surveys() for i in survey.native}
     if not indices:
         return None
     from trimtab.runtime.handoff import Handoff
@@ -97,19 +100,7 @@ def handoff(arguments: list[Argument]) -> Handoff | None:
     return Handoff(indices)
 
 
-def unwrap(value: Any) -> Any:
-    """`value` with the caller's objects in place of its handles."""
-    return tree.substitute(value, lambda leaf, kind: leaf._object if kind is tree.HANDLE else leaf)
-
-
 Contents = list[tuple[Argument, Survey]]
-
-
-def _surveys(argument: Argument) -> Iterator[Survey]:
-    if type(argument.value) is not Handle:
-        yield argument.survey
-    for handle in argument.survey.handles:
-        yield handle._store.survey(handle._object)
 
 
 def _find_home(layout: Layout, contents: Contents) -> None:
@@ -197,45 +188,6 @@ def _check_captured(call: Call, contents: Contents) -> None:
             )
 
 
-def _count_rows(call: Call, arguments: list[Argument]) -> int | None:
-    split = [a for a in arguments if a.role.axis is not None and a.value is not None]
-    found = [
-        length
-        for a in split
-        for length in pieces.lengths(unwrap(a.value), a.role.axis or 0, a.role.name)
-    ]
-    name = call.definition.code.name
-    if split and not found:
-        raise UsageError(
-            f"{name}() has split={split[0].role.name!r}, but that is a"
-            f" {type(split[0].value).__name__} with no tensor, array or list to cut"
-        )
-    for path, length in found:
-        if length != found[0][1]:
-            raise UsageError(
-                f"{name}() is split in step, but {found[0][0]} has {found[0][1]} rows and {path}"
-                f" has {length}; pass what is not to be cut in a parameter of its own"
-            )
-    return found[0][1] if found else None
-
-
-def _why_uncuttable(call: Call, contents: Contents) -> str | None:
-    batch_norm = "uses the statistics of the whole batch, so pieces would give other results"
-    for argument, survey in contents:
-        role = argument.role
-        if survey.batch_norm:
-            return f"the {survey.batch_norm} in `{role.name}` {batch_norm}"
-        if role.updates and role.axis is None and argument.value is not None:
-            return f"each piece would update all of `{role.name}`"
-        if role.updates and tree.kind_of(unwrap(argument.value)) in tree.CONTAINERS:
-            return f"changes to the container `{role.name}` could not be put together"
-    for name, value in introspect.captured(call.definition.code.cuda or call.function):
-        if tree.kind_of(value) is tree.STATEFUL and hasattr(value, "modules"):
-            for layer in filter(uses_batch_statistics, value.modules()):
-                return f"the {type(layer).__name__} in `{name}` {batch_norm}"
-    return None
-
-
 def _share_unsplit(call: Call, engine: Engine) -> None:
     """Put the plain arguments that every piece needs in a store, so that they move only once."""
     assert call.arguments is not None and call.layout is not None
@@ -244,7 +196,7 @@ def _share_unsplit(call: Call, engine: Engine) -> None:
         argument
         for argument in call.arguments
         if argument.role.axis is None
-        and not (argument.survey.handles or argument.survey.futures)
+        and not (argument.role.updates or argument.survey.handles or argument.survey.futures)
         and argument.survey.movable_bytes(arrays=variant)
     ]
     if not shared:
@@ -263,20 +215,24 @@ def _weigh(call: Call, work: Work) -> tuple[Use, ...]:
     assert call.arguments is not None and call.layout is not None
     variant = call.definition.code.cuda is not None
     resident = {store for store in call.layout.stores if is_resident(store, variant=variant)}
-    cut, split_bytes = set(), 0
-    counted: set[int] = set()
+    # A piece starts from the host's copy of what it cuts, and of what it adds gradients to.
+    cut = {
+        handle._store
+        for index, argument in enumerate(call.arguments)
+        for handle in argument.survey.handles
+        if argument.role.axis is not None or index in call.layout.accumulates
+    }
+    counted: set[tuple[int, bool]] = set()
+    split_bytes = 0
     for argument in call.arguments:
         is_split = argument.role.axis is not None
-        owners = [None, *(handle._store for handle in argument.survey.handles)]
-        if type(argument.value) is Handle:
-            del owners[0]
-        for store, survey in zip(owners, _surveys(argument), strict=True):
+        for store, survey in argument.parts():
+            if store in resident and store not in cut:
+                continue
             for leaf in survey.tensors + (survey.arrays if variant else []):
-                if store in resident and not is_split:
-                    break
-                if id(leaf) in counted:
+                if (id(leaf), is_split) in counted:
                     continue
-                counted.add(id(leaf))
+                counted.add((id(leaf), is_split))
                 if is_split:
                     split_bytes += leaf.nbytes
                 else:
@@ -286,8 +242,6 @@ def _weigh(call: Call, work: Work) -> tuple[Use, ...]:
                     if getattr(leaf, "is_cuda", False):
                         device = leaf.device.index + 1
                         work.plain_native[device] = work.plain_native.get(device, 0) + leaf.nbytes
-            if is_split:
-                cut.add(store)
     work.row_bytes = math.ceil(split_bytes / work.rows)
     return tuple(
         Use(store.datum, writes, store in resident, store in cut, store.private)

@@ -21,13 +21,13 @@ from concurrent.futures import CancelledError
 from contextlib import suppress
 from typing import Any
 
-from trimtab.core.commands import Command, Copy, Detour, Drop, Refuse, Stage
+from trimtab.core.commands import Command, Copy, Detour, Drop, Refuse, Stage, Unstage
 from trimtab.core.model import HOST, ON_HOST, Datum, Run, Task, Use, Work
 from trimtab.core.scheduler import Scheduler
 from trimtab.devices import system
 from trimtab.devices.threads import LIMITS
 from trimtab.errors import TrimtabError
-from trimtab.runtime import attempt, describe, reports
+from trimtab.runtime import cpu_lane, describe, reports
 from trimtab.runtime.call import Call
 from trimtab.runtime.chores import Chores
 from trimtab.runtime.fleet import Fleet
@@ -41,6 +41,8 @@ class Engine:
         self.core = Scheduler(cpus, system.cpu_name(), self._describe)
         #: Each call, from when the core has it until its future is done.
         self.calls: dict[Task, Call] = {}
+        #: The unfinished calls that are in pieces.
+        self.cut_calls: dict[Task, Call] = {}
         #: How many of the calls that the submitter numbered have arrived.
         self.accepted = 0
         self.stores: weakref.WeakValueDictionary[Datum, Store] = weakref.WeakValueDictionary()
@@ -88,6 +90,7 @@ class Engine:
         self._stopping = True
         self.ring()
         self._thread.join()
+        self._chores.close()
         if self.broken is None:
             self._workers.close()
             self.fleet.close()
@@ -116,10 +119,7 @@ class Engine:
                 if self.broken is not None:
                     self._fail_everything()
                     return None
-                for _ in range(len(inbox)):
-                    handler, args = inbox.popleft()
-                    handler(*args)
-                del handler, args
+                self._take_events()
                 commands = self.core.decide(time.monotonic())
                 mine = self._dispatch(commands, device, retired)
                 self._chores.arm(idle=not self._unretired)
@@ -157,6 +157,12 @@ class Engine:
 
     # The rest runs within a step, but for `_serve`, `_work` and `_settle`.
 
+    def _take_events(self) -> None:
+        inbox = self._inbox
+        for _ in range(len(inbox)):
+            handler, args = inbox.popleft()
+            handler(*args)
+
     def _describe(self, task: Task) -> tuple[Work, tuple[Use, ...]]:
         call = self.calls[task]
         describe.with_results(call)
@@ -172,6 +178,8 @@ class Engine:
         for command in commands:
             if isinstance(command, Task):
                 retired.append(command)
+                if command.progress is not None:
+                    self.cut_calls.pop(command, None)
             elif not isinstance(command, Run):
                 self._carry_out(command)
             elif mine is None and command.device == device:
@@ -200,7 +208,7 @@ class Engine:
             self._shared_threads = threads
             LIMITS.limit_shared(self, threads)
 
-    def _carry_out(self, command: Copy | Drop | Stage | Refuse | Detour) -> None:
+    def _carry_out(self, command: Copy | Drop | Stage | Unstage | Refuse | Detour) -> None:
         lanes = self.fleet.lanes
         match command:
             case Copy(datum, source, target):
@@ -210,16 +218,18 @@ class Engine:
                     store.drop(device)
             case Stage(run):
                 lanes[run.device].stage(run)
+            case Unstage(run):
+                lanes[run.device].unstage(run)
             case Refuse(task, device):
-                error = reports.refusal(
-                    command, self.calls[task], lanes[device].card.other_holders()
-                )
+                error = reports.refusal(command, self.calls[task], lanes[device].card)
                 self.post(self.core.abort, task, error)
             case Detour(task, how, device):
                 call = self.calls[task]
+                if how == "split":
+                    self.cut_calls[task] = call
                 if (key := (call.definition.code.fingerprint, how)) not in self._logged:
                     self._logged.add(key)
-                    reports.log_detour(command, call, lanes[device].card.other_holders())
+                    reports.log_detour(command, call, lanes[device].card if device else None)
 
     def _fail_everything(self) -> None:
         assert self.broken is not None
@@ -251,31 +261,8 @@ class Engine:
                     run = self._unclaimed.popleft()
                 except IndexError:
                     return
-            self._inbox.append(self._run_on_cpu(run))
+            self._inbox.append(cpu_lane.execute(self, run))
             run = self.step(HOST)
-
-    def _run_on_cpu(self, run: Run) -> tuple[Callable[..., None], tuple[Any, ...]]:
-        call = self.calls[run.task]
-        if not call.future._start():
-            return self.core.failed, (run, CancelledError())
-        trial = None
-        try:
-            LIMITS.limit_this_thread(run.threads)
-            start = time.perf_counter()
-            if call.arguments is None:
-                size = attempt.run_simple(call, run)
-            elif not run.rows:
-                size = attempt.join(call, run)
-            else:
-                trial = attempt.Attempt(call, run)
-                trial.stage()
-                trial.execute()
-                size = trial.deliver()
-            return self.core.finished, (run, time.perf_counter() - start, size)
-        except BaseException as error:
-            for store in trial.spoiled if trial is not None else ():
-                self.post(self.core.damage, store.datum, error)
-            return self.core.failed, (run, error)
 
     def _settle(self, call: Call) -> None:
         call.settle()

@@ -13,6 +13,7 @@ from trimtab.core.costs import Link
 from trimtab.core.memory import Gpu
 from trimtab.devices import nvml
 from trimtab.errors import UsageError
+from trimtab.runtime.reports import log
 
 if TYPE_CHECKING:
     from trimtab.runtime.engine import Engine
@@ -63,7 +64,11 @@ class Fleet:
             if device not in core.gpus:
                 into, out = (Link(learning.copies(lane.card.uuid, way)) for way in ("in", "out"))
                 core.add_gpu(Gpu(device, lane.card.name, into, out))
-            core.resize(device, *lane.measure(core.gpus[device]))
+            if lane.card.lost is None:
+                core.resize(device, *lane.measure(core.gpus[device]))
+            elif core.gpus[device].lost is None:
+                log.warning("cuda:%d is no longer used, after: %s", device - 1, lane.card.lost)
+                core.lose(device, lane.card.lost)
 
     def close(self) -> None:
         for lane in self.lanes.values():

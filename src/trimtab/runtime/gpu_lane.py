@@ -10,8 +10,6 @@ from __future__ import annotations
 
 import gc
 import time
-import traceback
-from concurrent.futures import CancelledError
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
@@ -21,11 +19,11 @@ from trimtab.core.commands import Copy
 from trimtab.core.memory import Gpu
 from trimtab.core.model import HOST, RUNNING, Run
 from trimtab.devices import cuda
-from trimtab.devices.errors import is_gpu_out_of_memory, requested_bytes
+from trimtab.devices.errors import clear_frames, is_gpu_out_of_memory, requested_bytes
 from trimtab.devices.threads import LIMITS
-from trimtab.errors import TrimtabError
-from trimtab.runtime import tree
+from trimtab.runtime import foresight, tree
 from trimtab.runtime.attempt import Attempt
+from trimtab.runtime.cuttable import MustRunWhole
 from trimtab.runtime.handles import Store
 from trimtab.runtime.mirror import Mirror, Rules, device_of
 from trimtab.runtime.pool import Pool, SerialPool
@@ -34,6 +32,9 @@ from trimtab.runtime.survey import Survey, is_dense
 
 if TYPE_CHECKING:
     from trimtab.runtime.engine import Engine
+
+#: The true peak is at least this share of a traced one.
+_TRACE_CERTAINTY = 0.75
 
 
 @dataclass(slots=True)
@@ -73,6 +74,9 @@ class GpuLane:
     def stage(self, run: Run) -> None:
         self._uploads.run(self._stage, run)
 
+    def unstage(self, run: Run) -> None:
+        self._flights.pop(run, None)
+
     def execute(self, run: Run) -> None:
         self._bodies.run(self._execute, run)
 
@@ -98,7 +102,7 @@ class GpuLane:
     def close(self) -> None:
         for pool in (self._uploads, self._bodies, self._results, self._write_backs):
             pool.close()
-        if self._opened and self._cap is not None:
+        if self._opened and self._cap is not None and self.card.lost is None:
             self.card.set_cap(self, None)
         self.release_cache()
 
@@ -117,24 +121,23 @@ class GpuLane:
                 store.replicas[self._device] = self._replicate(store)
                 self._report_size(store)
         except Exception as error:
-            _clear_frames(error)
+            clear_frames(error)
+            self._check_card(error)
             no_memory = is_gpu_out_of_memory(error)
             self._engine.report(self._copy_failed, copy, error, no_memory)
         else:
             self._engine.report(self._core.copied, copy, time.perf_counter() - start)
 
     def _stage(self, run: Run) -> None:
-        flight = self._flights[run] = _Flight(Attempt(self._engine.calls[run.task], run))
+        self._flights[run] = _Flight(Attempt(self._engine.calls[run.task], run))
         try:
             cuda.adopt(self._open().copy_in.stream)
             start = time.perf_counter()
-            flight.attempt.stage()
+            self._flights[run].attempt.stage()
         except Exception as error:
             self._give_up(run, error)
         else:
             self._engine.report(self._core.staged, run, time.perf_counter() - start)
-        finally:
-            del flight
 
     def _execute(self, first: Run) -> None:
         run: Run | None = first
@@ -198,8 +201,7 @@ class GpuLane:
             self._flights[run] = _Flight(Attempt(call, run))
         flight = self._flights[run]
         attempt = flight.attempt
-        if run.task.cause is not None or not call.future._start():
-            raise CancelledError
+        call.start()
         stream = self._open().compute
         cuda.adopt(stream)
         # For tensors that the body captures, which the program made on the default stream.
@@ -234,73 +236,49 @@ class GpuLane:
 
     def _give_up(self, run: Run, error: BaseException) -> None:
         """Free all that a failed run holds, and undo it if it is to be tried again."""
+        engine, core = self._engine, self._core
         flight = self._flights.pop(run, None)
-        no_memory = is_gpu_out_of_memory(error)
-        wanted = requested_bytes(error)
+        no_memory, wanted = is_gpu_out_of_memory(error), requested_bytes(error)
         if no_memory and flight is not None and flight.baseline is not None and run.plan.alone:
             wanted += max(0, self.card.usage().allocated - flight.baseline)
+        clear_frames(error)
+        broken = self._check_card(error)
         cause = error
         if flight is not None and flight.rollback is not None:
-            try:
-                cause = self._undo(flight, error) if no_memory else self._mend(flight, error)
-            except Exception as second:
-                _clear_frames(second)
-                cause = self._lose(flight, error, f"undoing it failed too ({second})")
-        _clear_frames(cause)
+            cause = flight.rollback.after(error, retry=no_memory or broken, broken=broken)
+            for store, why in flight.rollback.damaged.items():
+                engine.post(core.damage, store.datum, why)
         del flight
-        if no_memory:
+        if cause is not error:
+            engine.report(core.failed, run, cause)
+        elif broken:
+            engine.report(core.displaced, run, error)
+        elif no_memory:
             gc.collect()  # A reference cycle may hold the attempt's tensors.
             cuda.release_cache()  # cuBLAS and cuDNN allocate outside PyTorch's cache.
-            self._engine.post(self._engine.fleet.refresh)
-        if no_memory and cause is error:
-            self._engine.report(self._core.out_of_memory, run, error, wanted)
+            wanted = max(wanted, self._foresee(run))
+            engine.post(engine.fleet.refresh)
+            engine.report(core.out_of_memory, run, error, wanted)
+        elif isinstance(error, MustRunWhole):
+            engine.report(core.must_run_whole, run)
         else:
-            self._engine.report(self._core.failed, run, cause)
+            engine.report(core.failed, run, error)
 
-    def _undo(self, flight: _Flight, error: BaseException) -> BaseException:
-        assert flight.rollback is not None
-        self._mend(flight, error)
-        if flight.rollback.obstacle:
-            return self._lose(flight, error, flight.rollback.obstacle)
-        flight.rollback.restore()
-        for store in flight.attempt.resident:
-            store.changed()
-        return error
+    def _foresee(self, run: Run) -> int:
+        """Trace a call that cannot be cut, if that tells how much to wait for others to free."""
+        call, gpu = self._engine.calls[run.task], self._core.gpus[self._device]
+        others_hold = bool(self.card.other_holders())
+        if run.task.work.rows > 1 or run.plan.failures or not others_hold:
+            return 0
+        traced = foresight.trace(call, self._device) or 0
+        # A trace alone never rules out the empty card.
+        return min(int(traced * _TRACE_CERTAINTY), gpu.ceiling - run.plan.upload_bytes - gpu.stored)
 
-    def _mend(self, flight: _Flight, error: BaseException) -> BaseException:
-        """Wait for the body's kernels, and repair the replicas that it should not have written."""
-        attempt = flight.attempt
-        try:
-            cuda.mark(self.card.streams().compute).synchronize()
-        except RuntimeError:
-            return error  # The card itself has failed, and `error` says so.
-        attempt.result = None
-        _clear_frames(error)
-        for store in attempt.spoiled:
-            replica = store.replicas[self._device]
-            if store.datum in attempt.run.plan.only_copies or replica.aliased:
-                self._engine.post(self._core.damage, store.datum, error)
-            else:
-                replica.refresh()
-                store.changed()
-        return error
-
-    def _lose(self, flight: _Flight, error: BaseException, reason: str) -> BaseException:
-        attempt = flight.attempt
-        definition = attempt.call.definition
-        if not definition.options.updates:
-            return TrimtabError(f"{definition.code.name}() failed with {error}, and {reason}")
-        names = ", ".join(f"`{name}`" for name in sorted(definition.options.updates))
-        lost = TrimtabError(
-            f"{definition.code.name}() ran out of GPU memory while updating {names}, and cannot be"
-            f" run again, because {reason}. The update may be half applied, so the data is damaged."
-            " Declare the task's gpu_memory= to have room kept for it."
-        )
-        lost.__cause__ = error
-        for store, writes in attempt.layout.stores.items():
-            if writes:
-                self._engine.post(self._core.damage, store.datum, lost)
-        return lost
+    def _check_card(self, error: BaseException) -> bool:
+        self.card.settle(error)
+        if self.card.lost is not None:
+            self._engine.post(self._engine.fleet.refresh)
+        return self.card.lost is not None
 
     def _copy_failed(self, copy: Copy, error: BaseException, no_memory: bool) -> None:
         self._engine.fleet.refresh()
@@ -312,12 +290,3 @@ def _compact(leaf: Any, kind: str) -> Any:
     if kind is tree.TENSOR and leaf.is_cuda and is_dense(leaf):
         return leaf.clone() if leaf.nbytes != leaf.untyped_storage().nbytes() else leaf
     return leaf
-
-
-def _clear_frames(error: BaseException) -> None:
-    """Drop the local variables that a traceback holds. Its lines stay."""
-    errors = [error]
-    for each in errors:  # It grows on the way.
-        traceback.clear_frames(each.__traceback__)
-        related = (each.__cause__, each.__context__, *getattr(each, "exceptions", ()))
-        errors += [e for e in related if isinstance(e, BaseException) and e not in errors]

@@ -1,19 +1,19 @@
-"""Cuts split arguments into rows, and joins the results of the pieces."""
+"""Cuts split arguments into rows, and checks that results have them."""
 
-import functools
-import operator
-import sys
-from collections.abc import Callable, Iterator
+import mmap
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 
+from trimtab.devices import system
 from trimtab.errors import UsageError
 from trimtab.runtime import tree
+from trimtab.runtime.overlap import extent
 from trimtab.runtime.survey import Survey
 from trimtab.runtime.tree import ARRAY, CONTAINERS, LIST, TENSOR, TUPLE
 
-_OTHER_WAYS = "Say how pieces are joined with combine='sum', 'mean' or a function."
+OTHER_WAYS = "Say how pieces are joined with combine='sum', 'mean' or a function."
 
 
 def lengths(value: Any, axis: int, path: str) -> Iterator[tuple[str, int]]:
@@ -50,7 +50,7 @@ def check_result(result: Any, axis: int, rows: int, name: str, path: str = "the 
         if -result.ndim <= axis < result.ndim and result.shape[axis] == rows:
             return
         found = f"has shape {tuple(result.shape)}"
-    elif _is_result_rows(result, kind):
+    elif is_result_rows(result, kind):
         if len(result) == rows:
             return
         found = f"has {len(result)} items"
@@ -64,21 +64,8 @@ def check_result(result: Any, axis: int, rows: int, name: str, path: str = "the 
         found = f"is a single {type(result).__name__}"
     raise UsageError(
         f"{name}() was given {rows} rows along axis {axis}, but {path} {found}, so the results of"
-        f" pieces could not be concatenated. {_OTHER_WAYS}"
+        f" pieces could not be concatenated. {OTHER_WAYS}"
     )
-
-
-def combine(how: str | Callable[..., Any], parts: list[Any], rows: list[int], axis: int) -> Any:
-    if callable(how):
-        return how(parts)  # Even for one part, since it may give something of another sort.
-    if len(parts) == 1:
-        return parts[0]
-    if how == "concat":
-        return _leafwise(parts, lambda leaves: _concat(leaves, axis), rows_are_leaves=True)
-    if how == "sum":
-        return _leafwise(parts, _sum)
-    shares = [count / sum(rows) for count in rows]
-    return _leafwise(parts, lambda leaves: _sum(list(map(operator.mul, leaves, shares))))
 
 
 def _is_rows(value: Any, kind: str) -> bool:
@@ -89,7 +76,7 @@ def _is_rows(value: Any, kind: str) -> bool:
     return isinstance(value, range) or (kind is LIST and _has_no_arrays(value))
 
 
-def _is_result_rows(value: Any, kind: str) -> bool:
+def is_result_rows(value: Any, kind: str) -> bool:
     # A tuple is how a function returns several things.
     return kind is LIST and _has_no_arrays(value)
 
@@ -98,36 +85,14 @@ def _has_no_arrays(value: Any) -> bool:
     return not Survey(value).loose
 
 
-def _leafwise(
-    parts: list[Any], join: Callable[[list[Any]], Any], *, rows_are_leaves: bool = False
-) -> Any:
-    first = parts[0]
-    kind = tree.kind_of(first)
-    if all(part is None for part in parts):
-        return None
-    if any(part is None or tree.kind_of(part) is not kind for part in parts):
-        raise UsageError(f"the pieces returned different sorts of value. {_OTHER_WAYS}")
-    if kind not in CONTAINERS or (rows_are_leaves and _is_result_rows(first, kind)):
-        return join(parts)
-    names = tree.keys(first, kind)
-    columns = [dict(zip(tree.keys(p, kind), tree.children(p, kind), strict=True)) for p in parts]
-    if any(column.keys() != columns[0].keys() for column in columns):
-        raise UsageError(f"the pieces returned different keys or lengths. {_OTHER_WAYS}")
-    joined = [
-        _leafwise([column[name] for column in columns], join, rows_are_leaves=rows_are_leaves)
-        for name in names
-    ]
-    return tree.rebuild(first, kind, joined)
-
-
-def _concat(leaves: list[Any], axis: int) -> Any:
-    if isinstance(leaves[0], list):
-        return [row for leaf in leaves for row in leaf]
-    if isinstance(leaves[0], np.ndarray):
-        masked = isinstance(leaves[0], np.ma.MaskedArray)
-        return (np.ma.concatenate if masked else np.concatenate)(leaves, axis)
-    return sys.modules["torch"].cat(leaves, axis)
-
-
-def _sum(leaves: list[Any]) -> Any:
-    return functools.reduce(operator.add, leaves)
+def forget_pages(piece: Any) -> None:
+    """Keep the finished rows of a memory-mapped file from adding up in this process's memory."""
+    for array in Survey(piece).arrays:
+        # Copy-on-write pages are the only place where their changes are kept.
+        if isinstance(array, np.memmap) and array.mode != "c" and (where := extent(array)):
+            mapping: Any = array
+            while isinstance(mapping, np.ndarray):
+                mapping = mapping.base
+            if isinstance(mapping, mmap.mmap):
+                origin = np.frombuffer(mapping, np.uint8).ctypes.data
+                system.unmap_pages(mapping, where.low - origin, where.high - origin)

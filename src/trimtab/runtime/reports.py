@@ -1,31 +1,45 @@
 """The words for what a shortage of memory did to a call."""
 
+from __future__ import annotations
+
 import logging
+from typing import TYPE_CHECKING
 
 from trimtab.core.commands import Detour, Refuse
-from trimtab.devices.nvml import Holder
 from trimtab.errors import DoesNotFit
 from trimtab.runtime.call import Call
 from trimtab.units import format_size
 
+if TYPE_CHECKING:
+    from trimtab.devices.cuda import Card
+
 log = logging.getLogger("trimtab")
 
 
-def log_detour(detour: Detour, call: Call, holders: list[Holder]) -> None:
+def log_detour(detour: Detour, call: Call, card: Card | None) -> None:
     what = {
         "split": f"split its {call.task.work.rows} rows into pieces",
         "cpu": "runs on the CPU",
         "wait": "is waiting for GPU memory",
     }[detour.how]
-    sentences = [f"{call.definition.code.name}() {what}: {_shortage(detour, call, holders)}."]
+    sentences = [f"{call.definition.code.name}() {what}: {_shortage(detour, call, card)}."]
     if detour.how != "split":
         sentences += _unsplit(call)
     log.warning("%s", " ".join(sentences))
 
 
-def refusal(refuse: Refuse, call: Call, holders: list[Holder]) -> DoesNotFit:
+def refusal(refuse: Refuse, call: Call, card: Card) -> BaseException:
+    if card.lost is not None:
+        if call.task.track().losses:
+            return card.lost  # It was running when that happened.
+        broken = DoesNotFit(
+            f"{call.definition.code.name}() has no working GPU left: cuda:{card.index} failed with"
+            f" {card.lost}, and cannot be used again by this process"
+        )
+        broken.__cause__ = card.lost
+        return broken
     progress, options = call.task.track(), call.definition.options
-    sentences = [f"{call.definition.code.name}() does not fit: {_shortage(refuse, call, holders)}."]
+    sentences = [f"{call.definition.code.name}() does not fit: {_shortage(refuse, call, card)}."]
     if call.task.work.rows > 1 and progress.failures:
         sentences.append(f"Tried pieces of {', '.join(map(str, progress.failures))} rows.")
     elif progress.failures:
@@ -45,11 +59,11 @@ def refusal(refuse: Refuse, call: Call, holders: list[Holder]) -> DoesNotFit:
     return error
 
 
-def _shortage(event: Detour | Refuse, call: Call, holders: list[Holder]) -> str:
-    device, progress = f"cuda:{event.device - 1}", call.task.progress
+def _shortage(event: Detour | Refuse, call: Call, card: Card | None) -> str:
+    device, progress = f"cuda:{card.index}" if card else "the host", call.task.progress
     room = f"{device} has room for {format_size(event.room)}"
     if isinstance(event, Detour) and event.how == "split":
-        failed = progress is not None and bool(progress.failures)
+        failed = not event.needed or bool(card and progress and progress.failures)
         cause = (
             "ran out of memory" if failed else f"needs about {format_size(event.needed)} of memory"
         )
@@ -57,7 +71,7 @@ def _shortage(event: Detour | Refuse, call: Call, holders: list[Holder]) -> str:
     else:
         subject = "even one row" if call.task.work.rows > 1 else "it"
         text = f"{subject} needs at least {format_size(event.needed)} of memory, and {room}"
-    if holders:
+    if holders := card.other_holders() if card else []:
         others = (f"process {holder.pid} holds {format_size(holder.nbytes)}" for holder in holders)
         text += f" ({', '.join(others)})"
     return text

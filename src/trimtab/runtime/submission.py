@@ -50,6 +50,8 @@ class Submitter:
         blocking: bool = False,
     ) -> Future:
         options = definition.options
+        if RUNNING.tracing is not None:
+            raise TrimtabError("a body that calls tasks cannot be traced")
         outer = RUNNING.call
         if outer is None:
             LIMITS.note_caller()
@@ -78,6 +80,27 @@ class Submitter:
             self._check_open(outer)
             self._send(call, outer)
         return call.future
+
+    def examine(
+        self, definition: Definition, values: tuple[Any, ...], keywords: tuple[str, ...]
+    ) -> Call:
+        """Describe a call without submitting it, or taking its handles from the program."""
+        task = Task(_ANY_CORE)
+        call = Call(self, task, definition, definition.code.cpu, values, keywords, capture_modes())
+
+        def unless_owned(leaf: Any, kind: str) -> Any:
+            return leaf._object if kind is tree.HANDLE and leaf._store.owner is not self else leaf
+
+        with self._gate:
+            self._check_open(RUNNING.call)
+            call.values = tree.substitute(values, unless_owned)
+            call.arguments = describe.scan(call)
+            call.layout = Layout(describe.stores_of(call.arguments))
+            try:
+                task.work, task.uses = describe.describe(call, self.engine)
+            except DoesNotFit as error:
+                task.cause = error
+        return call
 
     def abort(self, task: Task, cause: BaseException) -> None:
         self.engine.send(self.engine.core.abort, task, cause)

@@ -1,0 +1,91 @@
+"""Carries out a run on the CPU, unless the host has no room for it."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+from trimtab.core.model import HOST, Run
+from trimtab.devices import system
+from trimtab.devices.errors import clear_frames, is_host_out_of_memory
+from trimtab.devices.threads import LIMITS
+from trimtab.errors import DoesNotFit
+from trimtab.runtime import attempt, foresight
+from trimtab.runtime.call import Call
+from trimtab.runtime.cuttable import MustRunWhole
+from trimtab.units import format_size
+
+if TYPE_CHECKING:
+    from trimtab.runtime.engine import Engine
+
+Event = tuple[Callable[..., None], tuple[Any, ...]]
+
+#: Pieces are sized for this share of the headroom. Running out would get the process killed.
+_FILL = 0.5
+#: With nothing else to go by, a body is taken to need this many times its rows' bytes.
+_GUESS = 4
+#: A body can need this many times its rows' bytes, as a transformer does with token ids. If even
+#: that would fit, tracing it could change nothing.
+_WORST = 10_000
+
+
+def execute(engine: Engine, run: Run) -> Event:
+    """Returns the event that says how it went."""
+    core, call = engine.core, engine.calls[run.task]
+    trial = None
+    try:
+        call.start()
+        LIMITS.limit_this_thread(run.threads)
+        start = time.perf_counter()
+        if call.arguments is None:
+            size = attempt.run_simple(call, run)
+        elif not run.rows:
+            size = attempt.join(call, run)
+        elif shortage := _shortage(call, run):
+            return core.too_big_for_host, (run, *shortage)
+        else:
+            start = time.perf_counter()
+            trial = attempt.Attempt(call, run)
+            trial.stage()
+            trial.execute()
+            size = trial.deliver()
+        return core.finished, (run, time.perf_counter() - start, size)
+    except MustRunWhole:
+        return core.must_run_whole, (run,)
+    except BaseException as error:
+        for store in trial.spoiled if trial is not None else ():
+            engine.post(core.damage, store.datum, error)
+        # On the CPU an update is made in place, so it cannot be tried again.
+        if is_host_out_of_memory(error) and run.rows > 1 and not call.definition.options.updates:
+            clear_frames(error)
+            return core.too_big_for_host, (run, max(1, run.rows // 4), 0, system.memory_headroom())
+        return core.failed, (run, error)
+
+
+def _shortage(call: Call, run: Run) -> tuple[int, int, int] | None:
+    """If the host cannot hold `run`: the rows that it can, the call's need, and the headroom."""
+    assert call.layout is not None
+    work, layout = run.task.work, call.layout
+    exile = run.task.progress.exile if run.task.progress else None
+    if work.rows == 1 and exile is None:
+        return None
+    room = system.memory_headroom()
+    least, expected = exile or (0, None)
+    if exile is not None and expected is None and work.size * _WORST > room:
+        if layout.traced_bytes is None:
+            layout.traced_bytes = foresight.trace(call, HOST) or 0
+        expected = layout.traced_bytes or None
+    smallest = max(least, (expected or 0) // work.rows)
+    if smallest > room:
+        unsplit = f" It is not split, because {layout.uncuttable}." if layout.uncuttable else ""
+        raise DoesNotFit(
+            f"{call.definition.code.name}() does not fit on a GPU, nor on the CPU: it needs"
+            f" {format_size(smallest)} of working memory, and the host has {format_size(room)} to"
+            f" spare, counting cgroup limits.{unsplit}"
+        ) from run.task.track().first_error
+    whole = _GUESS * work.size if expected is None else expected
+    if run.rows == 1 or whole * run.rows / work.rows <= room * _FILL:
+        return None
+    # Smaller again, so that the next piece is not cut for a slight drop in the headroom.
+    return max(1, int(work.rows * room * _FILL * 0.8 / whole)), whole, room

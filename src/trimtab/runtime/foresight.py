@@ -1,0 +1,46 @@
+"""Runs a call's body on fake tensors, to see how much memory it would take."""
+
+from contextlib import nullcontext
+from typing import Any
+
+from trimtab.core.model import HOST
+from trimtab.runtime import tree
+from trimtab.runtime.call import Call
+from trimtab.runtime.context import RUNNING
+
+
+def trace(call: Call, device: int) -> int | None:
+    """The whole call's working memory on `device`, or None if it cannot be traced."""
+    assert call.arguments is not None
+    code = call.definition.code
+    variant = code.cuda if device != HOST else None
+    # Without a tensor to stand in for, the body would simply run.
+    has_tensors = any(
+        s.tensors or (variant and s.arrays) for a in call.arguments for s in a.surveys()
+    )
+    if not has_tensors:
+        return None
+    from trimtab.runtime import tracing
+    from trimtab.runtime.mirror import device_of
+
+    values = [tree.substitute(argument.value, _latest) for argument in call.arguments]
+    RUNNING.tracing = device
+    try:
+        with nullcontext() if call.modes is None else call.modes.applied():
+            return tracing.working_bytes(
+                lambda twins: call.invoke(variant or call.function, twins),
+                values,
+                device=device_of(device),
+                arrays_move=variant is not None,
+            )
+    finally:
+        RUNNING.tracing = None
+
+
+def _latest(leaf: Any, kind: str) -> Any:
+    """A handle's object, or its replica if that has gained state which the original lacks."""
+    if kind is not tree.HANDLE:
+        return leaf
+    store = leaf._store
+    replica = store.replicas.get(store.datum.valid.bit_length() - 1)
+    return leaf._object if replica is None or store.moves_arrays else replica.twin(leaf._object)
