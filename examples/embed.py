@@ -50,7 +50,8 @@ def main() -> None:
 
     notes = Notes()
     start = time.perf_counter()
-    with Progress() as progress:
+    # On a terminal, trimtab shows a bar of its own.
+    with Progress(disable=sys.stderr.isatty()) as progress:
         bar, pieces = progress.add_task("trimtab: ", total=len(texts)), []
 
         def advance(module: Any, inputs: Any, output: Any) -> None:

@@ -48,11 +48,11 @@ def eventually(condition, seconds=10):
         time.sleep(0.005)
 
 
-def script(folder, source, *, card=None):
+def script(folder, source, *, card=None, gpus=1):
     """The command for a program, on an emulated card of its own if one is given."""
     path = folder / "program.py"
     path.write_text(textwrap.dedent(source))
-    return [*(emulate(card) if card else []), sys.executable, str(path)]
+    return [*(emulate(card, gpus) if card else []), sys.executable, str(path)]
 
 
 def emulate(memory, gpus=1):

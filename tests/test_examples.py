@@ -45,7 +45,7 @@ def test_the_demo(tmp_path):
         "the same (80, 384)",
     ):
         assert part in output
-    assert re.search(r"rows on cuda:0,", output)
+    assert re.search(r"rows on (cpu and )?cuda:0,", output)
 
 
 @pytest.mark.parametrize(
@@ -76,3 +76,19 @@ def test_the_code_in_the_manual(tmp_path, page):
     blocks = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
     assert blocks
     run(script(tmp_path, "\n".join(blocks), card="32MiB"))
+
+
+def test_the_sweep():
+    program = [
+        sys.executable,
+        str(ROOT / "examples" / "sweep.py"),
+        "--shape",
+        "16",
+        "16",
+        "16",
+        "16",
+        "160",
+    ]
+    done = run([*emulate("8MiB", gpus=2), *program])
+    assert "split its 160 rows" in done.stderr
+    assert done.stdout.startswith("40 MiB") and float(done.stdout.split()[-1]) < 1e-5

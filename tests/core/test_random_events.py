@@ -48,7 +48,7 @@ class Machine:
         work = Work(devices, rng.choice(self.families), "", plain, plain, {}, rows, plain // rows)
         work.cpus, work.wait = rng.choice([0, 0, 2]), rng.choice([None, 3.0])
         inputs = [] if parent else rng.sample(self.tasks, min(len(self.tasks), rng.randint(0, 2)))
-        self.add(Task(work, tuple(t for t in inputs if t.priority >= 0), uses, parent))
+        self.add(Task(work, tuple(t for t in inputs if t.priority > 0), uses, parent))
 
     def add(self, task):
         self.expected[task] = {use.datum: self.latest[use.datum] for use in task.uses}

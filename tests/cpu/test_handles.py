@@ -3,6 +3,7 @@
 import concurrent.futures as cf
 import threading
 import time
+import types
 
 import numpy as np
 import pytest
@@ -167,3 +168,32 @@ def test_a_list_of_handles_can_be_updated():
 
     number.submit(handles)
     assert [handle.get()[0] for handle in handles] == [0, 1, 2]
+
+
+def test_a_result_is_not_part_of_a_handles_object():
+    state = tt.data({"log": [1], "w": np.ones(1)})
+    log = tt.task(lambda s: s["log"])(state)
+    boxed = tt.task(lambda s: types.SimpleNamespace(w=s["w"]))(state)
+    tt.task(lambda s: (s["log"].append(2), s["w"].fill(5)), updates="s")(state)
+    assert (log, boxed.w[0]) == ([1], 1)
+
+
+def test_a_task_may_make_handles_on_parts_of_its_argument():
+    @tt.task(updates="x")
+    def by_halves(x):
+        for part in (x[:2], x[2:], x):
+            affine.submit(tt.data(part), 2, 1, delay=0.01)
+
+    handle = tt.data(np.zeros(4))
+    with tt.Runtime(cpus=2):
+        by_halves.submit(handle)
+        affine.submit(handle, 10, 0)
+    assert handle.get().tolist() == [30] * 4
+
+
+def test_leaving_a_map_early_applies_only_the_updates_that_were_asked_for():
+    handle = tt.data(np.zeros(1))
+    for index, _ in enumerate(affine.map(range(1, 99), x=handle, scale=1)):
+        if index == 2:
+            break
+    assert handle.get().tolist() == [1 + 2 + 3]

@@ -54,6 +54,7 @@ def test_pending_tasks_finish_at_exit(tmp_path):
     "ending",
     [
         "work(0)",
+        "try: work(0)\n        except KeyboardInterrupt: raise SystemExit('KeyboardInterrupt')",
         "[work.submit(i) for i in range(100)]",
         "with tt.Runtime(cpus=1): [work.submit(i) for i in range(100)]",
         "with tt.Runtime(cpus=1): [work.submit(i) for i in range(100)][-1].result()",

@@ -49,6 +49,15 @@ class TestNested:
             later.set_result(rt.submit(abs, -3))
         assert waiter.result() == 3
 
+    def test_a_task_may_call_tasks_from_threads_of_its_own(self):
+        @tt.task
+        def parent():
+            with cf.ThreadPoolExecutor(2) as pool:
+                return list(pool.map(tt.task(abs), range(-6, 0)))
+
+        with tt.Runtime(cpus=1):
+            assert parent.submit().result(30) == [6, 5, 4, 3, 2, 1]
+
     def test_a_task_may_use_handles_of_its_own_and_read_others(self):
         table = tt.data(np.ones(2))
         add = tt.task(lambda x, y: np.add(x, y, out=x).size, updates="x")
@@ -167,8 +176,9 @@ def test_the_budget_is_the_least_of_affinity_and_quotas(tmp_path, monkeypatch, f
 
 
 @pytest.mark.usefixtures("many_cores")
+@pytest.mark.parametrize("nested", [False, True])
 @pytest.mark.parametrize("producers_first", [False, True])
-def test_producers_do_not_run_ahead_of_a_slow_consumer(producers_first):
+def test_producers_do_not_run_ahead_of_a_slow_consumer(producers_first, nested):
     alive, peak = weakref.WeakValueDictionary(), [0]
 
     @tt.task
@@ -182,15 +192,18 @@ def test_producers_do_not_run_ahead_of_a_slow_consumer(producers_first):
         time.sleep(0.002)
         total += block.size
 
-    total, gate = tt.data(np.zeros(1)), threading.Event()
-    with tt.Runtime(cpus=2) as rt:
-        rt.submit(tt.task(lambda: gate.wait(10), cpus=2))  # Until everything is submitted.
+    def program():
+        total, gate = tt.data(np.zeros(1)), threading.Event()
+        tt.task(lambda: gate.wait(10), cpus=2).submit()  # Until everything is submitted.
         blocks = (produce.submit(index) for index in range(120))
         for block in list(blocks) if producers_first else blocks:
             consume.submit(total, block)
         del block
         gate.set()
-    assert total.get()[0] == 120 * 4 * MiB
+        return total.get()[0]
+
+    with tt.Runtime(cpus=2):
+        assert (tt.task(program) if nested else program)() == 120 * 4 * MiB
     assert peak[0] <= 16
 
 
@@ -208,3 +221,28 @@ def test_producers_for_one_gather_still_run_together():
         gathered = tt.task(len).submit([produce.submit(gate) for _ in range(40)])
         gate.set_result(None)
     assert gathered.result() == 40
+
+
+@pytest.mark.parametrize(
+    "files",
+    [
+        {
+            "proc/self/cgroup": "0::/job/step",
+            "sys/fs/cgroup/job/step/memory.max": "max",
+            "sys/fs/cgroup/job/memory.max": "1000",
+            "sys/fs/cgroup/job/memory.current": "900",
+            "sys/fs/cgroup/job/memory.stat": "anon 600\nactive_file 100\ninactive_file 200\n",
+        },
+        {
+            "proc/self/cgroup": "4:memory:/job",
+            "sys/fs/cgroup/memory/job/memory.limit_in_bytes": "1000",
+            "sys/fs/cgroup/memory/job/memory.usage_in_bytes": "900",
+            "sys/fs/cgroup/memory/job/memory.stat": "inactive_file 1\ntotal_inactive_file 300\n",
+        },
+    ],
+)
+def test_headroom_follows_the_cgroup_and_counts_cached_files_as_free(tmp_path, files):
+    for name, text in files.items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(text)
+    assert system.memory_headroom(tmp_path) == 400

@@ -6,6 +6,7 @@ import contextvars
 import dataclasses
 import gc
 import inspect
+import pickle
 import threading
 import time
 import traceback
@@ -284,3 +285,20 @@ class TestMap:
         log = tt.data([])
         list(tt.task(lambda item, log: log.append(item), updates="log").map(range(9), log=log))
         assert log.get() == list(range(9))
+
+
+def test_tasks_can_be_pickled():
+    assert pickle.loads(pickle.dumps(tt.task(abs)))(-1) == 1
+    assert pickle.loads(pickle.dumps(tt.task(abs).options(on="cpu")))(-2) == 2
+
+
+def test_a_mode_that_a_body_sets_does_not_outlast_it():
+    with tt.Runtime(cpus=1):
+        tt.task(lambda: torch.set_grad_enabled(False) and None)()
+        assert all(tt.task(torch.is_grad_enabled)() for _ in range(5))
+
+
+def test_a_dropped_runtime_ends_its_threads():
+    before = set(threading.enumerate())
+    assert tt.Runtime().submit(abs, -1).result() == 1
+    eventually(lambda: set(threading.enumerate()) <= before)

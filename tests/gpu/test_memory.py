@@ -3,6 +3,7 @@
 import logging
 import threading
 import time
+from collections import Counter
 
 import numpy as np
 import pytest
@@ -117,6 +118,26 @@ class TestSplit:
         if given is not array:
             given.get()
         assert (array == 1).all()
+
+    def test_counters_are_summed_over_all_their_keys(self):
+        count = tt.task(lambda x: Counter(hungry(x).tolist()), split="x", combine="sum")
+        assert count(torch.arange(300) // 7) == Counter((torch.arange(300) // 7 * 2).tolist())
+
+    def test_a_list_that_may_be_samples_is_not_cut(self):
+        @tt.task(split="images", combine="sum")
+        def count(images):
+            hungry(images[0])
+            return len(images)
+
+        assert count([torch.ones(300, 2) for _ in range(5)]) == 5
+
+    def test_pieces_of_different_dtypes_are_promoted(self):
+        @tt.task(split="x")
+        def spell(x):
+            hungry(x)
+            return np.array([str(n) for n in x.tolist()])
+
+        assert spell(torch.arange(1200)).tolist() == [str(n) for n in range(1200)]
 
     def test_a_future_can_be_cut(self):
         source = tt.task(torch.arange).submit(500)
@@ -259,12 +280,22 @@ class TestUpdatesHappenOnce:
         self.add_then_allocate.submit(handle, 9)
         assert (handle.get() == 4).all()
 
-    def test_without_a_copy_the_handle_is_marked_damaged(self):
-        handle, task = tt.data(floats(2)), self.add_then_allocate.options(on="gpu")
+    def test_a_much_bigger_number_makes_running_out_plausible(self):
+        handle = tt.data(floats(2))
         for _ in range(3):
-            task(handle, 0)
+            self.add_then_allocate.options(on="gpu")(handle, 1)
+        self.add_then_allocate(handle, 9)
+        assert (handle.get() == 5).all()
+
+    def test_without_a_copy_the_handle_is_marked_damaged(self):
+        handle = tt.data(floats(2))
+        task = tt.task(
+            lambda x, n: self.add_then_allocate.__wrapped__(x, *n), updates="x", on="gpu"
+        )
+        for _ in range(3):
+            task(handle, [0])
         with pytest.raises(tt.TrimtabError, match="damaged"):
-            task(handle, 9)
+            task(handle, [9])  # Nothing about the call shows that it needs more.
         with pytest.raises(tt.TrimtabError, match="damaged"):
             handle.get()
 

@@ -1,6 +1,7 @@
 """The small public functions: `data`, `device` and `synchronize`."""
 
 import sys
+import weakref
 from typing import TypeVar
 
 from trimtab.errors import UsageError
@@ -20,7 +21,12 @@ def data(obj: T) -> Handle[T]:
         return obj
     if kind is tree.FUTURE:
         raise UsageError("a future needs no handle; pass it to a task, or use tt.data(f.result())")
-    return REGISTRY.handle(obj, 0 if RUNNING.call is None else RUNNING.call.root)
+    handle = REGISTRY.handle(obj, RUNNING.run)
+    if RUNNING.run is not None:
+        if RUNNING.made is None:
+            RUNNING.made = weakref.WeakSet()
+        RUNNING.made.add(handle._store)
+    return handle
 
 
 def device() -> str:

@@ -62,6 +62,8 @@ def _results(
     shared = _share(submitter, definition, [*bound, *fixed.values()], tuple(fixed))
     bound, fixed = tuple(shared[: len(bound)]), dict(zip(fixed, shared[len(bound) :], strict=True))
     del shared
+    roles = definition.roles(len(bound) + len(fixed), tuple(fixed))
+    updates_fixed = any(role.updates for role in roles)
     try:
         while True:
             try:
@@ -77,12 +79,15 @@ def _results(
             window.append(submitter.submit(definition, definition.code.cpu, args, kwargs))
             del item, args, kwargs
             limit = _PER_CORE * engine.core.cores.total + _PER_GPU * len(engine.fleet.lanes)
+            if updates_fixed:
+                limit = 1  # Running ahead would apply updates that the caller never asks for.
             while window and (len(window) >= limit or window[0].done()):
                 yield window.popleft().result()
         while window:
             yield window.popleft().result()
     finally:
-        for future in window:
+        # Cancelling an update would fail its handle.
+        for future in () if definition.options.updates else window:
             future.cancel()
 
 

@@ -1,5 +1,6 @@
 """`Runtime`: a budget of cores and GPUs, and the threads that use it."""
 
+import weakref
 from collections.abc import Callable, Iterable
 from concurrent.futures import Executor, Future
 from types import TracebackType
@@ -38,6 +39,8 @@ class Runtime(Executor):
             _parse_gpus(gpus),
             None if gpu_memory is None else units.parse_size(gpu_memory, "gpu_memory"),
         )
+        # As with other executors, one that is dropped finishes its work and ends its threads.
+        weakref.finalize(self, self._submitter.close, wait=False, cancel=False).atexit = False
 
     def submit(self, fn: Callable[..., R], /, *args: Any, **kwargs: Any) -> Future[R]:
         """Run a task, or any other function on the CPU. Futures among the arguments are awaited."""

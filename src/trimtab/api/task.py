@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import inspect
+import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent.futures import CancelledError, Future
 from typing import Any, Generic, Literal, TypedDict, TypeVar, Unpack, overload
@@ -49,6 +50,7 @@ class Task(Generic[R]):
         except BaseException:
             if not future.done() and not future.cancel():  # The wait was interrupted.
                 submitter.abort(future._task, CancelledError())
+                submitter.note_interrupt()
             raise
         finally:
             del future
@@ -97,6 +99,26 @@ class Task(Generic[R]):
             return self
         return Task(self._definition, (instance,))
 
+    def __reduce__(self) -> Any:
+        """By name, as a function is, where the name leads to this task."""
+        definition = self._definition
+        if self._bound:
+            return Task.__get__, (Task(definition), *self._bound)
+        found: Any = sys.modules.get(self.__module__)
+        name = getattr(self, "__qualname__", "")
+        for part in name.split("."):
+            found = getattr(found, part, None)
+        if found is self:
+            return name
+        if isinstance(found, Task) and found._definition.code is definition.code:
+            return functools.partial(Task.options, **definition.given), (found,)
+        return _rebuild, (
+            definition.code.function,
+            definition.code.cpu,
+            definition.code.cuda,
+            definition.given,
+        )
+
     def __repr__(self) -> str:
         return f"<trimtab task {self._definition.code.name}>"
 
@@ -134,6 +156,12 @@ def task(
         return Task(Definition(Code(_checked(function)), options))
 
     return decorate if function is None else decorate(function)
+
+
+def _rebuild(function: Any, cpu: Any, cuda: Any, options: dict[str, Any]) -> Task[Any]:
+    code = Code(function)
+    code.cpu, code.cuda = cpu, cuda
+    return Task(Definition(code, options))
 
 
 def _checked(function: F) -> F:

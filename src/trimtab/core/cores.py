@@ -1,6 +1,6 @@
 """The CPU budget: which tasks run on it, and with how many threads each."""
 
-from heapq import heappop, heappush
+from heapq import heapify, heappop, heappush
 
 from trimtab.core.commands import Command
 from trimtab.core.model import DONE, HOST, Run, Task
@@ -76,6 +76,15 @@ class Cores:
                 run.lent = extra
             self.free -= extra * len(flexible)
             self.lent += extra * len(flexible)
+
+    def overdraw(self, task: Task) -> None:
+        if (task.priority, task) in self.ready and task.cause is None:
+            self.ready.remove((task.priority, task))
+            heapify(self.ready)
+            run = _next_run(task)
+            run.threads = 1
+            self.hold(run)
+            self._out.append(run)
 
     def hold(self, run: Run) -> None:
         self.active.add(run)

@@ -125,16 +125,25 @@ class Curve:
 class Family:
     """The costs of one task's code with one set of dtypes, on each kind of device."""
 
-    __slots__ = ("curves", "spent", "traced", "warm")
+    __slots__ = ("_highest", "curves", "ran_out", "spent", "traced", "warm")
 
     def __init__(self, curves: dict[str, Curve] | None = None) -> None:
         self.curves = curves or {}
         #: Working memory as fake tensors showed it. It is used until there is a measurement.
         self.traced = Curve()
+        #: A call has run out of GPU memory, so its measured peaks are not the whole story.
+        self.ran_out = False
         #: The devices that have had their first call in this process.
         self.warm = 0
         #: Seconds of work in this process. Exploring may cost a share of them.
         self.spent = 0.0
+        self._highest: dict[int, float] = {}
+
+    def is_novel(self, numbers: dict[int, float]) -> bool:
+        """Whether an argument, which might set a size, is well above any in its position so far."""
+        novel = {i: abs(n) for i, n in numbers.items() if abs(n) > 1.25 * self._highest.get(i, -1)}
+        self._highest.update(novel)
+        return bool(novel)
 
     def curve(self, name: str) -> Curve:
         curve = self.curves.get(name)

@@ -41,6 +41,8 @@ class Gpu:
     @property
     def has_turn(self) -> bool:
         """Whether it can be given another run."""
+        if any(r.plan.alone and r.state is not DRAINING and not r.children for r in self.runs):
+            return False  # What that run measures will size the next.
         states = [run.state for run in self.runs if not run.children]
         return len(states) < _IN_FLIGHT and len(states) - states.count(DRAINING) < _DEPTH
 

@@ -86,6 +86,8 @@ class Work:
     row_bytes: int = 0
     piece_bytes: int = 0
     declared_bytes: int = 0
+    #: Its scalar arguments are unlike those that were measured, so its peak may be too.
+    novel: bool = False
     cpus: int = 0
     wait: float | None = None
 
@@ -128,7 +130,7 @@ class Progress:
     #: For a task that no GPU had room for: the working memory that any run is known to need, and
     #: what the whole call is expected to.
     exile: tuple[int, int | None] | None = None
-    #: How many cards have broken while running it.
+    #: The cards that broke while running it.
     losses: int = 0
     #: A piece has shown that the call must run whole. It starts again once its runs have ended.
     uncut: bool = False

@@ -105,7 +105,7 @@ class Placement:
             rows = sizing.next_rows(task, gpu, len(fitting))
             offer = offers.from_gpu(task, gpu, rows, self._gpus, now)
             # While a run waits for its children, new work would only take their memory.
-            if task.priority >= 0 and gpu.parents() and self._anything_runs():
+            if task.parent is None and gpu.parents() and self._anything_runs():
                 offer.free = False
             made.append(offer)
         whole = [offer for offer in made if offer.rows == work.rows]
@@ -129,6 +129,7 @@ class Placement:
         run.state = QUEUED
         run.plan = sizing.plan(task, gpu, offer.rows)
         run.plan.seconds = None if offer.body is None else offer.period
+        task.work.novel = False  # This run will show.
         task.runs += 1
         gpu.runs.append(run)
 
@@ -143,8 +144,10 @@ class Placement:
                 self._out.append(Refuse(task, allowed[0].device, 0, 0, 0.0))
             return True
         allowed = [gpu for gpu in allowed if not gpu.lost]
-        if task.priority >= 0 and any(sizing.minimum(task, g) <= g.capacity for g in allowed):
-            return False  # It fits once the runs that wait for children are done.
+        fits_later = any(sizing.minimum(task, gpu) <= gpu.capacity for gpu in allowed)
+        # With nothing running, what the runs with children wait for may be this very task.
+        if fits_later and task.parent is None and self._anything_runs():
+            return False
         if progress.waiting_since is None:
             progress.waiting_since = now
         hopeful = [

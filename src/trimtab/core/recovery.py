@@ -37,6 +37,8 @@ def learn(run: Run, gpu: Gpu, wanted: int, error: BaseException) -> None:
     """Take in a failure, where the body is known to need `wanted` bytes."""
     task = run.task
     progress = task.track()
+    if task.work.family is not None:
+        task.work.family.ran_out = True
     if is_outdated(run):
         return
     room = min(run.plan.room, gpu.room(task.uses))
@@ -62,12 +64,13 @@ def suspect(run: Run, error: BaseException) -> None:
     """`run` was executing when its card broke, and may be what broke it."""
     task = run.task
     progress = task.track()
-    progress.losses += 1
+    progress.losses |= 1 << run.device
+    again = progress.losses.bit_count() > 1
     progress.first_error = progress.first_error or error
     # The CPU is where a bad index gives a clean error. A long stream gets one more chance on a GPU.
-    if task.work.devices & ON_HOST and (run.whole or progress.losses > 1):
+    if task.work.devices & ON_HOST and (run.whole or again):
         task.work.devices = ON_HOST
-    elif progress.losses > 1:
+    elif again:
         task.cause = task.cause or error
 
 

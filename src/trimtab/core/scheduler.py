@@ -61,8 +61,8 @@ class Scheduler:
         task.order = task.priority = self._submitted
         parent = task.parent
         if parent is not None:
-            # Newest first, so that few parents wait at once.
-            task.priority = -task.order
+            # The newest parent's children first, so that few parents wait at once.
+            task.priority = task.order - (parent.task.order << 48)
             parent.children += 1
             if parent in self.cores.active:
                 self.cores.recall(parent)
@@ -113,6 +113,10 @@ class Scheduler:
         """The runs that were given spare cores are not using them."""
         for run in self.cores.active:
             self.cores.recall(run)
+
+    def overdraw(self, task: Task) -> None:
+        """Start a task beyond the budget, since the runs that hold it seem to wait for the task."""
+        self.cores.overdraw(task)
 
     # Answers to commands.
 
@@ -208,6 +212,12 @@ class Scheduler:
         self._undo(run)
         if started:
             recovery.suspect(run, error)
+        self._place_again(run.task)
+
+    def must_run_on(self, run: Run, device: int) -> None:
+        """A run needs something that is on another device, and does not move."""
+        self._undo(run)
+        run.task.work.devices = 1 << device
         self._place_again(run.task)
 
     def must_run_whole(self, run: Run) -> None:

@@ -122,7 +122,8 @@ def plan(task: Task, gpu: Gpu, rows: int) -> Plan:
     shape, size = peak_point(task, rows)
     peaks = work.family.peaks(gpu.kind) if work.family else None
     sole = task.progress is not None and task.progress.sole
-    alone = sole or peaks is None or not peaks.covers(size)
+    alone = sole or work.novel or peaks is None or not peaks.covers(size)
+    has_failed = work.family is not None and work.family.ran_out
     return Plan(
         resident=resident,
         borrowed=borrowed,
@@ -134,7 +135,7 @@ def plan(task: Task, gpu: Gpu, rows: int) -> Plan:
         sole=sole,
         point=(shape, size),
         failures=len(task.progress.failures) if task.progress else 0,
-        risky=alone or taken + (body or 0) > _TIGHT * gpu.capacity,
+        risky=alone or has_failed or taken + (body or 0) > _TIGHT * gpu.capacity,
     )
 
 

@@ -3,12 +3,13 @@
 Results that unfinished tasks still need are the *stock*. While it is small, anything may run.
 Once it is full, a task that would add to it waits unless it is needed soon, in program order.
 So memory stays near what running the program in order would take, and a window of tasks still
-runs in parallel.
+runs in parallel. The tasks that one run submits count as a program of their own.
 """
 
+import math
 from heapq import heappop, heappush
 
-from trimtab.core.model import DONE, Task
+from trimtab.core.model import DONE, Run, Task
 
 _STOCK_BYTES = 16 << 20
 _WINDOW_PER_WORKER = 4
@@ -20,10 +21,10 @@ class Throttle:
         self.stock: set[Task] = set()
         self.bytes = 0
         self.full = False
-        #: Held tasks, by when they are needed.
-        self.held: list[tuple[int, int, Task]] = []
-        #: Consumers of the stock, by program order. Finished ones are skipped.
-        self._consumers: list[tuple[int, Task]] = []
+        #: For each program, its held tasks by when they are needed.
+        self.held: dict[Run | None, list[tuple[int, int, Task]]] = {}
+        #: For each program, the consumers of the stock in order. Finished ones are skipped.
+        self._consumers: dict[Run | None, list[tuple[int, Task]]] = {}
         self._listed: set[Task] = set()
         self._let_through: Task | None = None
 
@@ -45,31 +46,36 @@ class Throttle:
 
     def holds(self, task: Task) -> bool:
         """Take `task` if it has to wait. Only ask while the stock is full."""
-        if not task.consumers or task.priority < 0 or task is self._let_through:
+        if not task.consumers or task is self._let_through:
             return False
         if any(p in self.stock and p.consumers == 1 for p in task.inputs):
             return False  # It frees about as much as it adds.
         # A source is needed when its first successor is, however early it was submitted.
         needed = task.order if task.inputs else task.successors[0].order
-        if needed <= self._horizon():
+        if needed <= self._horizon(task.parent):
             return False
-        heappush(self.held, (needed, task.order, task))
+        heappush(self.held.setdefault(task.parent, []), (needed, task.order, task))
         return True
 
     def release(self) -> list[Task]:
         """The held tasks whose turn has come."""
         released: list[Task] = []
-        horizon = self._horizon()
-        while self.held:
-            room = not self.full and len(released) < self.workers
-            if not room and self.held[0][0] > horizon:
-                break
-            released.append(heappop(self.held)[2])
+        for program, held in list(self.held.items()):
+            horizon = self._horizon(program)
+            while held and (
+                held[0][0] <= horizon or (not self.full and len(released) < self.workers)
+            ):
+                released.append(heappop(held)[2])
+            if not held:
+                del self.held[program]
         return released
 
     def force(self) -> Task:
         """The next held task, for when nothing else can run."""
-        self._let_through = heappop(self.held)[2]
+        program, held = next(reversed(self.held.items()))
+        self._let_through = heappop(held)[2]
+        if not held:
+            del self.held[program]
         return self._let_through
 
     def _stock(self, producer: Task, consumers: list[Task]) -> None:
@@ -79,15 +85,20 @@ class Throttle:
         for consumer in consumers:
             if consumer not in self._listed:
                 self._listed.add(consumer)
-                heappush(self._consumers, (consumer.order, consumer))
+                heappush(
+                    self._consumers.setdefault(consumer.parent, []), (consumer.order, consumer)
+                )
         self._measure()
 
     def _measure(self) -> None:
         self.full = self.bytes > _STOCK_BYTES and len(self.stock) > self.workers
-        while self._consumers and self._consumers[0][1].state is DONE:
-            self._listed.remove(heappop(self._consumers)[1])
+        for program, consumers in list(self._consumers.items()):
+            while consumers and consumers[0][1].state is DONE:
+                self._listed.remove(heappop(consumers)[1])
+            if not consumers:
+                del self._consumers[program]
 
-    def _horizon(self) -> int:
+    def _horizon(self, program: Run | None) -> float:
         self._measure()
-        earliest = self._consumers[0][0] if self._consumers else 0
-        return earliest + _WINDOW_PER_WORKER * self.workers
+        consumers = self._consumers.get(program)
+        return consumers[0][0] + _WINDOW_PER_WORKER * self.workers if consumers else math.inf

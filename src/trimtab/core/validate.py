@@ -88,7 +88,7 @@ def _nothing_is_lost(core: Scheduler, live: list[Task]) -> None:
     queued = {
         *(task for _, task in core.cores.ready),
         *(task for queue in core.placement.queues.values() for _, task in queue),
-        *(task for _, _, task in core.throttle.held),
+        *(task for held in core.throttle.held.values() for _, _, task in held),
         *core.placement.waiting,
         *core.homing,
     }

@@ -59,7 +59,7 @@ class Card:
         return self._streams
 
     def settle(self, error: BaseException) -> None:
-        """After `error`, wait for the kernels that were started, and see if the card still works."""
+        """After `error`, wait for the kernels that were started, and see if the card works."""
         if self.lost is None and self._streams is not None:
             try:
                 mark(self._streams.compute).synchronize()
@@ -92,14 +92,15 @@ class Card:
         """The cap on this process's allocator."""
         if not self._has_context():
             return self.total  # Asking would create a context.
-        return int(self.total * torch.cuda.get_per_process_memory_fraction(self.index))
+        with torch.cuda.device(self.index):  # Some versions leave the card current.
+            return int(self.total * torch.cuda.get_per_process_memory_fraction(self.index))
 
     def other_holders(self) -> list[nvml.Holder]:
         return nvml.other_holders(self.uuid, self.usage().reserved)
 
     def set_cap(self, owner: object, nbytes: int | None) -> None:
         """Hold the allocator to `nbytes` more than it has now. None lifts `owner`'s cap."""
-        with self._lock:
+        with self._lock, torch.cuda.device(self.index):
             if not self._caps:
                 self._own_cap = torch.cuda.get_per_process_memory_fraction(self.index)
             if nbytes is None:

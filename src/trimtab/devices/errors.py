@@ -12,6 +12,7 @@ _NO_MEMORY = re.compile(
 )
 _MIXED_DEVICES = re.compile(
     r"Expected all tensors to be on the same device|different from other tensors on"
+    r"|Expected a '\w+' device type for generator"
     r"|Input type \(.*\) and (weight|bias) type \(.*\) should be the same"
 )
 _REQUEST = re.compile(r"Tried to allocate ([\d.]+) (bytes|KiB|MiB|GiB)")

@@ -20,6 +20,19 @@ Array = torch.Tensor | np.ndarray[Any, Any]
 _BUFFER_BYTES = 4 << 20
 _BUFFERS = 4
 _ALIGNMENT = 64
+#: A transfer goes in at least this many parts, unless they would be smaller than the least. The bus
+#: is idle while the host copies the first part in, or the last part out.
+_PARTS = 8
+_LEAST_PART_BYTES = 256 << 10
+
+
+class _Arrived(threading.local):
+    #: Parts of downloads that this thread has written to the host. If it has not changed, a
+    #: download that failed has left its target untouched.
+    parts = 0
+
+
+ARRIVED = _Arrived()
 
 
 @dataclass(slots=True)
@@ -36,6 +49,7 @@ class _Buffer:
         self.event.synchronize()
         self.used = 0
         for target, pinned in arrivals:
+            ARRIVED.parts += 1
             copy_on_host(target, pinned)
 
 
@@ -48,6 +62,7 @@ class Channel:
         self._idle: list[_Buffer] = []
         self._in_flight: deque[_Buffer] = deque()
         self._filling: _Buffer | None = None
+        self._part_bytes = _BUFFER_BYTES
 
     def upload(self, pairs: Sequence[tuple[torch.Tensor, Array]]) -> None:
         """Copy each (device target, host source). Returns when all have arrived."""
@@ -76,9 +91,11 @@ class Channel:
     ) -> None:
         # On its own, `stream` would go back to device 0 in a way that creates a context there.
         with self._lock, torch.cuda.device(self.stream.device), torch.cuda.stream(self.stream):
+            total = sum(on_device.nbytes for on_device, _ in pairs)
+            self._part_bytes = min(_BUFFER_BYTES, max(_LEAST_PART_BYTES, total // _PARTS))
             try:
                 for on_device, on_host in pairs:
-                    for parts in _chunks(on_device, on_host):
+                    for parts in _chunks(on_device, on_host, self._part_bytes):
                         move(*parts)
             finally:
                 # Also after an error: nothing may be in flight when the caller frees a tensor.
@@ -91,7 +108,7 @@ class Channel:
     def _take(self, like: torch.Tensor) -> tuple[_Buffer, torch.Tensor]:
         """Pinned space for a tensor like `like`. Small tensors share a buffer."""
         nbytes = like.numel() * like.element_size()
-        if self._filling is not None and self._filling.used + nbytes > _BUFFER_BYTES:
+        if self._filling is not None and self._filling.used + nbytes > self._part_bytes:
             self._seal()
         if self._filling is None:
             self._filling = self._next_buffer()
@@ -131,8 +148,8 @@ def _as_numpy(array: Array) -> np.ndarray[Any, Any]:
     return array.numpy() if isinstance(array, torch.Tensor) else array
 
 
-def _chunks(on_device: torch.Tensor, on_host: Array) -> Iterator[tuple[torch.Tensor, Array]]:
-    """Matching parts that fit a buffer, in the order that they have in the card's memory."""
+def _chunks(on_device: torch.Tensor, on_host: Array, most: int) -> Iterator[tuple[torch.Tensor, Array]]:
+    """Matching parts of at most `most` bytes, in the order that they have in the card's memory."""
     if not on_device.numel():
         return
     if not on_device.is_contiguous():
@@ -143,13 +160,13 @@ def _chunks(on_device: torch.Tensor, on_host: Array) -> Iterator[tuple[torch.Ten
         else:
             on_host = on_host.transpose(order)
     nbytes = on_device.numel() * on_device.element_size()
-    if nbytes <= _BUFFER_BYTES:
+    if nbytes <= most:
         yield on_device, on_host
         return
     rows = len(on_device)
-    step = _BUFFER_BYTES // (nbytes // rows)
+    step = most // (nbytes // rows)
     for start in range(0, rows, max(1, step)):
         if step:
             yield on_device[start : start + step], on_host[start : start + step]
         else:
-            yield from _chunks(on_device[start], on_host[start])
+            yield from _chunks(on_device[start], on_host[start], most)

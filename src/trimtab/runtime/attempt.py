@@ -12,7 +12,7 @@ from trimtab.devices.errors import is_gpu_out_of_memory, is_host_out_of_memory
 from trimtab.errors import DoesNotFit
 from trimtab.runtime import guards, pieces, tree
 from trimtab.runtime.call import Argument, Call
-from trimtab.runtime.context import RUNNING
+from trimtab.runtime.context import RUNNING, reset_grad_mode
 from trimtab.runtime.definition import Function
 from trimtab.runtime.future import Future
 from trimtab.runtime.handles import Handle, Store
@@ -33,7 +33,12 @@ def run_body(call: Call, run: Run, function: Function, values: Any) -> Any:
         with call.modes.applied():
             return context.run(call.invoke, function, values)
     finally:
+        if RUNNING.made is not None:
+            made, RUNNING.made = RUNNING.made, None
+            for store in list(made):
+                store.end_scope()
         RUNNING.call = RUNNING.run = None
+        reset_grad_mode()
 
 
 def run_simple(call: Call, run: Run) -> int:
@@ -70,7 +75,7 @@ def _note_changes(stores: dict[Store, bool]) -> None:
 def _detached(result: Any, stores: Iterable[Store]) -> Any:
     if type(result) in tree.SCALAR_TYPES:
         return result
-    held = [s.current(root, HOST) for s in stores if not s.private for root in s.roots]
+    held = [s.current(root, HOST)[1] for s in stores if not s.private for root in s.roots]
     return guards.detach_from_handles(result, held) if held else result
 
 
@@ -80,7 +85,10 @@ def publish(call: Call, result: Any) -> int:
     cls = type(result)
     if cls in tree.SCALAR_TYPES:
         return len(result) if (cls is bytes or cls is str) and len(result) > 4096 else 0
-    survey = Survey(result)
+    try:
+        survey = Survey(result)
+    except RecursionError:
+        return 1  # Too deep to look into, but a result all the same.
     if call.definition.checked:
         guards.check_no_autograd(call.definition.code.name, survey)
     return max(survey.size, survey.tensor_bytes) + sys.getsizeof(result, 1)
@@ -140,6 +148,8 @@ class Attempt:
         self.gradients: Share | None = None
         self.values: list[Any] | None = None
         self.result: Any = None
+        #: The caller's objects have had some of its updates, so it cannot be run again.
+        self.committed = False
         #: Stores that the body wrote to without saying so.
         self.spoiled: list[Store] = []
 
@@ -148,8 +158,10 @@ class Attempt:
         self.values = values = [self._plain(argument) for argument in self.arguments]
         if not self._mirrors:
             return
+        from trimtab.runtime import strays
         from trimtab.runtime.mirror import Mirror
 
+        strays.watch_optimizers()
         for store in self.layout.stores:
             if store.handoff is not None:
                 store.handoff.wait()
@@ -162,24 +174,28 @@ class Attempt:
         )
         for index, twin in zip(moving, self.mirror.twins, strict=True):
             values[index] = twin
-        if self._accumulates:
-            from trimtab.runtime.gradients import Share
-
-            twins = [values[index] for index in self._accumulates]
-            self.gradients = Share(self.call, self.run.rows, self.mirror, twins)
 
     def execute(self) -> Survey:
         """Run the body, and check what it did. On a GPU, its kernels may still be running."""
         call, name = self.call, self.call.definition.code.name
+        if self._accumulates:
+            from trimtab.runtime.gradients import Share
+
+            assert self.mirror is not None and self.values is not None
+            twins = [self.values[index] for index in self._accumulates]
+            self.gradients = Share(call, self.run.rows, self.mirror, twins)
         guard = guards.Guard(name, self.writable())
         values = self._arguments(guard)
+        _note_changes(self.layout.stores)  # Or their surveys would hold on to old gradients.
         try:
             result = run_body(call, self.run, self.function, values)
         except BaseException as error:
             self.spoiled = [store for store in guard.written() if store is not None]
             guards.explain_frozen(error, name, guard.frozen)
             if self.run.device != HOST:
-                guards.explain_mixed_devices(error, name, self.function)
+                from trimtab.runtime import strays
+
+                strays.explain(error, call, self.run)
             raise
         finally:
             _note_changes(self.layout.stores)
@@ -209,7 +225,7 @@ class Attempt:
             result = deliver(result, rules, self.mirror, self.layout.handoff)
             updated = zip(self.arguments, self.values, strict=True)
             if self.gradients is None:
-                self.mirror.write_back([value for a, value in updated if a.role.updates])
+                self._write_back([value for a, value in updated if a.role.updates])
         result = _detached(result, [s for s in self.layout.stores if s not in self.resident])
         call, run = self.call, self.run
         if not run.whole:
@@ -219,6 +235,20 @@ class Attempt:
             return publish(call, result)
         is_custom = callable(call.definition.options.combine)
         return _publish_combined(call, run, [result] if is_custom else result)
+
+    def _write_back(self, updated: list[Any]) -> None:
+        from trimtab.devices.staging import ARRIVED
+
+        assert self.mirror is not None
+        if not updated:
+            return
+        before, self.committed = ARRIVED.parts, True
+        try:
+            self.mirror.write_back(updated)
+        except Exception:
+            only_arrays = all(tree.kind_of(value) is tree.TENSOR for value in updated)
+            self.committed = ARRIVED.parts != before or not only_arrays
+            raise
 
     def _add_piece(self, result: Any) -> None:
         call, run = self.call, self.run

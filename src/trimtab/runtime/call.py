@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from trimtab.core.graph import inherited_failure
-from trimtab.core.model import Task
+from trimtab.core.model import Run, Task
 from trimtab.runtime import tree
 from trimtab.runtime.context import Modes
 from trimtab.runtime.definition import Definition, Function, Role
@@ -71,6 +71,7 @@ class Layout:
 
 class Call:
     __slots__ = (
+        "ancestry",
         "arguments",
         "context",
         "definition",
@@ -80,7 +81,6 @@ class Call:
         "layout",
         "modes",
         "parts",
-        "root",
         "task",
         "values",
     )
@@ -105,8 +105,8 @@ class Call:
         self.keywords = keywords
         self.modes = modes
         self.context = contextvars.copy_context()
-        #: The number of the outermost call that it was submitted from, or its own.
-        self.root = 0
+        #: It and the calls that it was submitted from, as (the submitting run, the call's number).
+        self.ancestry: tuple[tuple[Run | None, int], ...] = ()
         #: None for a simple call; then the layout is None too, unless it has handles.
         self.arguments: list[Argument] | None = None
         self.layout: Layout | None = None

@@ -7,7 +7,7 @@ import time
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
-from trimtab.core.model import Run
+from trimtab.core.model import DONE, Run
 from trimtab.runtime.bars import Bars
 
 if TYPE_CHECKING:
@@ -20,6 +20,8 @@ _WAITING_POLL_S = 0.1
 _BUSY_POLL_S = 0.5
 #: How soon measurements reach the history, and an idle runtime gives its cached GPU memory back.
 _TIDY_S = 3.0
+#: How long every worker must be asleep before another thread's call is started regardless.
+_STALLED_S = 2.0
 _DRAW_S = 0.25
 _NEVER = float("inf")
 
@@ -35,8 +37,11 @@ class Chores:
         self._idle = True
         self._tidied = 0
         self._bars = Bars() if sys.stderr is not None and sys.stderr.isatty() else None
-        self._draw = self._draw_bars
+        self._stalled_since: tuple[set[Run], float] = (set(), 0.0)
+        #: Runs that were found waiting like that. Their threads' next calls start sooner.
+        self._asleep: set[Run] = set()
         # Bound once, since `arm` looks them up at every step.
+        self._draw, self._stall = self._draw_bars, self._check_stall
         self._crowd, self._poll, self._tidy = self._check_crowd, self._read_memory, self._tidy_up
 
     def arm(self, *, idle: bool) -> None:
@@ -47,6 +52,10 @@ class Chores:
             self._lenders = [run for run in core.cores.active if run.lent]
             self._crowded_since = (time.monotonic(), time.process_time())
             self._set(self._crowd, _CROWDED_S)
+        if self._engine.from_threads and self._stall not in due:
+            self._stalled_since = (set(core.cores.active), time.process_time())
+            known = self._asleep and self._asleep <= core.cores.active
+            self._set(self._stall, _CROWDED_S if known else _STALLED_S)
         if core.gpus and not idle:
             if core.placement.waiting:
                 deadline = min(core.placement.waiting.values()) - time.monotonic()
@@ -94,6 +103,15 @@ class Chores:
         if same and used < cores.total - cores.free - cores.lent / 2:
             self._core.lent_cores_idle()
         self._lenders = []
+
+    def _check_stall(self) -> None:
+        """A task may be waiting for a thread of its own, whose calls nothing ties to it."""
+        waiting, (active, cpu) = self._engine.from_threads, self._stalled_since
+        waiting[:] = [task for task in waiting if task.state is not DONE]
+        if active == self._core.cores.active and time.process_time() - cpu < _STALLED_S / 10:
+            self._asleep = self._asleep & active or active
+            for task in waiting:
+                self._core.overdraw(task)
 
     def _draw_bars(self) -> None:
         assert self._bars is not None

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import sys
 import threading
+import weakref
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -11,11 +12,14 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 if TYPE_CHECKING:
     from trimtab.core.model import Run
     from trimtab.runtime.call import Call
+    from trimtab.runtime.handles import Store
 
 
 class _Running(threading.local):
     call: Call | None = None
     run: Run | None = None
+    #: The stores that the run has made.
+    made: weakref.WeakSet[Store] | None = None
     #: The device that a body is being traced for.
     tracing: int | None = None
 
@@ -60,3 +64,10 @@ def capture_modes() -> Modes | None:
             torch.get_autocast_dtype("cuda" if gpu else "cpu"),
         )
     return Modes(grad, inference, autocast)
+
+
+def reset_grad_mode() -> None:
+    """A body that switches it off must not do so for the next task on its thread."""
+    torch = sys.modules.get("torch")
+    if torch is not None and hasattr(torch, "autocast") and not torch.is_grad_enabled():
+        torch.set_grad_enabled(True)

@@ -6,14 +6,14 @@ import time
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
-from trimtab.core.model import HOST, Run
+from trimtab.core.model import HOST, ON_HOST, Run
 from trimtab.devices import system
 from trimtab.devices.errors import clear_frames, is_host_out_of_memory
 from trimtab.devices.threads import LIMITS
 from trimtab.errors import DoesNotFit
 from trimtab.runtime import attempt, foresight
 from trimtab.runtime.call import Call
-from trimtab.runtime.cuttable import MustRunWhole
+from trimtab.runtime.restarts import MustRunOn, MustRunWhole
 from trimtab.units import format_size
 
 if TYPE_CHECKING:
@@ -45,12 +45,16 @@ def execute(engine: Engine, run: Run) -> Event:
         elif shortage := _shortage(call, run):
             return core.too_big_for_host, (run, *shortage)
         else:
+            if run.task.work.devices != ON_HOST and call.definition.code.cuda is None:
+                _check_strays(call, run)
             start = time.perf_counter()
             trial = attempt.Attempt(call, run)
             trial.stage()
             trial.execute()
             size = trial.deliver()
         return core.finished, (run, time.perf_counter() - start, size)
+    except MustRunOn as elsewhere:
+        return core.must_run_on, (run, elsewhere.device)
     except MustRunWhole:
         return core.must_run_whole, (run,)
     except BaseException as error:
@@ -61,6 +65,14 @@ def execute(engine: Engine, run: Run) -> Event:
             clear_frames(error)
             return core.too_big_for_host, (run, max(1, run.rows // 4), 0, system.memory_headroom())
         return core.failed, (run, error)
+
+
+def _check_strays(call: Call, run: Run) -> None:
+    """Before the body, since on the CPU its updates could not be undone."""
+    if run.task.progress is None or run.task.progress.exile is None:
+        from trimtab.runtime import strays
+
+        strays.check_cards(call, run)
 
 
 def _shortage(call: Call, run: Run) -> tuple[int, int, int] | None:

@@ -1,16 +1,13 @@
 """How many rows a call has, and whether its pieces would give the answer of the whole."""
 
+from typing import Any
+
 from trimtab.errors import UsageError
 from trimtab.runtime import introspect, pieces, tree
 from trimtab.runtime.call import Argument, Call
-from trimtab.runtime.survey import uses_batch_statistics
+from trimtab.runtime.survey import MODULE, uses_batch_statistics
 
 _BATCH_NORM = "uses the statistics of the whole batch, so pieces would give other results"
-_MODULE = "torch.nn.modules.module.Module"
-
-
-class MustRunWhole(Exception):
-    """A piece did more to an updated argument than add to its gradients."""
 
 
 def count_rows(call: Call) -> int | None:
@@ -44,10 +41,16 @@ def why_not(call: Call) -> str | None:
         for survey in argument.surveys():
             if survey.batch_norm:
                 return f"the {survey.batch_norm} in `{argument.role.name}` {_BATCH_NORM}"
+        is_reduced = argument.role.axis is not None and call.definition.options.combine != "concat"
+        if is_reduced and _may_be_samples(argument.unwrapped()):
+            return (
+                f"`{argument.role.name}` is a list of like arrays, which may be samples rather than"
+                " columns; stack samples, or pass columns as a tuple"
+            )
         if reason := _why_not_updated(call, argument):
             return reason
     for name, value in introspect.captured(call.definition.code.cuda or call.function):
-        if _MODULE in tree.base_names(value):
+        if MODULE in tree.base_names(value):
             for layer in filter(uses_batch_statistics, value.modules()):
                 return f"the {type(layer).__name__} in `{name}` {_BATCH_NORM}"
     return None
@@ -79,7 +82,7 @@ def _why_not_updated(call: Call, argument: Argument) -> str | None:
             ):
                 return f"`{other.role.name}` is also `{role.name}`, which its pieces update"
         return None
-    has_gradients = _MODULE in tree.base_names(value) or getattr(value, "requires_grad", False)
+    has_gradients = MODULE in tree.base_names(value) or getattr(value, "requires_grad", False)
     if not has_gradients or (call.modes is not None and not call.modes.grad):
         return f"each piece would update all of `{role.name}`"
     if call.definition.options.combine not in ("sum", "mean"):
@@ -87,3 +90,13 @@ def _why_not_updated(call: Call, argument: Argument) -> str | None:
             f"only combine='sum' or 'mean' says how to weigh the pieces' gradients of `{role.name}`"
         )
     return None
+
+
+def _may_be_samples(value: Any) -> bool:
+    """Cut along an axis, each sample would be in every piece. With "concat" the result shows it."""
+    kind = tree.kind_of(value)
+    if kind not in tree.CONTAINERS or tree.only_scalars(items := tree.children(value, kind)):
+        return False
+    if kind is tree.LIST and all(tree.kind_of(x) in (tree.TENSOR, tree.ARRAY) for x in items):
+        return len({(item.dtype, item.ndim) for item in items}) == 1
+    return any(map(_may_be_samples, items))

@@ -74,6 +74,9 @@ def describe(call: Call, engine: Engine) -> tuple[Work, tuple[Use, ...]]:
     if work.devices == ON_HOST:
         return work, host_uses(layout.stores)
     work.declared_bytes, work.wait = options.gpu_memory, options.wait
+    if options.updates and work.family is not None:
+        numbers = {i: value for i, value in enumerate(call.values) if type(value) in (int, float)}
+        work.novel = work.family.is_novel(numbers)
     if work.rows > 1:
         _share_unsplit(call, engine)
     return work, _weigh(call, work)
@@ -142,6 +145,9 @@ def _check_updates(layout: Layout, contents: Contents) -> None:
 def _devices(call: Call, engine: Engine, contents: Contents) -> int:
     definition, name = call.definition, call.definition.code.name
     on = definition.options.on
+    assert call.layout is not None
+    if call.layout.aliased and call.layout.handoff is not None:
+        return _in_place(call, engine, contents)
     if on == "cpu" or not (definition.wants_gpu or any(s.tensors for _, s in contents)):
         return ON_HOST
     gpus = engine.fleet.mask(on)
@@ -156,9 +162,22 @@ def _devices(call: Call, engine: Engine, contents: Contents) -> int:
         raise UsageError(f"{name}() cannot run on a GPU, because {obstacle}; use on='any'")
     if on != "any":
         return gpus
-    assert call.layout is not None
     # An attempt on a GPU may fail halfway, so it needs updates that can be undone.
     return ON_HOST if obstacle or call.layout.irreversible else ON_HOST | gpus
+
+
+def _in_place(call: Call, engine: Engine, contents: Contents) -> int:
+    """Copies of overlapping views would not overlap, so the call must go to where they are."""
+    on = call.definition.options.on
+    places = {str(leaf.device) for _, survey in contents for leaf in survey.tensors}
+    place = min(places - {"cpu"})
+    if len(places) == 1 and on in ("any", "gpu", place) and (mask := engine.fleet.mask(place)):
+        return mask
+    raise UsageError(
+        f"{call.definition.code.name}() updates an array that shares memory with another of its"
+        f" arguments, so it can run only where they live; put all its tensors on {place} and allow"
+        " that device, or pass a copy"
+    )
 
 
 def _obstacle(call: Call, contents: Contents) -> str | None:
@@ -203,7 +222,7 @@ def _share_unsplit(call: Call, engine: Engine) -> None:
         return
     store = Store([argument.value for argument in shared], private=True)
     store.take(None, moves_arrays=variant, surveys=[argument.survey for argument in shared])
-    engine.stores[store.datum] = store
+    engine.stores[id(store.datum)] = store
     call.layout.stores[store] = False
     for argument in shared:
         argument.value = Handle(argument.value, store)

@@ -22,7 +22,7 @@ from contextlib import suppress
 from typing import Any
 
 from trimtab.core.commands import Command, Copy, Detour, Drop, Refuse, Stage, Unstage
-from trimtab.core.model import HOST, ON_HOST, Datum, Run, Task, Use, Work
+from trimtab.core.model import HOST, ON_HOST, Run, Task, Use, Work
 from trimtab.core.scheduler import Scheduler
 from trimtab.devices import system
 from trimtab.devices.threads import LIMITS
@@ -41,11 +41,14 @@ class Engine:
         self.core = Scheduler(cpus, system.cpu_name(), self._describe)
         #: Each call, from when the core has it until its future is done.
         self.calls: dict[Task, Call] = {}
+        #: Tasks that a thread other than the main one waits for. It may be a task's own thread.
+        self.from_threads: list[Task] = []
         #: The unfinished calls that are in pieces.
         self.cut_calls: dict[Task, Call] = {}
         #: How many of the calls that the submitter numbered have arrived.
         self.accepted = 0
-        self.stores: weakref.WeakValueDictionary[Datum, Store] = weakref.WeakValueDictionary()
+        #: By the id of their datum, which holds its failure and so, by the traceback, the store.
+        self.stores: weakref.WeakValueDictionary[int, Store] = weakref.WeakValueDictionary()
         self.learning = Learning()
         #: Set if the engine itself has failed.
         self.broken: BaseException | None = None
@@ -148,6 +151,13 @@ class Engine:
             self.fleet.refresh(if_stale=True)
         self.core.submit(task)
 
+    def warn(self, call: Call, topic: str, text: str) -> None:
+        """Log something about a task, once for each topic."""
+        code = call.definition.code
+        if (code.fingerprint, topic) not in self._logged:
+            self._logged.add((code.fingerprint, topic))
+            reports.log.warning("%s() %s", code.name, text)
+
     def cancel_pending(self, *, running_too: bool) -> None:
         """Cancel what has not started. A running call may also be kept from further pieces."""
         for task, call in list(self.calls.items()):
@@ -212,9 +222,9 @@ class Engine:
         lanes = self.fleet.lanes
         match command:
             case Copy(datum, source, target):
-                lanes[source or target].copy(command, self.stores[datum])
+                lanes[source or target].copy(command, self.stores[id(datum)])
             case Drop(datum, device):
-                if (store := self.stores.get(datum)) is not None:
+                if (store := self.stores.get(id(datum))) is not None:
                     store.drop(device)
             case Stage(run):
                 lanes[run.device].stage(run)
@@ -227,9 +237,9 @@ class Engine:
                 call = self.calls[task]
                 if how == "split":
                     self.cut_calls[task] = call
-                if (key := (call.definition.code.fingerprint, how)) not in self._logged:
-                    self._logged.add(key)
-                    reports.log_detour(command, call, lanes[device].card if device else None)
+                if (call.definition.code.fingerprint, how) not in self._logged:
+                    card = lanes[device].card if device else None
+                    self.warn(call, how, reports.detour(command, call, card))
 
     def _fail_everything(self) -> None:
         assert self.broken is not None

@@ -5,7 +5,7 @@ from __future__ import annotations
 import _thread
 import concurrent.futures
 import threading
-from concurrent.futures._base import CANCELLED, PENDING
+from concurrent.futures._base import CANCELLED, FINISHED, PENDING
 from concurrent.futures._base import RUNNING as STARTED
 from typing import TYPE_CHECKING, Any
 
@@ -58,7 +58,7 @@ class Future(concurrent.futures.Future[Any]):
         return True
 
     def result(self, timeout: float | None = None) -> Any:
-        if RUNNING.call is not None:
+        if self._state != FINISHED:
             self._step_aside()
         try:
             return super().result(timeout)
@@ -66,14 +66,18 @@ class Future(concurrent.futures.Future[Any]):
             del self  # A raised exception would otherwise hold the future that holds it.
 
     def exception(self, timeout: float | None = None) -> BaseException | None:
-        if RUNNING.call is not None:
+        if self._state != FINISHED:
             self._step_aside()
         return super().exception(timeout)
 
     def _step_aside(self) -> None:
         """A task that waits must not keep the only worker. For its own children it never does."""
         call = RUNNING.call
-        if call is not None and not self.done() and self._task.parent is not RUNNING.run:
+        if call is None:
+            if threading.current_thread() is not threading.main_thread():
+                engine = self._submitter.engine
+                engine.send(engine.from_threads.append, self._task)
+        elif not self.done() and self._task.parent is not RUNNING.run:
             call.future._submitter.follow(self)
 
     def _start(self) -> bool:

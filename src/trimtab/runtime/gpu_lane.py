@@ -23,10 +23,10 @@ from trimtab.devices.errors import clear_frames, is_gpu_out_of_memory, requested
 from trimtab.devices.threads import LIMITS
 from trimtab.runtime import foresight, tree
 from trimtab.runtime.attempt import Attempt
-from trimtab.runtime.cuttable import MustRunWhole
 from trimtab.runtime.handles import Store
 from trimtab.runtime.mirror import Mirror, Rules, device_of
 from trimtab.runtime.pool import Pool, SerialPool
+from trimtab.runtime.restarts import MustRunOn, MustRunWhole
 from trimtab.runtime.rollback import Rollback
 from trimtab.runtime.survey import Survey, is_dense
 
@@ -229,9 +229,9 @@ class GpuLane:
         assert flight.began is not None and flight.ended is not None
         cuda.adopt(self._open().copy_out.stream)
         flight.ended.synchronize()
+        kernels = flight.began.elapsed_time(flight.ended) / 1000
         start = time.perf_counter()
         result_bytes = flight.attempt.deliver()
-        kernels = flight.began.elapsed_time(flight.ended) / 1000
         return kernels + time.perf_counter() - start, result_bytes
 
     def _give_up(self, run: Run, error: BaseException) -> None:
@@ -245,7 +245,8 @@ class GpuLane:
         broken = self._check_card(error)
         cause = error
         if flight is not None and flight.rollback is not None:
-            cause = flight.rollback.after(error, retry=no_memory or broken, broken=broken)
+            retry = no_memory or broken or isinstance(error, MustRunOn)
+            cause = flight.rollback.after(error, retry=retry, broken=broken)
             for store, why in flight.rollback.damaged.items():
                 engine.post(core.damage, store.datum, why)
         del flight
@@ -259,6 +260,9 @@ class GpuLane:
             wanted = max(wanted, self._foresee(run))
             engine.post(engine.fleet.refresh)
             engine.report(core.out_of_memory, run, error, wanted)
+        elif isinstance(error, MustRunOn):
+            engine.post(engine.warn, engine.calls[run.task], "stray", str(error))
+            engine.report(core.must_run_on, run, error.device)
         elif isinstance(error, MustRunWhole):
             engine.report(core.must_run_whole, run)
         else:

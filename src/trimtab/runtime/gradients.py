@@ -12,8 +12,8 @@ import torch
 from trimtab.devices import copies
 from trimtab.runtime import handoff, tree
 from trimtab.runtime.call import Call
-from trimtab.runtime.cuttable import MustRunWhole
 from trimtab.runtime.mirror import Mirror
+from trimtab.runtime.restarts import MustRunWhole
 from trimtab.runtime.survey import Survey
 
 
@@ -79,9 +79,8 @@ class _Watch:
         self.only_accumulated = True
         #: The gradient's state after the last backward pass, and what it is expected to be now.
         self.accumulated: tuple[int, int] | None = None
-        self._old = twin.grad
-        if self._old is not None:
-            self._old.zero_()  # Left in place, to see whether the body clears it.
+        #: Left in place, to see whether the body clears it. Holding it keeps its id unique.
+        self._old = None if twin.grad is None else twin.grad.zero_()
         self._expected = self._state()
         self._hooks = [
             twin.register_hook(self._before_accumulating),

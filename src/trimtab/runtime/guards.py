@@ -6,12 +6,10 @@ from typing import Any
 
 import numpy as np
 
-from trimtab.devices.errors import is_mixed_devices
 from trimtab.errors import UsageError
-from trimtab.runtime import introspect, overlap, tree
-from trimtab.runtime.definition import Function
+from trimtab.runtime import hidden, overlap, tree
 from trimtab.runtime.survey import Survey, is_dense
-from trimtab.runtime.tree import ARRAY, STATEFUL, TENSOR
+from trimtab.runtime.tree import ARRAY, TENSOR
 
 
 class Guard:
@@ -27,8 +25,8 @@ class Guard:
         self._stand_ins: dict[int, tuple[Any, Any]] = {}
         #: The parameters that were given read-only NumPy views.
         self.frozen: list[str] = []
-        #: (parameter, owner, tensor, its state before the run)
-        self._marks: list[tuple[str, Any, Any, tuple[int, int]]] = []
+        #: (parameter, owner, a tensor or optimiser, its state before the run)
+        self._marks: list[tuple[str, Any, Any, object]] = []
 
     def protect(self, parameter: str, value: Any, survey: Survey, owner: Any = None) -> Any:
         """What to pass for `value`. `owner` comes back from `written` if it was written to."""
@@ -42,10 +40,13 @@ class Guard:
                 swaps = {id(old): new for new, old in self._stand_ins.values()}
                 tensors = [swaps.get(id(tensor), tensor) for tensor in tensors]
         for tensor in tensors:
-            if id(tensor) in self._writable or tensor.is_inference():
+            if id(tensor) in self._writable or not is_dense(tensor) or tensor.is_inference():
                 continue
             if id(tensor) in self._stand_ins or not _is_part(tensor):
                 self._marks.append((parameter, owner, tensor, _state(tensor)))
+        for optimizer in survey.optimizers:
+            if id(optimizer) not in self._writable:
+                self._marks.append((parameter, owner, optimizer, _state(optimizer)))
         return value
 
     def written(self) -> dict[Any, str]:
@@ -120,47 +121,37 @@ def check_no_autograd(name: str, result: Survey) -> None:
         )
 
 
-def detach_from_handles(result: Any, held: list[tuple[Any, Survey]]) -> Any:
+def detach_from_handles(result: Any, held: list[Survey]) -> Any:
     """Copy what `result` shares with the objects of handles, which later tasks may update."""
-    if any(result is root for root, _ in held):
-        return copy.deepcopy(result)
     index: overlap.Index[None] = overlap.Index()
-    for where in overlap.extents(leaf for _, survey in held for leaf in survey.leaves):
+    for where in overlap.extents(leaf for survey in held for leaf in survey.leaves):
         index.add(where, None)
+
+    def is_shared(node: Any) -> bool:
+        kind = tree.kind_of(node)
+        if kind is TENSOR or kind is ARRAY:
+            where = overlap.extent(node)
+            return where is not None and any(True for _ in index.overlapping(where))
+        return kind is not tree.TUPLE and any(id(node) in survey.seen for survey in held)
 
     def own(leaf: Any, kind: str) -> Any:
         if kind is TENSOR or kind is ARRAY:
-            where = overlap.extent(leaf)
-            if where is not None and any(True for _ in index.overlapping(where)):
-                return leaf.copy(order="K") if kind is ARRAY else leaf.clone()
-        elif kind is STATEFUL and any(id(leaf) in survey.seen for _, survey in held):
-            return copy.deepcopy(leaf)
+            return (
+                leaf if not is_shared(leaf) else leaf.copy("K") if kind is ARRAY else leaf.clone()
+            )
         return leaf
 
-    return tree.substitute(result, own)
+    result = tree.substitute(result, own)
+    return copy.deepcopy(result) if any(map(is_shared, hidden.reach([result]))) else result
 
 
-def explain_mixed_devices(error: BaseException, name: str, function: Function) -> None:
-    """Say why a body met tensors on two devices."""
-    if not is_mixed_devices(error):
-        return
-    for variable, value in introspect.captured(function):
-        if any(tensor.is_cpu and tensor.ndim for tensor in Survey(value).tensors):
-            raise UsageError(
-                f"{name}() uses `{variable}`, a {type(value).__name__} that it captures from a"
-                " closure or a global. Only arguments move with a task, so it stayed on the CPU"
-                f" while the task ran on a GPU. Pass `{variable}` as an argument, or use on='cpu'."
-            ) from error
-    error.add_note(
-        f"trimtab ran {name}() on a GPU. Only tensors and modules in arguments move, at any depth"
-        " of lists, tuples, mappings and dataclasses. Pass a model as an argument of its own, and"
-        " make new tensors with device=trimtab.device()."
-    )
-
-
-def _state(tensor: Any) -> tuple[int, int]:
-    has_grad = tensor.requires_grad and tensor.is_leaf and tensor.grad is not None
-    return tensor._version, id(tensor.grad) if has_grad else 0
+def _state(watched: Any) -> object:
+    if tree.kind_of(watched) is not TENSOR:
+        groups = (*getattr(watched, "param_groups", ()), vars(watched))
+        settings = [v for group in groups for v in group.values() if type(v) in (int, float)]
+        return settings, len(getattr(watched, "state", ()))
+    has_grad = watched.requires_grad and watched.is_leaf and watched.grad is not None
+    return watched._version, id(watched.grad) if has_grad else 0
 
 
 def _is_part(tensor: Any) -> bool:
@@ -170,4 +161,5 @@ def _is_part(tensor: Any) -> bool:
 
 def _within(view: Any, source: Any) -> bool:
     """Whether `view` came from `source` by slicing, and not by broadcasting."""
-    return all(view.strides) and np.may_share_memory(view, source)
+    is_broadcast = any(n > 1 and not s for n, s in zip(view.shape, view.strides, strict=True))
+    return not is_broadcast and np.may_share_memory(view, source)

@@ -6,7 +6,7 @@ import threading
 import weakref
 from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
-from trimtab.core.model import HOST, Datum, Use
+from trimtab.core.model import HOST, Datum, Run, Use
 from trimtab.errors import UsageError
 from trimtab.runtime import guards, overlap, tree
 from trimtab.runtime.survey import NOTHING, Survey
@@ -83,8 +83,9 @@ class Store:
         self.last_use = self.last_write = 0
         #: Other stores with some of the same memory, and the number of the last fence between them.
         self.overlaps: weakref.WeakKeyDictionary[Store, int] = weakref.WeakKeyDictionary()
-        #: The number of the call in which it was made, or 0 outside any.
-        self.made_in = 0
+        #: The run that made it, while that lasts. Its memory may be part of that run's arguments,
+        #: whose handles are already ordered against everything outside.
+        self.scope: Run | None = None
         self.failure: BaseException | None = None
         self._current: dict[tuple[int, int], Survey] = {}
         self.extents: list[overlap.Extent] = []
@@ -145,6 +146,12 @@ class Store:
         self.failure = self.failure or self.datum.cause
         self.owner = None
 
+    def end_scope(self) -> None:
+        """The run that made it is ending, and its tasks must not outlast that run's arguments."""
+        self.reclaim()
+        REGISTRY.forget(self)
+        self.scope, self.extents = None, []
+
     def survey(self, root: Any) -> Survey:
         """`root` as it was when taken. Safe to ask for while a task is changing it."""
         return self.surveys[id(root)]
@@ -171,25 +178,27 @@ class _Registry:
 
     def __init__(self) -> None:
         self._lock = threading.RLock()
-        self._by_object: weakref.WeakValueDictionary[int, Store] = weakref.WeakValueDictionary()
+        self._by_object: weakref.WeakValueDictionary[tuple[int, int], Store] = (
+            weakref.WeakValueDictionary()
+        )
         self._index: overlap.Index[weakref.ref[Store]] = overlap.Index()
         #: Entries of dead stores. A finaliser can run at any moment, so it only appends here.
         self._dead: list[list[tuple[int, int, int]]] = []
 
-    def handle(self, obj: Any, made_in: int) -> Handle[Any]:
-        store = self._by_object.get(id(obj))
+    def handle(self, obj: Any, scope: Run | None) -> Handle[Any]:
+        store = self._by_object.get((id(scope), id(obj)))
         if store is not None and store.datum.cause is not None:
             store.reclaim()
             store = None
         if store is None:
             store = Store([obj])
             store.whole = Survey(obj)
-            store.made_in = made_in
+            store.scope = scope
             weakref.finalize(store, self._dead.append, store.tickets).atexit = False
             self.index(store)
             self._join_partners(store)
             for root in store.roots:
-                self._by_object[id(root)] = store
+                self._by_object[id(scope), id(root)] = store
         return Handle(obj, store)
 
     def index(self, store: Store) -> None:
@@ -205,7 +214,7 @@ class _Registry:
                     other = reference()
                     if other is store:
                         store.self_overlapping = True
-                    elif other is not None:
+                    elif other is not None and other.scope is store.scope:
                         store.overlaps[other] = other.overlaps[store] = 0
                 store.tickets.append(self._index.add(where, weakref.ref(store)))
 
@@ -213,8 +222,8 @@ class _Registry:
         with self._lock:
             self._unindex(store)
             for root in store.roots:
-                if self._by_object.get(id(root)) is store:
-                    del self._by_object[id(root)]
+                if self._by_object.get(key := (id(store.scope), id(root))) is store:
+                    del self._by_object[key]
 
     def _unindex(self, store: Store) -> None:
         while self._dead:

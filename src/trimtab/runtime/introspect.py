@@ -26,7 +26,7 @@ def fingerprint(*functions: Callable[..., Any] | None) -> str:
         digest.update(f"|{getattr(function, '__qualname__', name_of(function))}".encode())
         for layer in _with_helpers(function):
             digest.update(_describe(layer.__code__).encode())
-            settings = (*(layer.__defaults__ or ()), *(value for _, value in _closure(layer)))
+            settings = (*(layer.__defaults__ or ()), *(value for _, value in closure(layer)))
             digest.update(repr([s for s in settings if isinstance(s, int | float)]).encode())
     return digest.hexdigest()[:32]
 
@@ -60,13 +60,13 @@ def _with_helpers(function: Any) -> list[types.FunctionType]:
 
 
 def _references(function: types.FunctionType) -> Iterator[tuple[str, Any]]:
-    yield from _closure(function)
+    yield from closure(function)
     for name in _global_names(function.__code__):
         if name in function.__globals__:
             yield name, function.__globals__[name]
 
 
-def _closure(function: types.FunctionType) -> Iterator[tuple[str, Any]]:
+def closure(function: types.FunctionType) -> Iterator[tuple[str, Any]]:
     for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
         with suppress(ValueError):  # The variable has no value yet.
             yield name, cell.cell_contents

@@ -2,6 +2,7 @@
 
 import sys
 import threading
+from collections import Counter
 from collections.abc import Callable
 from typing import Any
 
@@ -49,6 +50,9 @@ class Joiner:
             return total
         if kind not in tree.CONTAINERS:
             return self._leaf(total, part, rows)
+        if isinstance(part, Counter) and self._how == "sum" and not is_first:
+            total.update(part)  # A key that a piece lacks counts as zero.
+            return total
         names = tree.keys(part, kind)
         so_far = dict.fromkeys(names, _NOTHING)
         if not is_first:

@@ -11,6 +11,7 @@ import copy
 import functools
 import types
 import weakref
+from collections import deque
 from collections.abc import Container
 from dataclasses import dataclass
 from typing import Any, Literal
@@ -21,16 +22,13 @@ import torch
 from trimtab.devices import copies
 from trimtab.devices.copies import HOST
 from trimtab.errors import UsageError
-from trimtab.runtime import tree
-from trimtab.runtime.handoff import Handoff
-from trimtab.runtime.survey import can_be_tensor, is_dense
+from trimtab.runtime import hidden, introspect, tree
+from trimtab.runtime.handoff import Handoff, settle
+from trimtab.runtime.survey import Survey, can_be_tensor, is_dense
 from trimtab.runtime.tree import ARRAY, CALLABLE, DICT, MAPPING, OPAQUE, STATEFUL, TENSOR, TUPLE
 
 #: (source, counterpart), by the id of the source.
 Pairs = dict[int, tuple[Any, Any]]
-
-#: How deep to look for tensors in a result of an unknown class.
-_SEARCH_DEPTH = 8
 
 
 @dataclass(frozen=True, slots=True)
@@ -91,7 +89,7 @@ class Mirror:
         self._pairs.update((id(old), (old, twin)) for twin, old in walk.done.values())
 
     def keep_only(self, reachable: Container[int]) -> None:
-        """Let go of the twins that an update has replaced, such as old gradients."""
+        """Let go of the twins that an update has replaced, such as old buffers."""
         self._pairs = {
             key: pair
             for key, pair in self._pairs.items()
@@ -117,18 +115,32 @@ class _Walk:
         self._handoff = handoff
         self._copies: list[tuple[Any, Any]] = []
         self._stay_on_host: set[int] = set()
+        self._roots: list[Any] = []
+        #: What was reached only as some tensor's gradient.
+        self._gradients: set[int] = set()
+        self._reachable: dict[int, Any] = {}
+        self._recurrent: list[Any] = []
 
     def run(self, roots: list[Any]) -> list[Any]:
+        self._roots = roots
         # All is allocated before anything is copied, so a lack of memory shows at once.
         with torch.inference_mode(False), torch.no_grad():
             counterparts = [self._visit(root, inside=False) for root in roots]
         copies.copy_all(self._copies)
+        for key in self._gradients:
+            del self.done[key]  # So that `zero_grad` can free them.
+        if self._recurrent and self._copies and self._rules.device.type == "cuda":
+            # Left to its first call, cuDNN's packing of the weights would look like a write.
+            for module in self._recurrent:
+                module._init_flat_weights()
+            settle([weight for m in self._recurrent for weight in m.parameters()], None)
         return counterparts
 
     def _visit(self, node: Any, *, inside: bool) -> Any:
         if node.__class__ in tree.SCALAR_TYPES:
             return node
         if id(node) in self.done:
+            self._gradients.discard(id(node))
             return self.done[id(node)][1]
         kind = tree.kind_of(node)
         target = self._targets.get(id(node), (None, None))[1]
@@ -139,9 +151,18 @@ class _Walk:
         if kind is CALLABLE:
             return self._note(node, self._callable(node) if target is None else target)
         if kind is TUPLE or kind is MAPPING:
+            if isinstance(node, torch.nn.utils.rnn.PackedSequence):
+                self._stay_on_host.add(id(node.batch_sizes))
             values = [self._visit(child, inside=inside) for child in tree.children(node, kind)]
             return self._note(node, tree.rebuild(node, kind, values) if target is None else target)
-        searched = kind is OPAQUE and self._rules.results and _holds_gpu_tensor(node, set())
+        searched = kind is OPAQUE and self._rules.results and _hides_gpu_tensor(node)
+        if searched and isinstance(node, deque | set):
+            twin = self._note(node, copy.copy(node))
+            twin.clear()
+            (twin.extend if isinstance(node, deque) else twin.update)(
+                [self._visit(child, inside=inside) for child in node]
+            )
+            return twin
         if kind in tree.CONTAINERS or kind is STATEFUL or searched:
             return self._mutable(node, kind, target, inside=inside or kind is STATEFUL)
         return node
@@ -172,10 +193,14 @@ class _Walk:
             tree.refill(target, kind, [*names, *own], [*values, *own.values()])
         if is_new and kind is STATEFUL:
             _tie(target, node)
+            if isinstance(target, torch.nn.RNNBase):
+                self._recurrent.append(target)
         return target
 
     def _callable(self, function: Any) -> Any:
-        """A method of a module must work on the module's twin."""
+        """A module's method, or a hook that closes over it, must work on the module's twin."""
+        if isinstance(function, types.FunctionType):
+            return self._function(function)
         if isinstance(function, functools.partial):
             parts = (function.func, *function.args)
             twins = [self._visit(part, inside=True) if _is_bound(part) else part for part in parts]
@@ -184,6 +209,30 @@ class _Walk:
         elif isinstance(function, types.MethodType) and id(function.__self__) in self.done:
             return types.MethodType(function.__func__, self.done[id(function.__self__)][1])
         return function
+
+    def _function(self, function: types.FunctionType) -> Any:
+        cells, defaults = function.__closure__ or (), function.__defaults__ or ()
+        held = [*(value for _, value in introspect.closure(function)), *defaults]
+        if all(tree.kind_of(value) in (tree.SCALAR, CALLABLE, OPAQUE) for value in held):
+            return function
+        self._reachable = self._reachable or Survey(self._roots).seen
+        moving = {id(v): v for v in held if id(v) in self._reachable}
+        if not moving or len(held) != len(cells) + len(defaults):
+            return function
+        # The cells are filled afterwards, since what they hold may lead back to the function.
+        fresh = [types.CellType() if id(c.cell_contents) in moving else c for c in cells]
+        twin = types.FunctionType(
+            function.__code__, function.__globals__, function.__name__, None, tuple(fresh)
+        )
+        self._note(function, twin)
+        twins = {key: self._visit(value, inside=True) for key, value in moving.items()}
+        for cell, new in zip(cells, fresh, strict=True):
+            if new is not cell:
+                new.cell_contents = twins[id(cell.cell_contents)]
+        twin.__defaults__ = tuple(twins.get(id(value), value) for value in defaults)
+        twin.__kwdefaults__ = function.__kwdefaults__
+        vars(twin).update(vars(function))
+        return twin
 
     def _array(self, array: Any, target: Any, *, inside: bool) -> Any:
         if target is None or target.shape != array.shape:
@@ -222,14 +271,18 @@ class _Walk:
                 target.requires_grad_(tensor.requires_grad)
             grad = tensor.grad if tensor.is_leaf else None
             if grad is not None or target.grad is not None:
-                target.grad = self._grad(grad, target.device)
+                target.grad = self._grad(grad, target)
         return target
 
-    def _grad(self, grad: torch.Tensor | None, device: torch.device) -> Any:
+    def _grad(self, grad: torch.Tensor | None, owner: torch.Tensor) -> Any:
         if grad is None or id(grad) in self.done or id(grad) in self._targets:
             return self._visit(grad, inside=True)
+        old = owner.grad
+        if old is not None and is_dense(old) and is_dense(grad) and _same_memory(old, grad):
+            return old
         # A gradient lives with its tensor, wherever the rest goes.
-        return self._note(grad, self._place(grad, device))
+        self._gradients.add(id(grad))
+        return self._note(grad, self._place(grad, owner.device))
 
     def _new_tensor(self, tensor: torch.Tensor) -> torch.Tensor:
         rules = self._rules
@@ -271,6 +324,10 @@ class _Walk:
         if target.flags.writeable:
             self._copies.append((target, tensor))
         return target
+
+
+def _same_memory(one: torch.Tensor, other: torch.Tensor) -> bool:
+    return one.data_ptr() == other.data_ptr() and one.shape == other.shape
 
 
 def _is_bound(part: Any) -> bool:
@@ -318,12 +375,5 @@ def _tie(twin: Any, original: Any) -> None:
         vars(twin)["step"] = step
 
 
-def _holds_gpu_tensor(node: Any, seen: set[int], depth: int = _SEARCH_DEPTH) -> bool:
-    kind = tree.kind_of(node)
-    if kind is TENSOR:
-        return bool(node.is_cuda)
-    opens = kind is OPAQUE and hasattr(node, "__dict__") and not isinstance(node, types.ModuleType)
-    if not depth or id(node) in seen or not (opens or kind in tree.CONTAINERS):
-        return False
-    seen.add(id(node))
-    return any(_holds_gpu_tensor(child, seen, depth - 1) for child in tree.children(node, kind))
+def _hides_gpu_tensor(node: Any) -> bool:
+    return any(tensor.is_cuda for tensor in hidden.tensors([node]))

@@ -16,16 +16,16 @@ if TYPE_CHECKING:
 log = logging.getLogger("trimtab")
 
 
-def log_detour(detour: Detour, call: Call, card: Card | None) -> None:
+def detour(detour: Detour, call: Call, card: Card | None) -> str:
     what = {
         "split": f"split its {call.task.work.rows} rows into pieces",
         "cpu": "runs on the CPU",
         "wait": "is waiting for GPU memory",
     }[detour.how]
-    sentences = [f"{call.definition.code.name}() {what}: {_shortage(detour, call, card)}."]
+    sentences = [f"{what}: {_shortage(detour, call, card)}."]
     if detour.how != "split":
         sentences += _unsplit(call)
-    log.warning("%s", " ".join(sentences))
+    return " ".join(sentences)
 
 
 def refusal(refuse: Refuse, call: Call, card: Card) -> BaseException:

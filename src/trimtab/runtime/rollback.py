@@ -9,6 +9,7 @@ from typing import Any
 from trimtab.devices.copies import HOST
 from trimtab.devices.errors import clear_frames
 from trimtab.errors import TrimtabError
+from trimtab.runtime import hidden
 from trimtab.runtime.attempt import Attempt
 from trimtab.runtime.handles import Store
 from trimtab.runtime.mirror import Mirror, Rules, device_of
@@ -28,6 +29,9 @@ class Rollback:
         #: Why the attempt cannot be undone.
         self._obstacle = layout.irreversible
         self._snapshot: Mirror | None = None
+        # A module's twin shares these with the original.
+        updated = (s for a in attempt.arguments if a.role.updates for s in a.surveys())
+        self._strangers = hidden.Snapshot(o for survey in updated for o in survey.strangers)
         exposed = _exposed(attempt)
         if not exposed:
             return
@@ -46,6 +50,8 @@ class Rollback:
         self._attempt.result = None
         obstacle = self._obstacle
         try:
+            if retry and not obstacle:
+                self._strangers.restore()
             if broken:
                 # Its only copies are lost with it, and the core knows. Others were not touched.
                 obstacle = self._attempt.layout.irreversible
@@ -59,6 +65,8 @@ class Rollback:
             clear_frames(second)
             obstacle = f"undoing it failed too ({second})"
             self.damaged.update(dict.fromkeys(self._attempt.spoiled, error))
+        if self._attempt.committed:
+            obstacle = "part of the update had already reached the caller's objects"
         return self._lose(error, obstacle) if retry and obstacle else error
 
     def _refresh_spoiled(self, error: BaseException) -> None:
@@ -76,9 +84,9 @@ class Rollback:
         definition = self._attempt.call.definition
         names = ", ".join(f"`{name}`" for name in sorted(definition.options.updates))
         lost = TrimtabError(
-            f"{definition.code.name}() was cut short while updating {names or 'nothing'}, and cannot"
-            f" be run again, because {reason}. The update may be half applied, so that data is"
-            " damaged. To have room kept for it, declare the task's gpu_memory=."
+            f"{definition.code.name}() was cut short while updating {names or 'nothing'}, and"
+            f" cannot be run again, because {reason}. The update may be half applied, so"
+            " that data is damaged. To have room kept for it, declare gpu_memory=."
             f" The cause: {error}"
         )
         lost.__cause__ = error

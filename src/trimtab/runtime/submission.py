@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import concurrent.futures
+import sys
 import threading
 from collections.abc import Callable, Iterable
 from typing import Any
@@ -28,8 +29,8 @@ class Submitter:
     def __init__(self, engine: Engine) -> None:
         self.engine = engine
         self.closing = False
-        #: It is closing because of Ctrl-C, so nobody is to wait for it.
-        self.interrupted = False
+        #: The number of calls when Ctrl-C last cut a wait short.
+        self._interrupted_at = -1
         self._closed = threading.Event()
         #: Held while a call gets its number and its place in the inbox, and never while waiting.
         self._gate = threading.RLock()
@@ -38,7 +39,8 @@ class Submitter:
         # Closing has a thread of its own, so that Ctrl-C cannot cut it short. It is started now,
         # since Python starts none while the program exits.
         self._close_asked = threading.Event()
-        threading.Thread(target=self._wind_up, name="trimtab-closer", daemon=True).start()
+        self._closer = threading.Thread(target=self._wind_up, name="trimtab-closer", daemon=True)
+        self._closer.start()
 
     def submit(
         self,
@@ -102,6 +104,14 @@ class Submitter:
                 task.cause = error
         return call
 
+    @property
+    def interrupted(self) -> bool:
+        """Whether Ctrl-C was the last that it heard of the program, which then wants to exit."""
+        return self._interrupted_at >= self._count
+
+    def note_interrupt(self) -> None:
+        self._interrupted_at = max(self._interrupted_at, self._count)
+
     def abort(self, task: Task, cause: BaseException) -> None:
         self.engine.send(self.engine.core.abort, task, cause)
 
@@ -129,7 +139,7 @@ class Submitter:
         store = Store(values)
         store.take(self, moves_arrays=moves_arrays)
         with self._gate:
-            self.engine.stores[store.datum] = store
+            self.engine.stores[id(store.datum)] = store
         return [Handle(value, store) for value in values]
 
     def reclaim(self, store: Store) -> None:
@@ -164,12 +174,13 @@ class Submitter:
             raise UsageError("a task cannot wait for its own runtime to close; use wait=False")
         with self._gate:
             self.closing = True
-            self.interrupted |= interrupted
+            if interrupted:
+                self._interrupted_at = sys.maxsize
         if cancel:
             self.engine.send(lambda: self.engine.cancel_pending(running_too=interrupted))
         self._close_asked.set()
         if wait:
-            self._closed.wait()
+            self.wait_closed(None)
 
     def _wind_up(self) -> None:
         """Finish every call, bring every handle's object home, and stop the engine."""
@@ -194,8 +205,12 @@ class Submitter:
         finally:
             self._closed.set()
 
-    def wait_closed(self, timeout: float) -> bool:
-        return self._closed.wait(timeout)
+    def wait_closed(self, timeout: float | None) -> bool:
+        closed = self._closed.wait(timeout)
+        if closed:
+            # A thread that frees a tensor while the interpreter shuts down aborts the process.
+            self._closer.join()
+        return closed
 
     def _likeness(self, call: Call) -> tuple[Any, ...] | None:
         """What a call's description depends on, if it has only scalars and simple handles."""
@@ -301,7 +316,7 @@ class Submitter:
     def _own(self, store: Store) -> None:
         if store.owner is None:
             store.take(self)
-            self.engine.stores[store.datum] = store
+            self.engine.stores[id(store.datum)] = store
 
     def _conflicts(self, store: Store, *, writes: bool) -> list[Store]:
         """The stores in the same memory whose tasks must end, at home, before `store` is used.
@@ -330,7 +345,10 @@ class Submitter:
             self.engine.accept(self._fence([store]), numbered=False)
 
     def _send(self, call: Call, outer: Call | None) -> None:
-        call.root = self._count + 1 if outer is None else outer.root
+        if outer is None:
+            call.ancestry = ((None, self._count + 1),)
+        else:
+            call.ancestry = (*outer.ancestry, (RUNNING.run, self._count + 1))
         self.engine.send(self.engine.accept, call)
         self._count += 1
 
@@ -373,9 +391,11 @@ def _check_updated(call: Call, argument: Argument) -> None:
 
 def _check_nested_use(outer: Call, store: Store, *, writes: bool, reclaims: bool = False) -> None:
     """A task's place in the program is fixed when it is submitted, and so is what it may see."""
-    if store.made_in == outer.root:
+    if store.scope is RUNNING.run:
         return
-    if writes or reclaims or (store.owner is not None and store.last_write >= outer.root):
+    # Its place among the tasks of the program, or of the enclosing run, that the handle is from.
+    since = next((n for scope, n in outer.ancestry if scope is store.scope), 0)
+    if writes or reclaims or (store.owner is not None and store.last_write >= since):
         raise UsageError(
             f"{outer.definition.code.name}() uses a handle that was made outside it, which would"
             " put tasks out of order; pass the handle to it as an argument, and use the object"

@@ -28,6 +28,8 @@ _TORCH_DTYPES = frozenset("?bBhHiIlLqQefdFD")
 #: Shapes that go into a signature; a longer list of arrays is told apart by its size.
 _SIGNATURE_LEAVES = 16
 
+MODULE = "torch.nn.modules.module.Module"
+
 
 class Survey:
     __slots__ = (
@@ -41,9 +43,11 @@ class Survey:
         "loose",
         "native",
         "opaque",
+        "optimizers",
         "seen",
         "shapes",
         "size",
+        "strangers",
         "tensor_bytes",
         "tensors",
     )
@@ -55,6 +59,9 @@ class Survey:
         self.arrays: list[Any] = []
         #: The tensors and arrays that are not inside a module, in order.
         self.loose: list[Any] = []
+        #: Optimisers, schedulers and scalers; and the objects of unknown classes, at any depth.
+        self.optimizers: list[Any] = []
+        self.strangers: list[Any] = []
         self.handles: list[Handle[Any]] = []
         self.futures: list[Future[Any]] = []
         self.tensor_bytes = self.array_bytes = 0
@@ -105,8 +112,10 @@ class Survey:
             self.handles.append(node)
         elif kind is FUTURE:
             self.futures.append(node)
-        elif kind is OPAQUE and not inside:
-            self.opaque = self.opaque or f"a {type(node).__name__}"
+        elif kind is OPAQUE:
+            self.strangers.append(node)
+            if not inside:
+                self.opaque = self.opaque or f"a {type(node).__name__}"
 
     def _tensor(self, tensor: Any, *, inside: bool) -> None:
         self.tensors.append(tensor)
@@ -143,6 +152,8 @@ class Survey:
             for tensor in (*node.parameters(), *node.buffers()):
                 self._visit(tensor, inside=True)
             return
+        if MODULE not in names:
+            self.optimizers.append(node)
         if uses_batch_statistics(node):
             self.batch_norm = self.batch_norm or type(node).__name__
         start = len(self.tensors)
@@ -152,10 +163,10 @@ class Survey:
         if inside:
             return
         self.dtypes += f"{type(node).__name__} "
-        if "torch.nn.modules.module.Module" in names and len(self.tensors) > start:
+        if MODULE in names and len(self.tensors) > start:
             # Weights only: gradients come and go without changing what a call costs.
             weights = list(node.parameters()) or self.tensors[start:]
-            count = sum(weight.numel() for weight in weights)
+            count = sum(weight.numel() for weight in weights if is_dense(weight))
             self.dtypes += f"{weights[0].dtype}*{count}{' training' * node.training} "
 
     def _sign(self, dtypes: str, shapes: str) -> None:
@@ -170,7 +181,9 @@ def can_be_tensor(array: Any) -> bool:
 
 
 def is_dense(tensor: Any) -> bool:
-    return tensor.layout is sys.modules["torch"].strided and not tensor.is_nested
+    torch = sys.modules["torch"]
+    is_lazy = isinstance(tensor, torch.nn.parameter.UninitializedTensorMixin)
+    return tensor.layout is torch.strided and not (tensor.is_nested or is_lazy)
 
 
 def uses_batch_statistics(module: Any) -> bool:

@@ -90,9 +90,14 @@ def keys(node: Any, kind: str) -> list[Any]:
     if kind in (DICT, MAPPING):
         return list(node)
     names = list(getattr(node, "__dict__", ()))
-    if kind is DATACLASS:
-        fields = (field.name for field in dataclasses.fields(node))
-        names += [name for name in fields if name not in names and hasattr(node, name)]
+    if kind is not STATEFUL:
+        slots = (
+            name
+            for cls in type(node).__mro__
+            for name, member in vars(cls).items()
+            if isinstance(member, types.MemberDescriptorType) and not name.startswith("__")
+        )
+        names += [name for name in slots if hasattr(node, name)]
     return names
 
 
@@ -102,7 +107,7 @@ def children(node: Any, kind: str) -> Any:
         return node
     if kind in (DICT, MAPPING):
         return list(node.values())
-    if kind is DATACLASS:
+    if kind is not STATEFUL:
         return [getattr(node, name) for name in keys(node, kind)]
     return list(vars(node).values())
 
@@ -127,7 +132,7 @@ def refill(node: Any, kind: str, names: list[Any], values: list[Any]) -> None:
             node.clear()
         for name, value in zip(names, values, strict=True):
             node[name] = value
-    elif kind is DATACLASS:
+    elif kind is not STATEFUL:
         for name, value in zip(names, values, strict=True):
             object.__setattr__(node, name, value)  # It may be frozen.
     else:

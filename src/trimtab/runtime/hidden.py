@@ -1,0 +1,70 @@
+"""Looks inside objects of unknown classes, which never move with a task."""
+
+import copy
+import sys
+import types
+from collections import deque
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+from trimtab.runtime import tree
+from trimtab.runtime.tree import CALLABLE, CONTAINERS, OPAQUE, SCALAR, STATEFUL
+
+#: Such an object can lead to all of a program, so the search has limits.
+_DEPTH = 6
+_MOST_NODES = 5000
+
+
+def reach(roots: Iterable[Any]) -> Iterator[Any]:
+    """`roots` and what they lead to, nearest first."""
+    queue = deque((root, 0) for root in roots)
+    seen: dict[int, Any] = {}
+    while queue and len(seen) < _MOST_NODES:
+        node, depth = queue.popleft()
+        if id(node) in seen or tree.kind_of(node) is SCALAR:
+            continue
+        seen[id(node)] = node
+        yield node
+        if depth < _DEPTH and not tree.only_scalars(inner := _contents(node)):
+            queue.extend((child, depth + 1) for child in inner)
+
+
+def tensors(roots: Iterable[Any]) -> list[Any]:
+    return [node for node in reach(roots) if tree.kind_of(node) is tree.TENSOR]
+
+
+def is_plain_object(node: Any) -> bool:
+    """An instance whose state is its attributes, and is no lock, logger or file."""
+    package = type(node).__module__.partition(".")[0]
+    is_own = package not in sys.stdlib_module_names or type(node) is types.SimpleNamespace
+    return tree.kind_of(node) is OPAQUE and (is_own or package == "__main__")
+
+
+class Snapshot:
+    """The attributes of such objects, and what their containers hold. Arrays are not copied."""
+
+    def __init__(self, roots: Iterable[Any]) -> None:
+        self._saved: list[tuple[Any, Any]] = []
+        for node in reach(roots):
+            state = vars(node) if is_plain_object(node) and hasattr(node, "__dict__") else node
+            if isinstance(state, dict | list | set | deque):
+                self._saved.append((state, copy.copy(state)))
+
+    def restore(self) -> None:
+        for state, old in self._saved:
+            if _identities(state) != _identities(old):
+                state.clear()
+                (state.update if isinstance(state, dict | set) else state.extend)(old)
+
+
+def _identities(state: Any) -> list[int]:
+    return list(map(id, [*state, *state.values()] if isinstance(state, dict) else state))
+
+
+def _contents(node: Any) -> Any:
+    kind = tree.kind_of(node)
+    if kind in CONTAINERS or kind is STATEFUL or is_plain_object(node):
+        return tree.children(node, kind)
+    if kind is CALLABLE and isinstance(node, types.MethodType):
+        return [node.__self__]
+    return list(node) if isinstance(node, deque | set) else ()

@@ -1,0 +1,156 @@
+"""`estimate`, against the peaks that calls then really have."""
+
+import copy
+
+import pytest
+import torch
+import trimtab_emulator as emulator
+from support import CARD, Counters, MiB, floats
+from torch import nn
+
+import trimtab as tt
+
+pytestmark = pytest.mark.gpu
+
+
+@pytest.fixture(autouse=True)
+def one_gpu(clean_cards):
+    with tt.Runtime(gpus=1):
+        yield
+
+
+def mlp():
+    return nn.Sequential(nn.Linear(256, 1024), nn.GELU(), nn.Linear(1024, 256)), (512, 256)
+
+
+def conv_net():
+    layers = nn.Conv2d(3, 32, 3), nn.BatchNorm2d(32), nn.ReLU(), nn.Conv2d(32, 32, 3)
+    return nn.Sequential(*layers), (16, 3, 32, 32)
+
+
+def transformer():
+    return nn.TransformerEncoderLayer(128, 4, 512, dropout=0), (32, 16, 128)
+
+
+@tt.task(on="gpu", split="x")
+@torch.no_grad()
+def infer(model, x):
+    return model(x)
+
+
+@tt.task(on="gpu", updates=("model", "optimizer"))
+def train(model, optimizer, x):
+    optimizer.zero_grad()
+    model(x).square().mean().backward()
+    optimizer.step()
+
+
+def true_peak(task, *args):
+    torch.cuda.reset_peak_memory_stats(0)
+    task(*args)
+    return torch.cuda.max_memory_allocated(0)
+
+
+@pytest.mark.parametrize("make", [mlp, conv_net, transformer])
+def test_inference_before_and_after_a_run(make):
+    model, shape = make()
+    args, counters = (model.eval(), torch.randn(shape)), Counters()
+    before = infer.estimate(*args)
+    assert counters.kernels == counters.h2d_bytes == 0
+    assert (before.source, before.fits, before.device, before.seconds) == (
+        "traced",
+        True,
+        "cuda:0",
+        None,
+    )
+    peak = true_peak(infer, *args)
+    assert 0.95 <= before.peak_bytes / peak <= 1.3
+    after = infer.estimate(*args)
+    assert after.source == "measured" and after.peak_bytes == pytest.approx(peak, rel=0.1)
+    infer(*args)
+    assert infer.estimate(*args).seconds > 0
+
+
+@pytest.mark.parametrize("wrap", [lambda x: x, tt.data])
+@pytest.mark.parametrize("make", [mlp, conv_net, transformer])
+def test_training_counts_adams_state_and_changes_nothing(make, wrap):
+    model, shape = make()
+    optimizer, x = torch.optim.Adam(model.parameters()), torch.randn(shape)
+    weights, rng = copy.deepcopy(model.state_dict()), torch.get_rng_state()
+    args = wrap(model), wrap(optimizer), x
+    before = train.estimate(*args)
+    torch.testing.assert_close(model.state_dict(), weights, rtol=0, atol=0)
+    assert not optimizer.state and all(p.grad is None for p in model.parameters())
+    assert torch.equal(torch.get_rng_state(), rng)
+    assert 0.95 <= before.peak_bytes / true_peak(train, *args) <= 1.3
+    for _ in range(2):
+        after = train.estimate(*args)
+        assert after.source == "measured"
+        assert after.peak_bytes == pytest.approx(true_peak(train, *args), rel=0.1)
+
+
+def test_measurements_give_a_fixed_part_and_a_part_for_each_row():
+    @tt.task(on="gpu", split="x")
+    def untraceable(x):
+        table = torch.empty(MiB, device=x.device)
+        return x[x.sum(1) > 0] * 2 + table[:1].zero_()
+
+    for rows in (100, 200):
+        untraceable(torch.ones(rows, 1024))
+    estimate = untraceable.estimate(torch.ones(2000, 1024))
+    assert estimate.source == "measured"
+    assert estimate.peak_bytes == pytest.approx(
+        true_peak(untraceable, torch.ones(2000, 1024)), rel=0.1
+    )
+
+
+def test_unknown_is_reported_as_unknown_unless_declared():
+    task = tt.task(lambda x: x[x > 0])
+    unknown = task.estimate(floats(1))
+    assert (unknown.source, unknown.peak_bytes, unknown.fits) == ("unknown", None, None)
+    declared = task.options(gpu_memory="3MiB").estimate(floats(1))
+    assert (declared.source, declared.peak_bytes, declared.fits) == ("declared", 4 * MiB, True)
+    too_big = task.estimate(floats(65))
+    assert (too_big.fits, too_big.device) == (False, "cpu")
+
+
+def test_it_says_where_the_call_would_run_now():
+    double, x = tt.task(lambda x: x * 2), floats(4)
+    assert double.estimate(x).peak_bytes == 8 * MiB
+    emulator.occupy(0, CARD - 6 * MiB)
+    answers = [double.options(**o).estimate(x) for o in ({}, {"split": "x"}, {"on": "gpu"})]
+    assert [(e.fits, e.device) for e in answers] == [
+        (False, "cpu"),
+        (False, "cuda:0"),
+        (False, None),
+    ]
+
+
+def test_a_call_after_its_estimate_does_not_have_to_fail_first():
+    model, x, counters = nn.Linear(16, 16384), torch.ones(2000, 16), Counters()
+    task = tt.task(lambda model, x: model(x).sum(1), split="x", on="gpu")
+    with torch.no_grad():
+        assert not task.estimate(model, x).fits
+        task(model, x)
+    assert counters.ooms == 0
+
+
+def test_a_call_that_fits_is_not_traced():
+    kinds = []
+    tt.task(lambda x: kinds.append(type(x)))(floats(1))
+    assert kinds == [torch.Tensor]
+
+
+def test_a_trace_tells_a_waiting_call_how_much_to_wait_for():
+    task, counters = tt.task(lambda x: x.repeat(10).repeat(4).sum(), on="gpu"), Counters()
+    emulator.occupy(0, CARD - 5 * MiB)
+    future = task.submit(floats(1))
+    for free in (15, 25):
+        with pytest.raises(TimeoutError):
+            future.result(1.0)
+        emulator.occupy(0, CARD - free * MiB)
+    with pytest.raises(TimeoutError):
+        future.result(0.5)
+    emulator.occupy(0, 0)
+    future.result(20)
+    assert counters.ooms == 1

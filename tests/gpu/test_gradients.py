@@ -1,0 +1,133 @@
+"""A forward and backward pass in pieces gives the gradients of the whole, or is not cut."""
+
+import copy
+
+import pytest
+import torch
+import trimtab_emulator as emulator
+from support import scratch
+from torch import nn
+
+import trimtab as tt
+
+pytestmark = pytest.mark.gpu
+
+ROWS = 777
+
+
+@pytest.fixture(autouse=True)
+def small_card(clean_cards):
+    with tt.Runtime(gpus=1, gpu_memory="8MiB"):
+        yield
+
+
+def compare(body, *, combine="mean", wrap=lambda model: model, calls=2, home="cpu"):
+    """Returns the sizes of the runs that finished."""
+    sizes = []
+
+    def hungry(model, x, y):
+        scratch(0.05 * len(x), tt.device())
+        result = body(model, x, y)
+        sizes.append(len(x))
+        return result
+
+    model = nn.Sequential(nn.Linear(3, 8), nn.Tanh(), nn.Linear(8, 1)).double()
+    model[0].bias.requires_grad_(False)
+    plain = copy.deepcopy(model)
+    given = wrap(model.to(home))
+    task = tt.task(hungry, split=("x", "y"), updates="model", combine=combine)
+    for _ in range(calls):
+        x, y = torch.randn(ROWS, 3).double(), torch.randn(ROWS, 1).double()
+        torch.testing.assert_close(task(given, x, y), body(plain, x, y))
+    if given is not model:
+        given.get()
+    for ours, theirs in zip(model.cpu().parameters(), plain.parameters(), strict=True):
+        torch.testing.assert_close((ours, ours.grad), (theirs, theirs.grad))
+    return sizes
+
+
+def backward(model, x, y, reduction="mean"):
+    loss = nn.functional.mse_loss(model(x), y, reduction=reduction)
+    loss.backward()
+    return loss.detach()
+
+
+@pytest.mark.parametrize("wrap", [lambda model: model, tt.data])
+@pytest.mark.parametrize("combine", ["mean", "sum"])
+def test_uneven_pieces_add_up_to_the_whole(combine, wrap):
+    sizes = compare(lambda m, x, y: backward(m, x, y, combine), combine=combine, wrap=wrap)
+    assert max(sizes) < ROWS and len(set(sizes)) > 1
+
+
+def test_a_model_that_lives_on_the_card():
+    assert max(compare(backward, home="cuda:0")) < ROWS
+
+
+def test_a_body_may_clear_the_gradients_first():
+    assert max(compare(lambda m, x, y: m.zero_grad() or backward(m, x, y))) < ROWS
+
+
+def test_a_piece_that_fails_in_backward_is_counted_once():
+    def flaky(model, x, y):
+        if x.is_cuda and not failed:
+            failed.append(emulator.fail_allocations(0, after=8))
+        return backward(model, x, y)
+
+    failed = []
+    assert max(compare(flaky)) < ROWS
+
+
+def clip(model, x, y):
+    loss = backward(model, x, y)
+    nn.utils.clip_grad_norm_(model.parameters(), 0.01)
+    return loss
+
+
+def descend(model, x, y):
+    loss = backward(model, x, y)
+    with torch.no_grad():
+        model[2].weight -= model[2].weight.grad
+    return loss
+
+
+def count(model, x, y):
+    model.steps = getattr(model, "steps", 0) + 1
+    return backward(model, x, y) * model.steps
+
+
+@pytest.mark.parametrize("body", [clip, descend, count])
+def test_a_body_that_does_more_runs_whole(body, caplog):
+    assert compare(body)[-1] == ROWS
+    assert "does more to its model" in caplog.text
+
+
+def test_it_is_not_cut_if_the_weights_of_the_pieces_are_unknown(caplog):
+    sizes = compare(lambda m, x, y: backward(m, x, y).expand(len(x)), combine="concat")
+    assert set(sizes) == {ROWS}
+    assert "combine='sum' or 'mean'" in caplog.text
+
+
+@pytest.mark.parametrize("wrap", [lambda x: x, tt.data])
+@pytest.mark.parametrize("width", [8, 400])
+def test_a_step_cut_short_at_any_allocation_is_applied_once(wrap, width):
+    @tt.task(updates=("model", "optimizer"), on="gpu")
+    def step(model, optimizer, x):
+        optimizer.zero_grad()
+        model(x).square().mean().backward()
+        if x.is_cuda and pending:
+            emulator.fail_allocations(0, after=pending.pop())
+        optimizer.step()
+
+    model = nn.Sequential(nn.Linear(width, width), nn.Linear(width, 2))
+    models = model, copy.deepcopy(model)
+    ours, plain = ((m, torch.optim.Adam(m.parameters(), foreach=False)) for m in models)
+    given, pending = [wrap(each) for each in ours], []
+    for after in range(0, 8):
+        pending.append(after)
+        x = torch.randn(4, width)
+        step(*given, x)
+        step.__wrapped__(*plain, x)
+    if given[0] is not model:
+        given[0].get()
+    torch.testing.assert_close(model.state_dict(), plain[0].state_dict())
+    assert {state["step"].item() for state in ours[1].state.values()} == {8}
