@@ -7,6 +7,7 @@ import random
 
 import pytest
 
+from trimtab.core import pipeline
 from trimtab.core.commands import Copy, Detour, Drop, Refuse, Stage, Unstage
 from trimtab.core.costs import Curve, Family, Link
 from trimtab.core.graph import inherited_failure
@@ -113,7 +114,7 @@ class Machine:
         elif self.fails():
             self.core.out_of_memory(run, MemoryError(), 0)
         else:
-            self.core.staged(run, 0.01)
+            self.core.staged(run)
 
     def places(self, run):
         uses = run.task.uses if run.rows else ()
@@ -193,5 +194,6 @@ def play(seed):
 
 
 @pytest.mark.parametrize("seed", range(300))
-def test_no_stale_read_lost_update_leak_or_deadlock(seed):
+def test_no_stale_read_lost_update_leak_or_deadlock(seed, monkeypatch):
+    monkeypatch.setattr(pipeline, "_SMALL_BYTES", 50)  # In scale with these sizes.
     play(seed)

@@ -115,8 +115,11 @@ class Progress:
     successes: int = 0
     #: The next run gets a card to itself.
     sole: bool = False
-    #: The memory that the last failed run had.
+    #: Those failures, and the ones that came of another process taking memory.
+    setbacks: int = 0
+    #: The memory that the last failed run had, and the working memory that it is known to need.
     failed_room: int = 0
+    failed_wanted: int = 0
     #: Failures have shown that even the smallest run needs this much.
     floor: int = 0
     first_error: BaseException | None = None
@@ -253,7 +256,7 @@ class Plan:
     #: How long it is expected to hold the card up; None if that is unmeasured.
     seconds: float | None = None
     #: How often its task had run out of memory when it was planned.
-    failures: int = 0
+    setbacks: int = 0
     #: Its place on the curve of peaks.
     point: tuple[str, int] = ("", 0)
     #: Its peak is wanted.

@@ -16,6 +16,9 @@ from trimtab.core.model import (
 )
 from trimtab.core.replicas import Replicas
 
+#: Arguments this small are not worth a trip through another thread. Their run uploads them.
+_SMALL_BYTES = 64 << 10
+
 
 class Pipeline:
     def __init__(self, replicas: Replicas, out: list[Command]) -> None:
@@ -36,7 +39,7 @@ class Pipeline:
                 else:
                     admitting = False  # In order, so that small runs cannot starve a big one.
             if run.state is FETCHING and self._fetch(run):
-                run.state = STAGING if run.plan.upload_bytes else STAGED
+                run.state = STAGING if run.plan.upload_bytes > _SMALL_BYTES else STAGED
                 if run.state is STAGING:
                     self._out.append(Stage(run))
             if run.state is STAGED and self._may_start(gpu):

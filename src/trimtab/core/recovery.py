@@ -14,6 +14,8 @@ from trimtab.core.model import HOST, ON_HOST, Progress, Run, Task
 
 #: After a failure, waiting lasts until there is this much more room, which bounds the attempts.
 _GROWTH = 1.25
+#: A failure is put down to others if the room has fallen below this share of what was planned for.
+_SHRUNK = 0.8
 
 
 def give_back(run: Run) -> None:
@@ -42,6 +44,15 @@ def learn(run: Run, gpu: Gpu, wanted: int, error: BaseException) -> None:
     if is_outdated(run):
         return
     room = min(run.plan.room, gpu.room(task.uses))
+    if task.work.rows > 1 and room < run.plan.room * _SHRUNK:
+        # Somebody took the memory. That says nothing new of the task, so there is no probing.
+        one_row = sizing.arguments(task, gpu, 1) + 2 * (sizing.working(task, gpu, 1) or 0)
+        progress.floor = max(progress.floor, min(one_row, run.plan.room))
+        progress.setbacks += 1
+        progress.first_error = progress.first_error or error
+        return
+    progress.setbacks += 1
+    progress.failed_wanted = wanted
     if run.rows == 1:
         progress.floor = max(progress.floor, sizing.arguments(task, gpu, 1) + wanted)
         if run.plan.sole:
@@ -57,7 +68,7 @@ def learn(run: Run, gpu: Gpu, wanted: int, error: BaseException) -> None:
 def is_outdated(run: Run) -> bool:
     """Whether `run` was planned before its task's last failure, and would only repeat it."""
     progress = run.task.progress
-    return progress is not None and (progress.uncut or run.plan.failures != len(progress.failures))
+    return progress is not None and (progress.uncut or run.plan.setbacks != progress.setbacks)
 
 
 def suspect(run: Run, error: BaseException) -> None:

@@ -152,8 +152,11 @@ class Scheduler:
         """A datum's value is lost."""
         datum.cause = datum.cause or cause
 
-    def staged(self, run: Run, seconds: float) -> None:
+    def staged(self, run: Run) -> None:
         run.state = STAGED
+
+    def uploaded(self, run: Run, seconds: float) -> None:
+        """How long a run's plain arguments took to arrive."""
         self.gpus[run.device].upload.record(run.plan.upload_bytes, seconds)
 
     def launched(self, run: Run, result_bytes: int, peak: int | None) -> None:

@@ -89,7 +89,9 @@ def _limit(progress: Progress, room: int) -> int:
         return stop - start
     failed = progress.failures[-1]
     if progress.probing:
-        return min(stop - start, 1 if progress.sole else failed // _SHRINK)
+        # The body got only as far as its first big allocation, and will want several like it.
+        shrink = max(_SHRINK, _SHRINK * progress.failed_wanted // max(1, room))
+        return min(stop - start, 1 if progress.sole else failed // shrink)
     return min(stop - start, int(failed / 2 * max(1, room / max(1, progress.failed_room))))
 
 
@@ -134,7 +136,7 @@ def plan(task: Task, gpu: Gpu, rows: int) -> Plan:
         alone=alone,
         sole=sole,
         point=(shape, size),
-        failures=len(task.progress.failures) if task.progress else 0,
+        setbacks=task.progress.setbacks if task.progress else 0,
         risky=alone or has_failed or taken + (body or 0) > _TIGHT * gpu.capacity,
     )
 

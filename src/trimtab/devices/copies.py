@@ -34,7 +34,7 @@ def empty_numpy(like: Array) -> np.ndarray[Any, Any]:
     return np.ndarray(tuple(like.shape), item.dtype, strides=strides)
 
 
-def copy_all(pairs: Sequence[tuple[Array, Array]]) -> None:
+def copy_all(pairs: Sequence[tuple[Array, Array]], *, await_uploads: bool = True) -> None:
     """Copy each (target, source), and wait. All kernels that use either must have ended."""
     within: set[int] = set()
     uploads: dict[int, list[tuple[torch.Tensor, Array]]] = defaultdict(list)
@@ -60,7 +60,7 @@ def copy_all(pairs: Sequence[tuple[Array, Array]]) -> None:
         for index, batch in downloads.items():
             cuda.card(index).streams().copy_out.download(batch)
         for index, batch in uploads.items():
-            cuda.card(index).streams().copy_in.upload(batch)
+            cuda.card(index).streams().copy_in.upload(batch, wait=await_uploads)
 
 
 def _on_card(array: Array) -> torch.Tensor | None:

@@ -64,15 +64,19 @@ class Channel:
         self._filling: _Buffer | None = None
         self._part_bytes = _BUFFER_BYTES
 
-    def upload(self, pairs: Sequence[tuple[torch.Tensor, Array]]) -> None:
-        """Copy each (device target, host source). Returns when all have arrived."""
+    def upload(self, pairs: Sequence[tuple[torch.Tensor, Array]], *, wait: bool) -> None:
+        """Copy each (device target, host source).
+
+        Without `wait` it returns once the sources have been read, so that the next upload can be
+        prepared while this one ends. The targets must then have been allocated on this stream.
+        """
 
         def send(on_device: torch.Tensor, on_host: Array) -> None:
             pinned = self._take(on_device)[1]
             copy_on_host(pinned, on_host)
             on_device.copy_(pinned, non_blocking=True)
 
-        self._transfer(pairs, send)
+        self._transfer(pairs, send, wait=wait)
 
     def download(self, pairs: Sequence[tuple[torch.Tensor, Array]]) -> None:
         """Copy each (device source, host target). Returns when all have arrived."""
@@ -82,12 +86,14 @@ class Channel:
             pinned.copy_(on_device, non_blocking=True)
             buffer.arrivals.append((on_host, pinned))
 
-        self._transfer(pairs, receive)
+        self._transfer(pairs, receive, wait=True)
 
     def _transfer(
         self,
         pairs: Sequence[tuple[torch.Tensor, Array]],
         move: Callable[[torch.Tensor, Array], None],
+        *,
+        wait: bool,
     ) -> None:
         # On its own, `stream` would go back to device 0 in a way that creates a context there.
         with self._lock, torch.cuda.device(self.stream.device), torch.cuda.stream(self.stream):
@@ -100,10 +106,11 @@ class Channel:
             finally:
                 # Also after an error: nothing may be in flight when the caller frees a tensor.
                 self._seal()
-                buffers, self._in_flight = self._in_flight, deque()
-                for buffer in buffers:
-                    buffer.drain()
-                    self._idle.append(buffer)
+                if wait:
+                    buffers, self._in_flight = self._in_flight, deque()
+                    for buffer in buffers:
+                        buffer.drain()
+                        self._idle.append(buffer)
 
     def _take(self, like: torch.Tensor) -> tuple[_Buffer, torch.Tensor]:
         """Pinned space for a tensor like `like`. Small tensors share a buffer."""
@@ -148,7 +155,9 @@ def _as_numpy(array: Array) -> np.ndarray[Any, Any]:
     return array.numpy() if isinstance(array, torch.Tensor) else array
 
 
-def _chunks(on_device: torch.Tensor, on_host: Array, most: int) -> Iterator[tuple[torch.Tensor, Array]]:
+def _chunks(
+    on_device: torch.Tensor, on_host: Array, most: int
+) -> Iterator[tuple[torch.Tensor, Array]]:
     """Matching parts of at most `most` bytes, in the order that they have in the card's memory."""
     if not on_device.numel():
         return

@@ -329,7 +329,7 @@ class Attempt:
         updates = on_gpu and bool(self.call.definition.options.updates)
         device = device_of(self.run.device)
         arrays: Any = "move" if self.variant else "copy" if updates else "share"
-        return Rules(device, arrays, alias=not self._accumulates)
+        return Rules(device, arrays, alias=not self._accumulates, await_uploads=False)
 
     def _rules_out(self, *, alias: bool, results: bool = False) -> Rules:
         from trimtab.runtime.mirror import Rules, device_of

@@ -1,9 +1,9 @@
 """Carries out the core's commands on one GPU.
 
 Four threads work side by side: one uploads, one runs bodies, one waits for kernels and fetches
-results, and one writes replicas back. Each sleeps until its stream has finished before it tells
-the core. So a later command, on whatever stream, never has to wait for an earlier one, and no
-tensor is freed while a stream still uses it.
+results, and one writes replicas back. A run's kernels wait on the card for its own uploads. For all
+else, a thread sleeps until its stream has finished before it tells the core. So no tensor is freed
+while a stream still uses it.
 """
 
 from __future__ import annotations
@@ -45,6 +45,8 @@ class _Flight:
     rollback: Rollback | None = None
     #: What the card's allocator held just before the body.
     baseline: int | None = None
+    #: Before and after its upload, and its kernels.
+    upload: tuple[torch.cuda.Event, torch.cuda.Event] | None = None
     began: torch.cuda.Event | None = None
     ended: torch.cuda.Event | None = None
 
@@ -131,13 +133,11 @@ class GpuLane:
     def _stage(self, run: Run) -> None:
         self._flights[run] = _Flight(Attempt(self._engine.calls[run.task], run))
         try:
-            cuda.adopt(self._open().copy_in.stream)
-            start = time.perf_counter()
-            self._flights[run].attempt.stage()
+            self._upload(self._flights[run])
         except Exception as error:
             self._give_up(run, error)
         else:
-            self._engine.report(self._core.staged, run, time.perf_counter() - start)
+            self._engine.report(self._core.staged, run)
 
     def _execute(self, first: Run) -> None:
         run: Run | None = first
@@ -175,6 +175,13 @@ class GpuLane:
             self._engine.post(self._engine.fleet.refresh)  # The context has taken its share.
         return streams
 
+    def _upload(self, flight: _Flight) -> None:
+        stream = self._open().copy_in.stream
+        cuda.adopt(stream)
+        began = cuda.mark(stream, timed=True)
+        flight.attempt.stage()
+        flight.upload = began, cuda.mark(stream, timed=True)
+
     def _replicate(self, store: Store) -> Mirror:
         arrays = store.moves_arrays
         rules = Rules(self.card.device, "move" if arrays else "share" if store.private else "copy")
@@ -202,12 +209,14 @@ class GpuLane:
         flight = self._flights[run]
         attempt = flight.attempt
         call.start()
+        if flight.upload is None:
+            self._upload(flight)
+        assert flight.upload is not None
         stream = self._open().compute
         cuda.adopt(stream)
+        stream.wait_event(flight.upload[1])
         # For tensors that the body captures, which the program made on the default stream.
         stream.wait_stream(torch.cuda.default_stream(self.card.device))
-        if attempt.values is None:
-            attempt.stage()
         flight.rollback = Rollback(attempt)
         if run.plan.measure:
             self.card.reset_peak()
@@ -226,13 +235,28 @@ class GpuLane:
 
     def _collect(self, run: Run) -> tuple[float, int]:
         flight = self._flights[run]
-        assert flight.began is not None and flight.ended is not None
-        cuda.adopt(self._open().copy_out.stream)
-        flight.ended.synchronize()
-        kernels = flight.began.elapsed_time(flight.ended) / 1000
-        start = time.perf_counter()
-        result_bytes = flight.attempt.deliver()
-        return kernels + time.perf_counter() - start, result_bytes
+        attempt, upload, ended = flight.attempt, flight.upload, flight.ended
+        assert upload is not None and flight.began is not None and ended is not None
+        stream = self._open().copy_out.stream
+        cuda.adopt(stream)
+        changes_nothing = not attempt.call.definition.options.updates and run.whole
+        if changes_nothing and len(self._flights) == 1 and attempt.layout.destination is None:
+            # Nothing else needs the bus, so the download is prepared while the kernels run.
+            stream.wait_event(ended)
+            result_bytes = attempt.deliver()
+            ended.synchronize()
+            seconds = time.monotonic() - run.plan.started
+            uploading = upload[0].elapsed_time(upload[1]) / 1000
+            seconds = max(seconds - uploading, flight.began.elapsed_time(ended) / 1000)
+        else:
+            ended.synchronize()
+            # Before the delivery, after which a failure could not be undone.
+            uploading = upload[0].elapsed_time(upload[1]) / 1000
+            seconds = flight.began.elapsed_time(ended) / 1000 - time.monotonic()
+            result_bytes = attempt.deliver()
+            seconds += time.monotonic()
+        self._engine.post(self._core.uploaded, run, uploading)
+        return seconds, result_bytes
 
     def _give_up(self, run: Run, error: BaseException) -> None:
         """Free all that a failed run holds, and undo it if it is to be tried again."""
@@ -272,7 +296,7 @@ class GpuLane:
         """Trace a call that cannot be cut, if that tells how much to wait for others to free."""
         call, gpu = self._engine.calls[run.task], self._core.gpus[self._device]
         others_hold = bool(self.card.other_holders())
-        if run.task.work.rows > 1 or run.plan.failures or not others_hold:
+        if run.task.work.rows > 1 or run.plan.setbacks or not others_hold:
             return 0
         traced = foresight.trace(call, self._device) or 0
         # A trace alone never rules out the empty card.

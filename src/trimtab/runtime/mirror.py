@@ -46,6 +46,8 @@ class Rules:
     to_numpy: bool = False
     #: These are results: objects of unknown classes are copied too, if they hold tensors on a GPU.
     results: bool = False
+    #: If not, the caller makes its stream wait for the card's copy-in stream.
+    await_uploads: bool = True
 
 
 def device_of(device: int) -> torch.device:
@@ -126,7 +128,7 @@ class _Walk:
         # All is allocated before anything is copied, so a lack of memory shows at once.
         with torch.inference_mode(False), torch.no_grad():
             counterparts = [self._visit(root, inside=False) for root in roots]
-        copies.copy_all(self._copies)
+        copies.copy_all(self._copies, await_uploads=self._rules.await_uploads)
         for key in self._gradients:
             del self.done[key]  # So that `zero_grad` can free them.
         if self._recurrent and self._copies and self._rules.device.type == "cuda":
