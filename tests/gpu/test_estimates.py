@@ -1,6 +1,8 @@
 """`estimate`, against the peaks that calls then really have."""
 
 import copy
+import itertools
+import types
 
 import pytest
 import torch
@@ -136,9 +138,34 @@ def test_a_call_after_its_estimate_does_not_have_to_fail_first():
 
 
 def test_a_call_that_fits_is_not_traced():
-    kinds = []
-    tt.task(lambda x: kinds.append(type(x)))(floats(1))
-    assert kinds == [torch.Tensor]
+    runs = itertools.count()
+    tt.task(lambda x: next(runs))(floats(1))
+    assert next(runs) == 1
+
+
+def test_what_the_body_writes_outside_its_arguments_is_put_back():
+    features, meter, model = (
+        {"last": 1},
+        types.SimpleNamespace(total=3.0, out=None),
+        nn.Linear(2, 2),
+    )
+    model.register_forward_hook(lambda m, i, out: setattr(meter, "out", out))
+
+    @tt.task
+    @torch.no_grad()
+    def work(model, x):
+        features["last"] = model(x)
+        meter.total += x.sum().item()
+
+    assert work.estimate(model, torch.ones(2)).source == "traced"
+    assert (features, meter.total, meter.out) == ({"last": 1}, 3, None)
+
+
+def test_a_measurement_does_not_speak_for_a_much_bigger_number():
+    repeat = tt.task(lambda x, times: x.repeat(times).sum(), on="gpu")
+    repeat(floats(0.01), 1)
+    assert repeat.estimate(floats(0.01), 1).source == "measured"
+    assert repeat.estimate(floats(0.01), 10_000).fits is False
 
 
 def test_a_trace_tells_a_waiting_call_how_much_to_wait_for():

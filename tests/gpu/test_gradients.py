@@ -1,7 +1,9 @@
 """A forward and backward pass in pieces gives the gradients of the whole, or is not cut."""
 
 import copy
+import types
 
+import numpy as np
 import pytest
 import torch
 import trimtab_emulator as emulator
@@ -33,7 +35,10 @@ def compare(body, *, combine="mean", wrap=lambda model: model, calls=2, home="cp
 
     model = nn.Sequential(nn.Linear(3, 8), nn.Tanh(), nn.Linear(8, 1)).double()
     model[0].bias.requires_grad_(False)
+    model.meter = types.SimpleNamespace(calls=0, rows=np.zeros(1))
+    model[0].bias.grad = torch.ones(8).double()
     plain = copy.deepcopy(model)
+    plain[0].bias.grad = torch.ones(8).double()
     given = wrap(model.to(home))
     task = tt.task(hungry, split=("x", "y"), updates="model", combine=combine)
     for _ in range(calls):
@@ -63,8 +68,52 @@ def test_a_model_that_lives_on_the_card():
     assert max(compare(backward, home="cuda:0")) < ROWS
 
 
-def test_a_body_may_clear_the_gradients_first():
-    assert max(compare(lambda m, x, y: m.zero_grad() or backward(m, x, y))) < ROWS
+@pytest.mark.parametrize(
+    "clear",
+    [
+        lambda model: model.zero_grad(),
+        lambda model: model.zero_grad(set_to_none=False),
+        lambda model: [p.grad.data.zero_() for p in model.parameters() if p.grad is not None],
+    ],
+)
+def test_a_body_may_clear_the_gradients_first(clear):
+    assert max(compare(lambda m, x, y: (clear(m), backward(m, x, y))[1])) < ROWS
+
+
+def test_a_loss_that_ignores_targets_is_no_mean_over_rows(caplog):
+    def masked(model, x, y):
+        labels = torch.where(y[:, 0] > 0.5, -100, 0)
+        loss = nn.functional.cross_entropy(torch.cat([model(x), x], 1), labels)
+        loss.backward()
+        return loss.detach()
+
+    assert compare(masked)[-1] == ROWS
+    assert "reduction='sum'" in caplog.text
+
+
+def test_rows_that_want_gradients_are_not_cut():
+    @tt.task(split="x", updates="x", combine="sum")
+    def saliency(x):
+        scratch(0.05 * len(x), tt.device())
+        x.square().sum().backward()
+
+    x = torch.randn(ROWS, requires_grad=True)
+    saliency(x)
+    torch.testing.assert_close(x.grad, 2 * x.detach())
+
+
+@pytest.mark.parametrize("wrap", [lambda model: model, tt.data])
+def test_rebinding_a_parameters_data_is_no_race(wrap):
+    @tt.task(updates="model", on="gpu")
+    def halve(model):
+        for weight in model.parameters():
+            weight.data = weight.data / 2
+
+    model = nn.Linear(4, 4)
+    expected, given = model.weight.detach() / 8, wrap(model)
+    for _ in range(3):
+        halve(given)
+    assert torch.equal((model if given is model else given.get()).weight, expected)
 
 
 def test_a_piece_that_fails_in_backward_is_counted_once():
@@ -95,7 +144,25 @@ def count(model, x, y):
     return backward(model, x, y) * model.steps
 
 
-@pytest.mark.parametrize("body", [clip, descend, count])
+def clamp_unseen(model, x, y):
+    loss = backward(model, x, y)
+    model[2].weight.grad.data.clamp_(-1e-3, 1e-3)
+    return loss
+
+
+def descend_unseen(model, x, y):
+    loss = backward(model, x, y)
+    model[2].weight.data -= model[2].weight.grad
+    return loss
+
+
+def meter(model, x, y):
+    model.meter.calls += 1
+    model.meter.rows += len(x)
+    return backward(model, x, y) * model.meter.calls * float(model.meter.rows[0])
+
+
+@pytest.mark.parametrize("body", [clip, descend, count, clamp_unseen, descend_unseen, meter])
 def test_a_body_that_does_more_runs_whole(body, caplog):
     assert compare(body)[-1] == ROWS
     assert "does more to its model" in caplog.text

@@ -209,6 +209,17 @@ class TestFallback:
         assert isinstance(caught.value.__cause__, torch.OutOfMemoryError)
         assert torch.cuda.memory_allocated(0) == 0
 
+    def test_a_failure_is_not_repeated_by_later_calls_or_runs(self):
+        task = tt.task(
+            lambda x, size: ([scratch(size, x.device) for _ in range(3)], tt.device())[1]
+        )
+        counters = Counters()
+        for _ in range(2):
+            with tt.Runtime(gpus=1, gpu_memory="8MiB"):
+                assert {task(torch.ones(1), 3) for _ in range(4)} == {"cpu"}
+                assert task(torch.ones(1), 1) == "cuda:0"
+        assert counters.ooms == 2  # The first call, and its retry with the card to itself.
+
     def test_declared_memory_is_believed(self):
         where = tt.task(lambda x: tt.device())
         assert where.options(gpu_memory="9MiB")(torch.ones(1)) == "cpu"
@@ -236,6 +247,20 @@ class TestFallback:
             cycle.clear()
 
         work(torch.ones(1))
+        assert held[0] == held[1]
+
+    def test_nor_does_a_closure_in_its_traceback_keep_them(self):
+        held, model = [], nn.Linear(2, 2)
+        model.register_forward_hook(lambda *_: None)
+
+        @tt.task(on="gpu")
+        def work(model, x):
+            held.append(torch.cuda.memory_allocated(0))
+            if len(held) == 1:
+                emulator.fail_allocations(0, after=1)
+            model(x.clone().view(-1, 2))
+
+        work(model, floats(1))
         assert held[0] == held[1]
 
     def test_any_other_error_is_not_retried(self):

@@ -66,16 +66,20 @@ def test_a_hook_that_closes_over_its_module_works_on_the_twin():
 
 def test_state_of_unknown_classes_in_a_model_is_rolled_back():
     model = nn.Linear(2, 2)
-    model.meter, model.recent = types.SimpleNamespace(count=0), collections.deque(maxlen=5)
+    model.meter, model.recent = (
+        types.SimpleNamespace(count=0, bins=torch.zeros(1)),
+        collections.deque(maxlen=5),
+    )
 
     @tt.task(updates="model")
     def step(model):
         model.meter.count += 1
         model.recent.append(1)
+        model.meter.bins += 1
         scratch(100, tt.device())
 
     step(model)
-    assert (model.meter.count, list(model.recent)) == (1, [1])
+    assert (model.meter.count, model.meter.bins, list(model.recent)) == (1, 1, [1])
 
 
 def test_overlapping_views_on_a_card_are_updated_in_place():

@@ -146,6 +146,26 @@ def test_pieces_shrink_when_another_program_comes_and_grow_when_it_goes():
     assert sum(filter(None, sizes)) == 20_000
 
 
+def test_a_call_outlives_a_program_that_takes_the_whole_card():
+    model, x, places = nn.Linear(16, 8192), torch.randn(8192, 16), []
+
+    @tt.task(split="x")
+    @torch.no_grad()
+    def forward(model, x):
+        if len(places) == 2:
+            torch.cuda.empty_cache()
+            emulator.occupy(0, CARD)
+        result = model(x).relu().sum(1)
+        places.append(tt.device())
+        return result
+
+    counters = Counters()
+    with tt.Runtime(gpus=1), torch.no_grad():
+        torch.testing.assert_close(forward(model, x), model(x).relu().sum(1))
+    assert (places[0], places[-1]) == ("cuda:0", "cpu")
+    assert counters.ooms <= 3
+
+
 def test_an_idle_runtime_gives_its_cache_back(monkeypatch):
     monkeypatch.setattr(chores, "_TIDY_S", 0.3)
     with tt.Runtime():
@@ -161,10 +181,11 @@ class TestHostMemory:
         with tt.Runtime(gpus=1, gpu_memory="2MiB"):
             yield
 
-    def test_the_fallback_is_cut_to_fit_the_host(self, caplog):
+    @pytest.mark.parametrize("on", ["any", "cpu"])
+    def test_a_model_is_cut_to_fit_the_host(self, caplog, on):
         model, x, sizes = nn.Linear(16, 65536, bias=False), torch.randn(1000, 16), []
 
-        @tt.task(split="x")
+        @tt.task(split="x", on=on)
         @torch.no_grad()
         def wide(model, x):
             if type(x) is torch.Tensor:

@@ -140,10 +140,13 @@ class Family:
         self._highest: dict[int, float] = {}
 
     def is_novel(self, numbers: dict[int, float]) -> bool:
-        """Whether an argument, which might set a size, is well above any in its position so far."""
-        novel = {i: abs(n) for i, n in numbers.items() if abs(n) > 1.25 * self._highest.get(i, -1)}
-        self._highest.update(novel)
-        return bool(novel)
+        """Whether a number is well above any that a GPU run has had in its position."""
+        return any(abs(n) > 1.25 * self._highest.get(i, -1) for i, n in numbers.items())
+
+    def note(self, numbers: dict[int, float]) -> None:
+        if self.is_novel(numbers):
+            for index, number in numbers.items():
+                self._highest[index] = max(abs(number), self._highest.get(index, 0))
 
     def curve(self, name: str) -> Curve:
         curve = self.curves.get(name)
@@ -153,6 +156,10 @@ class Family:
 
     def peaks(self, kind: str) -> Curve:
         return self.curve(f"memory on {kind}")
+
+    def floors(self, kind: str) -> Curve:
+        """What calls that ran out of memory need, arguments included; `first` is one that fit."""
+        return self.curve(f"floor on {kind}")
 
     def record(self, device: int, kind: str, shape: str, size: int, seconds: float) -> None:
         first = not self.warm >> device & 1

@@ -29,7 +29,8 @@ def measured(core: Scheduler, task: Task) -> Measured | None:
         if (nbytes := curve.peak(shape, size)) is not None:
             same_size = size in curve.sizes()
             firm = bool(curve.count(shape)) if same_size else len(curve.sizes()) > 1
-            found.append(Measured(nbytes, same_size, firm))
+            alike = not family.is_novel(task.work.numbers)
+            found.append(Measured(nbytes, same_size and alike, firm and alike))
     return max(found, key=lambda each: (each.firm, each.nbytes), default=None)
 
 

@@ -86,8 +86,8 @@ class Work:
     row_bytes: int = 0
     piece_bytes: int = 0
     declared_bytes: int = 0
-    #: Its scalar arguments are unlike those that were measured, so its peak may be too.
-    novel: bool = False
+    #: Its numeric arguments, by position. Any of them might set a size.
+    numbers: dict[int, float] = field(default_factory=dict)
     cpus: int = 0
     wait: float | None = None
 

@@ -129,7 +129,8 @@ class Placement:
         run.state = QUEUED
         run.plan = sizing.plan(task, gpu, offer.rows)
         run.plan.seconds = None if offer.body is None else offer.period
-        task.work.novel = False  # This run will show.
+        if task.work.family is not None:
+            task.work.family.note(task.work.numbers)
         task.runs += 1
         gpu.runs.append(run)
 

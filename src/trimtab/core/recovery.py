@@ -54,10 +54,14 @@ def learn(run: Run, gpu: Gpu, wanted: int, error: BaseException) -> None:
     progress.setbacks += 1
     progress.failed_wanted = wanted
     if run.rows == 1:
-        progress.floor = max(progress.floor, sizing.arguments(task, gpu, 1) + wanted)
+        shown = sizing.arguments(task, gpu, 1) + wanted
+        progress.floor = max(progress.floor, shown)
         if run.plan.sole:
             more = min(int(room * _GROWTH), gpu.ceiling)
             progress.floor = max(progress.floor, room + 1, more)
+        # Later calls need not fail too, unless this one was far from filling the card.
+        if task.work.family is not None and progress.floor > room and 2 * shown > room:
+            task.work.family.floors(gpu.kind).add(*sizing.floor_point(task), max(shown, room + 1))
     progress.sole = progress.probing or run.rows == 1
     progress.failures.append(run.rows)
     progress.successes = 0

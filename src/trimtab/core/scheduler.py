@@ -165,7 +165,11 @@ class Scheduler:
         run.plan.working_bytes = result_bytes
         work = run.task.work
         if peak is not None and run.plan.measure and work.family is not None:
-            work.family.peaks(self.gpus[run.device].kind).add(*run.plan.point, peak)
+            gpu = self.gpus[run.device]
+            work.family.peaks(gpu.kind).add(*run.plan.point, peak)
+            if run.rows == 1:
+                total = sizing.arguments(run.task, gpu, 1) + peak
+                work.family.floors(gpu.kind).add(*sizing.floor_point(run.task), total, first=True)
 
     def finished(self, run: Run, seconds: float, result_bytes: int) -> None:
         task = run.task

@@ -3,7 +3,7 @@
 from bisect import bisect_right
 
 from trimtab.core.memory import Gpu
-from trimtab.core.model import Plan, Progress, Task, Use
+from trimtab.core.model import ON_HOST, Plan, Progress, Task, Use
 
 #: Pieces aim for this share of the free memory, since one that fails is wasted.
 _FILL = 0.85
@@ -29,7 +29,26 @@ def minimum(task: Task, gpu: Gpu) -> int:
     """What the smallest run needs for certain. A prediction never rules a GPU out."""
     floor = task.progress.floor if task.progress else 0
     work = task.work
-    return max(floor, arguments(task, gpu, 1) + work.declared_bytes // work.rows)
+    own = arguments(task, gpu, 1) + work.declared_bytes // work.rows
+    return max(floor, own, _earlier_floor(task, gpu))
+
+
+def floor_point(task: Task) -> tuple[str, int]:
+    shape, size = task.work.point(1)
+    return f"{shape} with {[n for n in task.work.numbers.values() if isinstance(n, int)]}", size
+
+
+def _earlier_floor(task: Task, gpu: Gpu) -> int:
+    """What the failures of earlier calls like this one have shown."""
+    work = task.work
+    floors = work.family.floors(gpu.kind).points if work.family else None
+    point = floors.get(floor_point(task)[0]) if floors else None
+    if point is None or not point.samples:
+        return 0
+    # If some such call did fit, the need depends on the data, and the next may well fit too.
+    floor = int(min(point.samples[-1], point.first or point.samples[-1]))
+    # Work that has no other place always gets its try.
+    return floor if work.devices & ON_HOST else min(floor, gpu.ceiling)
 
 
 def arguments(task: Task, gpu: Gpu, rows: int) -> int:
@@ -124,7 +143,8 @@ def plan(task: Task, gpu: Gpu, rows: int) -> Plan:
     shape, size = peak_point(task, rows)
     peaks = work.family.peaks(gpu.kind) if work.family else None
     sole = task.progress is not None and task.progress.sole
-    alone = sole or work.novel or peaks is None or not peaks.covers(size)
+    is_novel = work.family is not None and work.family.is_novel(work.numbers)
+    alone = sole or is_novel or peaks is None or not peaks.covers(size)
     has_failed = work.family is not None and work.family.ran_out
     return Plan(
         resident=resident,

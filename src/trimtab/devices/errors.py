@@ -45,9 +45,22 @@ def requested_bytes(error: BaseException) -> int:
 
 
 def clear_frames(error: BaseException) -> None:
-    """Drop the local variables, and so the tensors, that a traceback holds. Its lines stay."""
+    """Drop the local variables, and so most tensors, that a traceback holds. Its lines stay."""
+    for each in _related(error):
+        traceback.clear_frames(each.__traceback__)
+
+
+def drop_frames(error: BaseException) -> None:
+    """Turn a traceback into text. Even a cleared frame holds its function's closure."""
+    for each in _related(error):
+        if each.__traceback__ is not None:
+            each.add_note("Raised at:\n" + "".join(traceback.format_tb(each.__traceback__)))
+            each.__traceback__ = None
+
+
+def _related(error: BaseException) -> list[BaseException]:
     errors = [error]
     for each in errors:  # It grows on the way.
-        traceback.clear_frames(each.__traceback__)
         related = (each.__cause__, each.__context__, *getattr(each, "exceptions", ()))
         errors += [e for e in related if isinstance(e, BaseException) and e not in errors]
+    return errors

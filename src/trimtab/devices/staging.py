@@ -20,6 +20,7 @@ Array = torch.Tensor | np.ndarray[Any, Any]
 _BUFFER_BYTES = 4 << 20
 _BUFFERS = 4
 _ALIGNMENT = 64
+_TINY_BYTES = 64 << 10
 #: A transfer goes in at least this many parts, unless they would be smaller than the least. The bus
 #: is idle while the host copies the first part in, or the last part out.
 _PARTS = 8
@@ -68,8 +69,14 @@ class Channel:
         """Copy each (device target, host source).
 
         Without `wait` it returns once the sources have been read, so that the next upload can be
-        prepared while this one ends. The targets must then have been allocated on this stream.
+        prepared while this one ends. This must then be the current stream, and the one that the
+        targets were allocated on.
         """
+
+        if not wait and all(_is_tiny(*pair) for pair in pairs):
+            for on_device, on_host in pairs:
+                on_device.copy_(torch.as_tensor(on_host), non_blocking=True)
+            return
 
         def send(on_device: torch.Tensor, on_host: Array) -> None:
             pinned = self._take(on_device)[1]
@@ -149,6 +156,14 @@ def copy_on_host(target: Array, source: Array) -> None:
     else:
         # NumPy copes with negative strides, foreign byte orders and read-only sources.
         np.copyto(_as_numpy(target), _as_numpy(source))
+
+
+def _is_tiny(on_device: torch.Tensor, on_host: Array) -> bool:
+    """The driver stages such a copy by itself, and returns at once."""
+    is_plain = (
+        isinstance(on_host, torch.Tensor) and on_host.is_contiguous() and not on_host.is_pinned()
+    )
+    return is_plain and on_device.nbytes <= _TINY_BYTES
 
 
 def _as_numpy(array: Array) -> np.ndarray[Any, Any]:

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 from trimtab.core.model import HOST, Run
 from trimtab.devices.errors import is_gpu_out_of_memory, is_host_out_of_memory
 from trimtab.errors import DoesNotFit
-from trimtab.runtime import guards, pieces, tree
+from trimtab.runtime import guards, hidden, pieces, tree
 from trimtab.runtime.call import Argument, Call
 from trimtab.runtime.context import RUNNING, reset_grad_mode
 from trimtab.runtime.definition import Function
@@ -183,12 +183,13 @@ class Attempt:
 
             assert self.mirror is not None and self.values is not None
             twins = [self.values[index] for index in self._accumulates]
-            self.gradients = Share(call, self.run.rows, self.mirror, twins)
+            self.gradients = Share(call, self.run.rows, self.mirror, twins, self.strangers())
         guard = guards.Guard(name, self.writable())
         values = self._arguments(guard)
         _note_changes(self.layout.stores)  # Or their surveys would hold on to old gradients.
         try:
-            result = run_body(call, self.run, self.function, values)
+            with nullcontext() if self.gradients is None else self.gradients:
+                result = run_body(call, self.run, self.function, values)
         except BaseException as error:
             self.spoiled = [store for store in guard.written() if store is not None]
             guards.explain_frozen(error, name, guard.frozen)
@@ -291,6 +292,18 @@ class Attempt:
         """Of what `stage` made of the argument."""
         return argument.survey if value is argument.value else Survey(value)
 
+    def strangers(self) -> hidden.Snapshot:
+        """Of what updated modules hold that their twins share with them."""
+        surveys = (s for a in self.arguments if a.role.updates for s in a.surveys())
+        found = (stranger for survey in surveys for stranger in survey.strangers)
+        parts = self.call.parts
+        if not self._accumulates or parts is None:
+            return hidden.Snapshot(found)
+        with parts.lock:  # One for all pieces, from before any has run.
+            if parts.strangers is None:
+                parts.strangers = hidden.Snapshot(found)
+            return parts.strangers
+
     def writable(self) -> set[int]:
         """The ids of all that the updated arguments hold."""
         assert self.values is not None
@@ -326,7 +339,7 @@ class Attempt:
         from trimtab.runtime.mirror import Rules, device_of
 
         on_gpu = self.run.device != HOST
-        updates = on_gpu and bool(self.call.definition.options.updates)
+        updates = (on_gpu or bool(self._accumulates)) and bool(self.call.definition.options.updates)
         device = device_of(self.run.device)
         arrays: Any = "move" if self.variant else "copy" if updates else "share"
         return Rules(device, arrays, alias=not self._accumulates, await_uploads=False)

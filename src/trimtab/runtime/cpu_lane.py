@@ -8,12 +8,13 @@ from typing import TYPE_CHECKING, Any
 
 from trimtab.core.model import HOST, ON_HOST, Run
 from trimtab.devices import system
-from trimtab.devices.errors import clear_frames, is_host_out_of_memory
+from trimtab.devices.errors import drop_frames, is_host_out_of_memory
 from trimtab.devices.threads import LIMITS
 from trimtab.errors import DoesNotFit
 from trimtab.runtime import attempt, foresight
 from trimtab.runtime.call import Call
 from trimtab.runtime.restarts import MustRunOn, MustRunWhole
+from trimtab.runtime.survey import is_dense
 from trimtab.units import format_size
 
 if TYPE_CHECKING:
@@ -42,7 +43,7 @@ def execute(engine: Engine, run: Run) -> Event:
             size = attempt.run_simple(call, run)
         elif not run.rows:
             size = attempt.join(call, run)
-        elif shortage := _shortage(call, run):
+        elif shortage := _shortage(engine, call, run):
             return core.too_big_for_host, (run, *shortage)
         else:
             if run.task.work.devices != ON_HOST and call.definition.code.cuda is None:
@@ -62,7 +63,7 @@ def execute(engine: Engine, run: Run) -> Event:
             engine.post(core.damage, store.datum, error)
         # On the CPU an update is made in place, so it cannot be tried again.
         if is_host_out_of_memory(error) and run.rows > 1 and not call.definition.options.updates:
-            clear_frames(error)
+            drop_frames(error)
             return core.too_big_for_host, (run, max(1, run.rows // 4), 0, system.memory_headroom())
         return core.failed, (run, error)
 
@@ -75,7 +76,7 @@ def _check_strays(call: Call, run: Run) -> None:
         strays.check_cards(call, run)
 
 
-def _shortage(call: Call, run: Run) -> tuple[int, int, int] | None:
+def _shortage(engine: Engine, call: Call, run: Run) -> tuple[int, int, int] | None:
     """If the host cannot hold `run`: the rows that it can, the call's need, and the headroom."""
     assert call.layout is not None
     work, layout = run.task.work, call.layout
@@ -84,15 +85,15 @@ def _shortage(call: Call, run: Run) -> tuple[int, int, int] | None:
         return None
     room = system.memory_headroom()
     least, expected = exile or (0, None)
-    if exile is not None and expected is None and work.size * _WORST > room:
+    if expected is None and work.size * (_WORST if exile else _widening(call)) > room:
         if layout.traced_bytes is None:
-            layout.traced_bytes = foresight.trace(call, HOST) or 0
+            layout.traced_bytes = foresight.trace(engine, call, HOST) or 0
         expected = layout.traced_bytes or None
     smallest = max(least, (expected or 0) // work.rows)
     if smallest > room:
         unsplit = f" It is not split, because {layout.uncuttable}." if layout.uncuttable else ""
         raise DoesNotFit(
-            f"{call.definition.code.name}() does not fit on a GPU, nor on the CPU: it needs"
+            f"{call.definition.code.name}() fits on no GPU, nor on the CPU: it needs"
             f" {format_size(smallest)} of working memory, and the host has {format_size(room)} to"
             f" spare, counting cgroup limits.{unsplit}"
         ) from run.task.track().first_error
@@ -101,3 +102,16 @@ def _shortage(call: Call, run: Run) -> tuple[int, int, int] | None:
         return None
     # Smaller again, so that the next piece is not cut for a slight drop in the headroom.
     return max(1, int(work.rows * room * _FILL * 0.8 / whole)), whole, room
+
+
+def _widening(call: Call) -> float:
+    """How many times their bytes the rows could take in the call's models; 0 if it has none."""
+    surveys = [survey for argument in call.arguments or () for survey in argument.surveys()]
+    loose = [leaf for survey in surveys for leaf in survey.loose]
+    given = set(map(id, loose))
+    weights = [
+        t for s in surveys for t in s.tensors if id(t) not in given and is_dense(t) and t.ndim > 1
+    ]
+    if weights and not all(getattr(leaf, "is_floating_point", bool)() for leaf in loose):
+        return _WORST
+    return _GUESS * sum(weight.shape[0] / max(1, weight.shape[1]) for weight in weights)

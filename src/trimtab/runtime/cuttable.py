@@ -73,6 +73,8 @@ def _why_not_updated(call: Call, argument: Argument) -> str | None:
     if role.axis is not None:
         if accumulating(call):
             return "it updates both its rows and another argument"
+        if getattr(value, "requires_grad", False):
+            return f"the rows of `{role.name}` would not pass their gradients on to it"
         if tree.kind_of(value) in tree.CONTAINERS:
             return f"changes to the container `{role.name}` could not be put together"
         written = {id(leaf) for survey in argument.surveys() for leaf in survey.leaves}

@@ -74,9 +74,7 @@ def describe(call: Call, engine: Engine) -> tuple[Work, tuple[Use, ...]]:
     if work.devices == ON_HOST:
         return work, host_uses(layout.stores)
     work.declared_bytes, work.wait = options.gpu_memory, options.wait
-    if options.updates and work.family is not None:
-        numbers = {i: value for i, value in enumerate(call.values) if type(value) in (int, float)}
-        work.novel = work.family.is_novel(numbers)
+    work.numbers = {i: value for i, value in enumerate(call.values) if type(value) in (int, float)}
     if work.rows > 1:
         _share_unsplit(call, engine)
     return work, _weigh(call, work)

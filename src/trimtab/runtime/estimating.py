@@ -52,7 +52,7 @@ def estimate(
     traced = None
     if measured is None or not measured.firm:
         gpus = [device for device in engine.fleet.lanes if task.work.devices >> device & 1]
-        traced = foresight.trace(call, gpus[0] if gpus else HOST)
+        traced = foresight.trace(engine, call, gpus[0] if gpus else HOST)
     working, source = _weigh_evidence(measured, traced, definition.options.gpu_memory, arguments)
 
     def place() -> Any:

@@ -1,15 +1,21 @@
 """Runs a call's body on fake tensors, to see how much memory it would take."""
 
+from __future__ import annotations
+
+import types
 from contextlib import nullcontext
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from trimtab.core.model import HOST
-from trimtab.runtime import tree
+from trimtab.runtime import hidden, introspect, tree
 from trimtab.runtime.call import Call
 from trimtab.runtime.context import RUNNING
 
+if TYPE_CHECKING:
+    from trimtab.runtime.engine import Engine
 
-def trace(call: Call, device: int) -> int | None:
+
+def trace(engine: Engine, call: Call, device: int) -> int | None:
     """The whole call's working memory on `device`, or None if it cannot be traced."""
     assert call.arguments is not None
     code = call.definition.code
@@ -19,6 +25,10 @@ def trace(call: Call, device: int) -> int | None:
         s.tensors or (variant and s.arrays) for a in call.arguments for s in a.surveys()
     )
     if not has_tensors:
+        return None
+    # What the body writes outside its arguments is put back. That could undo another task's work.
+    captured = hidden.Snapshot(_captured(call, variant or call.function))
+    if captured and any(task is not call.task for task in list(engine.calls)):
         return None
     from trimtab.runtime import tracing
     from trimtab.runtime.mirror import device_of
@@ -35,6 +45,17 @@ def trace(call: Call, device: int) -> int | None:
             )
     finally:
         RUNNING.tracing = None
+        captured.restore()
+
+
+def _captured(call: Call, body: Any) -> list[Any]:
+    """What the body, and the hooks of its modules, reach other than through arguments."""
+    surveys = [survey for argument in call.arguments or () for survey in argument.surveys()]
+    tables = (node for s in surveys for node in s.seen.values() if isinstance(node, dict))
+    hooks = [f for table in tables for f in table.values() if isinstance(f, types.FunctionType)]
+    found = [value for function in (body, *hooks) for _, value in introspect.captured(function)]
+    found += [stranger for survey in surveys for stranger in survey.strangers]
+    return [value for value in found if tree.kind_of(value) not in (tree.STATEFUL, tree.TENSOR)]
 
 
 def _latest(leaf: Any, kind: str) -> Any:

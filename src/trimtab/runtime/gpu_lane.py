@@ -19,7 +19,7 @@ from trimtab.core.commands import Copy
 from trimtab.core.memory import Gpu
 from trimtab.core.model import HOST, RUNNING, Run
 from trimtab.devices import cuda
-from trimtab.devices.errors import clear_frames, is_gpu_out_of_memory, requested_bytes
+from trimtab.devices.errors import clear_frames, drop_frames, is_gpu_out_of_memory, requested_bytes
 from trimtab.devices.threads import LIMITS
 from trimtab.runtime import foresight, tree
 from trimtab.runtime.attempt import Attempt
@@ -43,6 +43,7 @@ class _Flight:
 
     attempt: Attempt
     rollback: Rollback | None = None
+    storages: list[torch.UntypedStorage] | None = None
     #: What the card's allocator held just before the body.
     baseline: int | None = None
     #: Before and after its upload, and its kernels.
@@ -180,6 +181,12 @@ class GpuLane:
         cuda.adopt(stream)
         began = cuda.mark(stream, timed=True)
         flight.attempt.stage()
+        assert flight.attempt.mirror is not None
+        if flight.attempt.run.whole:
+            self._protect(flight.attempt.mirror)
+        else:
+            # Recording would delay their reuse, and a stream is to need no new allocations.
+            flight.storages = [t.untyped_storage() for t in flight.attempt.mirror.uploads()]
         flight.upload = began, cuda.mark(stream, timed=True)
 
     def _replicate(self, store: Store) -> Mirror:
@@ -189,7 +196,13 @@ class GpuLane:
         home = Rules(
             device_of(HOST) if first is None else first.device, lift=False, to_numpy=arrays
         )
-        return Mirror(list(store.roots), rules, home, store.handoff)
+        return self._protect(Mirror(list(store.roots), rules, home, store.handoff))
+
+    def _protect(self, mirror: Mirror) -> Mirror:
+        """A body can free an upload while its kernels still read it, as `p.data = ...` does."""
+        for tensor in mirror.uploads():
+            tensor.record_stream(self.card.streams().compute)
+        return mirror
 
     def _report_size(self, store: Store) -> None:
         """An update may have added gradients or optimiser state, or let some go."""
@@ -264,8 +277,9 @@ class GpuLane:
         flight = self._flights.pop(run, None)
         no_memory, wanted = is_gpu_out_of_memory(error), requested_bytes(error)
         if no_memory and flight is not None and flight.baseline is not None and run.plan.alone:
-            wanted += max(0, self.card.usage().allocated - flight.baseline)
-        clear_frames(error)
+            usage = self.card.usage()
+            wanted = max(wanted, max(usage.allocated + wanted, usage.peak) - flight.baseline)
+        (drop_frames if no_memory else clear_frames)(error)
         broken = self._check_card(error)
         cause = error
         if flight is not None and flight.rollback is not None:
@@ -279,7 +293,9 @@ class GpuLane:
         elif broken:
             engine.report(core.displaced, run, error)
         elif no_memory:
-            gc.collect()  # A reference cycle may hold the attempt's tensors.
+            expected = core.gpus[self._device].stored + self._foreign
+            if self.card.usage().allocated > expected:
+                gc.collect()  # A reference cycle may hold the attempt's tensors.
             cuda.release_cache()  # cuBLAS and cuDNN allocate outside PyTorch's cache.
             wanted = max(wanted, self._foresee(run))
             engine.post(engine.fleet.refresh)
@@ -298,7 +314,7 @@ class GpuLane:
         others_hold = bool(self.card.other_holders())
         if run.task.work.rows > 1 or run.plan.setbacks or not others_hold:
             return 0
-        traced = foresight.trace(call, self._device) or 0
+        traced = foresight.trace(self._engine, call, self._device) or 0
         # A trace alone never rules out the empty card.
         return min(int(traced * _TRACE_CERTAINTY), gpu.ceiling - run.plan.upload_bytes - gpu.stored)
 

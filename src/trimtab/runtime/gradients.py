@@ -5,52 +5,81 @@ as `combine` weighs its loss, and their total reaches the real model once, at th
 does anything else to the model, such as clipping or a step, makes the call start again whole.
 """
 
-from typing import Any
+import inspect
+from typing import Any, Literal
 
 import torch
+from torch.overrides import TorchFunctionMode
 
 from trimtab.devices import copies
 from trimtab.runtime import handoff, tree
 from trimtab.runtime.call import Call
+from trimtab.runtime.hidden import Snapshot
 from trimtab.runtime.mirror import Mirror
 from trimtab.runtime.restarts import MustRunWhole
 from trimtab.runtime.survey import Survey
 
+_INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32}
+_CLASS_LOSSES = (torch.nn.functional.cross_entropy, torch.nn.functional.nll_loss)
 
-class Share:
-    """One piece's part in the gradients."""
 
-    def __init__(self, call: Call, rows: int, mirror: Mirror, twins: list[Any]) -> None:
+class Share(TorchFunctionMode):
+    """One piece's part in the gradients. Enter it around the body."""
+
+    def __init__(
+        self, call: Call, rows: int, mirror: Mirror, twins: list[Any], strangers: Snapshot
+    ) -> None:
+        super().__init__()
         assert call.parts is not None
-        self._call, self._twins = call, twins
-        is_mean = call.definition.options.combine == "mean"
-        self._weight = rows / call.parts.rows if is_mean else 1.0
+        self._call, self._twins, self._strangers = call, twins, strangers
+        self._is_mean = call.definition.options.combine == "mean"
+        self._weight = rows / call.parts.rows if self._is_mean else 1.0
+        self._uneven_mean = False
         originals = mirror.originals()
         self._watches = [
             _Watch(tensor, originals[id(tensor)][1])
             for tensor in Survey(twins).tensors
-            if tensor.requires_grad and tensor.is_leaf
+            if id(tensor) in originals and (tensor.requires_grad or tensor.grad is not None)
         ]
         self._before = self._state()
 
+    def __torch_function__(
+        self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        if self._is_mean and func in _CLASS_LOSSES:
+            bound = inspect.signature(func).bind(*args, **(kwargs or {}))
+            bound.apply_defaults()
+            given = bound.arguments
+            if given["reduction"] == "mean":
+                ignores = bool((given["target"] == given["ignore_index"]).any())
+                self._uneven_mean |= ignores or given["weight"] is not None
+        return func(*args, **(kwargs or {}))
+
     def check(self) -> None:
         """Call after the body."""
-        for watch in self._watches:
-            watch.close()
-        if self._state() != self._before or not all(w.only_accumulated for w in self._watches):
+        only_added = [watch.close() for watch in self._watches]
+        reason = None
+        if self._strangers.restore() or not all(only_added) or self._state() != self._before:
+            reason = "it does more to its model than add to the gradients"
+        elif self._uneven_mean:
+            reason = (
+                "its loss ignores or weighs some targets, so it is no mean over rows; use"
+                " reduction='sum' with combine='sum', and divide by a number that you pass in"
+            )
+        if reason is not None:
             assert self._call.layout is not None
-            self._call.layout.uncuttable = "it does more to its model than add to the gradients"
+            self._call.layout.uncuttable = reason
             raise MustRunWhole
 
     def collect(self) -> None:
         """Add this piece's gradients to the call's. Call with the call's lock held."""
         assert self._call.parts is not None
         totals = self._call.parts.gradients
-        found = [w for w in self._watches if w.accumulated is not None]
+        found = [watch for watch in self._watches if watch.gradient is not None]
         fetched = [copies.empty_tensor(watch.original, copies.HOST) for watch in found]
-        copies.copy_all([(host, w.gradient()) for host, w in zip(fetched, found, strict=True)])
+        copies.copy_all([(host, w.gradient) for host, w in zip(fetched, found, strict=True)])
         for watch in self._watches:
-            totals.setdefault(id(watch.original), [watch.original, None, False])[2] |= watch.cleared
+            totals.setdefault(id(watch.original), [watch.original, None, watch.cleared])
         for watch, gradient in zip(found, fetched, strict=True):
             entry = totals[id(watch.original)]
             gradient *= self._weight
@@ -60,12 +89,14 @@ class Share:
         """All of the model that a piece must leave as it is."""
         survey = Survey(self._twins)
         gradients = {id(watch.twin.grad) for watch in self._watches}
-        state: list[Any] = [(id(t), t._version) for t in survey.tensors if id(t) not in gradients]
+        state: list[Any] = [_mark(t) for t in survey.tensors if id(t) not in gradients]
         for node in survey.seen.values():
             kind = tree.kind_of(node)
-            if kind is tree.STATEFUL or kind in tree.CONTAINERS:
+            if kind is tree.ARRAY:
+                state.append(node.tobytes())
+            elif kind is tree.STATEFUL or kind in tree.CONTAINERS:
                 values = tree.children(node, kind)
-                state.append([v if type(v) in tree.SCALAR_TYPES else id(v) for v in values])
+                state.append([repr(v) if type(v) in tree.SCALAR_TYPES else id(v) for v in values])
         return state
 
 
@@ -74,48 +105,48 @@ class _Watch:
 
     def __init__(self, twin: torch.Tensor, original: torch.Tensor) -> None:
         self.twin, self.original = twin, original
-        #: The body cleared the gradient that the parameter had before the call.
-        self.cleared = False
-        self.only_accumulated = True
-        #: The gradient's state after the last backward pass, and what it is expected to be now.
-        self.accumulated: tuple[int, int] | None = None
-        #: Left in place, to see whether the body clears it. Holding it keeps its id unique.
-        self._old = None if twin.grad is None else twin.grad.zero_()
-        self._expected = self._state()
-        self._hooks = [
-            twin.register_hook(self._before_accumulating),
-            twin.register_post_accumulate_grad_hook(self._after_accumulating),
-        ]
-
-    def gradient(self) -> torch.Tensor:
-        assert self.twin.grad is not None
-        return (
-            self.twin.grad if self.twin.grad.layout is torch.strided else self.twin.grad.to_dense()
-        )
-
-    def close(self) -> None:
-        for hook in self._hooks:
-            hook.remove()
+        #: What the body did to the gradient that the parameter had before the call.
+        self.cleared: Literal["dropped", "zeroed"] | None = None
+        self.gradient: Any = None
+        self._only_added = True
+        self._has_added = False
+        # Minus zero adds nothing, yet its bits show whether the body zeroes it. Holding the tensor
+        # keeps its id unique.
+        self._old = None if twin.grad is None else twin.grad.fill_(-0.0)
+        self._expected = _mark(twin.grad)
         self._hooks = []
-        self._before_accumulating(None)
+        if twin.requires_grad:
+            self._hooks.append(twin.register_hook(self._before_adding))
+            self._hooks.append(twin.register_post_accumulate_grad_hook(self._after_adding))
 
-    def _before_accumulating(self, _: object) -> None:
-        if self._state() == self._expected:
-            return
-        if self.accumulated is not None:
-            self.only_accumulated = False
-        elif self.twin.grad is None:
-            self.cleared = True
-        else:
-            # Zeroing in place looks like scaling, since the old gradient was not there to scale.
-            self.only_accumulated = False
+    def close(self) -> bool:
+        """Whether the body did no more than clear the gradient, and then add to it."""
+        while self._hooks:
+            self._hooks.pop().remove()
+        self._before_adding(None)
+        if self._has_added and self.twin.grad is not None:
+            self.gradient = self.twin.grad.to_dense()
+        return self._only_added
 
-    def _after_accumulating(self, _: object) -> None:
-        self.accumulated = self._expected = self._state()
+    def _before_adding(self, _: object) -> None:
+        now = _mark(self.twin.grad)
+        if now != self._expected:
+            is_zero = now is None or not now[2]
+            self.cleared = "dropped" if now is None else "zeroed"
+            self._only_added &= is_zero and not self._has_added
 
-    def _state(self) -> tuple[int, int]:
-        grad = self.twin.grad
-        return (0, 0) if grad is None else (id(grad), grad._version)
+    def _after_adding(self, _: object) -> None:
+        self._expected, self._has_added = _mark(self.twin.grad), True
+
+
+def _mark(tensor: torch.Tensor | None) -> tuple[int, int, int] | None:
+    """Changes when `tensor` does. Its version alone would miss a write through `.data`."""
+    if tensor is None:
+        return None
+    flat = tensor.detach().to_dense().reshape(-1)
+    # Summed in halves if it is wider, since two sign bits would overflow to zero.
+    bits = flat.view(_INTEGERS[min(4, flat.element_size())])
+    return id(tensor), tensor._version, int(bits.sum())
 
 
 def apply(call: Call) -> None:
@@ -124,8 +155,10 @@ def apply(call: Call) -> None:
     made = []
     with torch.no_grad():
         for parameter, total, cleared in call.parts.gradients.values():
-            if cleared:
+            if cleared == "dropped":
                 parameter.grad = None
+            elif cleared == "zeroed" and parameter.grad is not None:
+                made.append(parameter.grad.zero_())
             if total is not None:
                 total = total.to(parameter.device)
                 parameter.grad = total if parameter.grad is None else parameter.grad.add_(total)

@@ -7,12 +7,15 @@ from collections import deque
 from collections.abc import Iterable, Iterator
 from typing import Any
 
+import numpy as np
+
 from trimtab.runtime import tree
 from trimtab.runtime.tree import CALLABLE, CONTAINERS, OPAQUE, SCALAR, STATEFUL
 
 #: Such an object can lead to all of a program, so the search has limits.
 _DEPTH = 6
 _MOST_NODES = 5000
+_MOST_ARRAY_BYTES = 1 << 20
 
 
 def reach(roots: Iterable[Any]) -> Iterator[Any]:
@@ -37,24 +40,50 @@ def is_plain_object(node: Any) -> bool:
     """An instance whose state is its attributes, and is no lock, logger or file."""
     package = type(node).__module__.partition(".")[0]
     is_own = package not in sys.stdlib_module_names or type(node) is types.SimpleNamespace
-    return tree.kind_of(node) is OPAQUE and (is_own or package == "__main__")
+    return (
+        tree.kind_of(node) is OPAQUE and package != "trimtab" and (is_own or package == "__main__")
+    )
 
 
 class Snapshot:
-    """The attributes of such objects, and what their containers hold. Arrays are not copied."""
+    """The attributes of such objects, what their containers hold, and their small arrays."""
 
     def __init__(self, roots: Iterable[Any]) -> None:
-        self._saved: list[tuple[Any, Any]] = []
+        self._containers: list[tuple[Any, Any]] = []
+        self._arrays: list[tuple[Any, bytes]] = []
         for node in reach(roots):
             state = vars(node) if is_plain_object(node) and hasattr(node, "__dict__") else node
             if isinstance(state, dict | list | set | deque):
-                self._saved.append((state, copy.copy(state)))
+                self._containers.append((state, copy.copy(state)))
+            elif (array := _small_host_array(node)) is not None:
+                self._arrays.append((array, array.tobytes()))
 
-    def restore(self) -> None:
-        for state, old in self._saved:
+    def __bool__(self) -> bool:
+        return bool(self._containers or self._arrays)
+
+    def restore(self) -> bool:
+        """True if anything had changed."""
+        changed = False
+        for state, old in self._containers:
             if _identities(state) != _identities(old):
+                changed = True
                 state.clear()
                 (state.update if isinstance(state, dict | set) else state.extend)(old)
+        for array, data in self._arrays:
+            if array.tobytes() != data:
+                changed = True
+                array[...] = np.frombuffer(data, array.dtype).reshape(array.shape)
+        return changed
+
+
+def _small_host_array(node: Any) -> Any:
+    if tree.kind_of(node) is tree.TENSOR:
+        try:
+            node = node.detach().numpy()
+        except (TypeError, RuntimeError):  # It is on a GPU, or is of a sort that NumPy lacks.
+            return None
+    is_small = isinstance(node, np.ndarray) and node.nbytes <= _MOST_ARRAY_BYTES
+    return node if is_small and node.flags.writeable and not node.dtype.hasobject else None
 
 
 def _identities(state: Any) -> list[int]:

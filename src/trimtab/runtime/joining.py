@@ -10,6 +10,7 @@ import numpy as np
 
 from trimtab.errors import UsageError
 from trimtab.runtime import tree
+from trimtab.runtime.hidden import Snapshot
 from trimtab.runtime.pieces import OTHER_WAYS, is_result_rows
 
 _NOTHING: Any = object()
@@ -20,8 +21,9 @@ class Joiner:
         self.rows = rows
         self.lock = threading.Lock()
         self.total: Any = _NOTHING
-        #: [parameter, its pieces' gradients, whether they cleared its old one], by its id.
+        #: [parameter, its pieces' gradients, how they cleared its old one], by its id.
         self.gradients: dict[int, list[Any]] = {}
+        self.strangers: Snapshot | None = None
         self._how, self._axis = how, axis
         self._parts: dict[int, Any] = {}
 

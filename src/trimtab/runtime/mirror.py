@@ -77,6 +77,13 @@ class Mirror:
         self._pairs = walk.done
         self.aliased = walk.aliased or self.aliased
 
+    def uploads(self) -> list[torch.Tensor]:
+        """The twins that were allocated on a GPU, and their gradients."""
+        aliased = set(map(id, self.aliased))
+        made = [twin for key, (_, twin) in self._pairs.items() if key not in aliased]
+        tensors = [twin for twin in made if isinstance(twin, torch.Tensor) and twin.is_cuda]
+        return tensors + [tensor.grad for tensor in tensors if tensor.grad is not None]
+
     def twin(self, original: Any) -> Any:
         pair = self._pairs.get(id(original))
         return original if pair is None else pair[1]

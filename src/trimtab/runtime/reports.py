@@ -45,6 +45,8 @@ def refusal(refuse: Refuse, call: Call, card: Card) -> BaseException:
     elif progress.failures:
         times = "once" if len(progress.failures) == 1 else f"{len(progress.failures)} times"
         sentences.append(f"Tried {times}.")
+    elif refuse.waited and not options.gpu_memory:
+        sentences.append("Nothing was tried.")
     else:
         counted = "arguments and declared gpu_memory" if options.gpu_memory else "arguments"
         sentences.append(f"Nothing was tried, since its {counted} alone need that much.")

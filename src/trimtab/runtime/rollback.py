@@ -9,7 +9,6 @@ from typing import Any
 from trimtab.devices.copies import HOST
 from trimtab.devices.errors import clear_frames
 from trimtab.errors import TrimtabError
-from trimtab.runtime import hidden
 from trimtab.runtime.attempt import Attempt
 from trimtab.runtime.handles import Store
 from trimtab.runtime.mirror import Mirror, Rules, device_of
@@ -29,9 +28,7 @@ class Rollback:
         #: Why the attempt cannot be undone.
         self._obstacle = layout.irreversible
         self._snapshot: Mirror | None = None
-        # A module's twin shares these with the original.
-        updated = (s for a in attempt.arguments if a.role.updates for s in a.surveys())
-        self._strangers = hidden.Snapshot(o for survey in updated for o in survey.strangers)
+        self._strangers = attempt.strangers()
         exposed = _exposed(attempt)
         if not exposed:
             return

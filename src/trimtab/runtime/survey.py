@@ -167,7 +167,8 @@ class Survey:
             # Weights only: gradients come and go without changing what a call costs.
             weights = list(node.parameters()) or self.tensors[start:]
             count = sum(weight.numel() for weight in weights if is_dense(weight))
-            self.dtypes += f"{weights[0].dtype}*{count}{' training' * node.training} "
+            frozen = sum(not weight.requires_grad for weight in weights)
+            self.dtypes += f"{weights[0].dtype}*{count}/{frozen}{' training' * node.training} "
 
     def _sign(self, dtypes: str, shapes: str) -> None:
         if len(self.loose) <= _SIGNATURE_LEAVES and len(self.shapes) < 20 * _SIGNATURE_LEAVES:

@@ -81,7 +81,8 @@ TORCH_LIBRARY_IMPL(aten, CUDA, library) {
   // The composite versions of these would look for cuDNN, or make temporaries that a real card's
   // fused kernels do not.
   for (const char* name : {"_convolution", "addr", "addr.out", "convolution",
-                           "convolution_backward", "native_group_norm", "native_layer_norm"}) {
+                           "convolution_backward", "mse_loss", "native_group_norm",
+                           "native_layer_norm", "smooth_l1_loss"}) {
     library.impl(name, torch::CppFunction::makeFromBoxedFunction<&run_kernel>());
   }
 }
