@@ -1,0 +1,71 @@
+"""NumPy arrays and scalars, to and from a checkpoint's data."""
+
+import ast
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from numpy.lib.format import descr_to_dtype, dtype_to_descr
+
+from trimtab.checkpoints.file import Bytes, Node
+
+
+class Unsupported(Exception):
+    """A value cannot be saved. The message says what it is."""
+
+
+def axis_order(strides: Sequence[int]) -> list[int]:
+    """The axes from outermost to innermost in memory.
+
+    Data is stored in that order. Copying is then fast, and a restored array has the layout, and so
+    the order of summation, that the saved one had.
+    """
+    return sorted(range(len(strides)), key=lambda axis: -abs(strides[axis]))
+
+
+def describe(array: Any) -> Node:
+    if type(array) not in (np.ndarray, np.memmap):
+        raise Unsupported(f"a {type(array).__name__}, a subclass of NumPy's array")
+    return {
+        "type": "array",
+        "dtype": _dtype_text(array.dtype),
+        "shape": list(array.shape),
+        "order": axis_order(array.strides),
+    }
+
+
+def view(node: Node, data: Bytes) -> Any:
+    shape = [node["shape"][axis] for axis in node["order"]]
+    stored = np.ndarray(shape, _dtype(node["dtype"]), data, node["offset"])
+    return stored.transpose(np.argsort(node["order"]).tolist())
+
+
+def can_take(array: Any, node: Node) -> bool:
+    return (
+        isinstance(array, np.ndarray)
+        and array.flags.writeable
+        and list(array.shape) == node["shape"]
+        and array.dtype == _dtype(node["dtype"])
+    )
+
+
+def describe_scalar(value: np.generic) -> Node:
+    array = np.asarray(value)
+    return {"type": "scalar", "dtype": _dtype_text(array.dtype), "hex": array.tobytes().hex()}
+
+
+def scalar(node: Node) -> Any:
+    return np.ndarray((), _dtype(node["dtype"]), bytearray.fromhex(node["hex"]))[()]
+
+
+def _dtype_text(dtype: np.dtype[Any]) -> str:
+    if dtype.hasobject or descr_to_dtype(descr := dtype_to_descr(dtype)) != dtype:
+        raise Unsupported(f"an array of dtype {dtype}")
+    return descr if isinstance(descr, str) else repr(descr)
+
+
+def _dtype(text: str) -> np.dtype[Any]:
+    dtype = descr_to_dtype(ast.literal_eval(text)) if text.startswith("[") else np.dtype(text)
+    if dtype.hasobject:  # Its bytes would be taken for pointers.
+        raise ValueError("it holds an array of Python objects")
+    return dtype

@@ -1,0 +1,77 @@
+"""One checkpoint as bytes: a prefix, a JSON header, the arrays' data, and a checksum.
+
+The magic, the version and the checksum keep their places in every format. That is how a newer
+file is told from a damaged one.
+"""
+
+import json
+import struct
+import zlib
+from pathlib import Path
+from typing import Any, BinaryIO, Final, NamedTuple, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+from trimtab.errors import TrimtabError
+
+VERSION: Final = 1
+#: The data, and each array in it, starts at a multiple of this.
+ALIGNMENT: Final = 64
+
+_MAGIC = b"trimtab\n"
+#: The magic, the version, and the header's length.
+_PREFIX = struct.Struct("<8sIQ")
+_CHECKSUM = struct.Struct("<I")
+_CHUNK = 8 << 20
+
+Bytes: TypeAlias = NDArray[np.uint8]
+#: A value as the header holds it: a JSON scalar, or a dict with a "type".
+Node: TypeAlias = Any
+
+
+class Checkpoint(NamedTuple):
+    header: dict[str, Any]
+    data: Bytes
+
+
+class Damaged(Exception):
+    """The file is not what was written."""
+
+
+def write(stream: BinaryIO, checkpoint: Checkpoint) -> None:
+    header = json.dumps(checkpoint.header, separators=(",", ":")).encode()
+    header += b" " * (-(_PREFIX.size + len(header)) % ALIGNMENT)
+    checksum = 0
+    for part in (_PREFIX.pack(_MAGIC, VERSION, len(header)), header, checkpoint.data.data):
+        # In chunks, so that the write finds in the cache what the checksum has just read.
+        for start in range(0, len(part), _CHUNK):
+            chunk = part[start : start + _CHUNK]
+            checksum = zlib.crc32(chunk, checksum)
+            stream.write(chunk)
+    stream.write(_CHECKSUM.pack(checksum))
+
+
+def read(path: Path) -> Checkpoint:
+    """Its data is mapped, so restoring takes no memory for a second copy."""
+    end = path.stat().st_size - _CHECKSUM.size
+    if end < _PREFIX.size:
+        raise Damaged("it is cut short")
+    with path.open("rb") as stream:
+        checksum = 0
+        for start in range(0, end, _CHUNK):
+            checksum = zlib.crc32(stream.read(min(_CHUNK, end - start)), checksum)
+        if stream.read() != _CHECKSUM.pack(checksum):
+            raise Damaged("its checksum is wrong")
+        stream.seek(0)
+        magic, version, length = _PREFIX.unpack(stream.read(_PREFIX.size))
+        if magic != _MAGIC:
+            raise Damaged("it is not a checkpoint")
+        if version > VERSION:
+            raise TrimtabError(
+                f"{path} has format {version}, and this trimtab reads formats up to {VERSION};"
+                " upgrade trimtab to resume from it"
+            )
+        header = json.loads(stream.read(length))
+        whole = np.asarray(np.memmap(stream, np.uint8, mode="c"))
+    return Checkpoint(header, whole[_PREFIX.size + length : end])

@@ -1,0 +1,66 @@
+"""The global random generators of Python, NumPy and PyTorch, as plain values."""
+
+import random
+import sys
+import zlib
+from typing import Any
+
+import numpy as np
+
+
+def get(gpu: Any) -> dict[str, Any]:
+    """`gpu` is the device that the state's tensors are on, if any."""
+    states: dict[str, Any] = {
+        "python": random.getstate(),
+        "numpy": np.random.get_state(legacy=False),
+    }
+    if (torch := _torch()) is not None:
+        states["torch"] = get_torch(torch.default_generator)
+        if torch.cuda.is_initialized():
+            states["cuda"] = [get_torch(each) for each in torch.cuda.default_generators]
+            states["card"] = _card(torch, gpu)
+    return states
+
+
+def put(states: dict[str, Any], gpu: Any) -> None:
+    random.setstate(states["python"])
+    np.random.set_state(states["numpy"])
+    if (torch := _torch()) is None or "torch" not in states:
+        return
+    put_torch(torch.default_generator, states["torch"])
+    if "cuda" in states and torch.cuda.is_available():
+        # This makes no context. Left for later, a state would be overwritten by the program's
+        # `manual_seed`, since PyTorch applies seeds after all its other deferred calls.
+        torch.cuda.init()
+        saved = dict(enumerate(states["cuda"]))
+        # The numbers follow the work to its new card.
+        old, new = states["card"], _card(torch, gpu)
+        saved[old], saved[new] = saved.get(new), saved[old]
+        for index, generator in enumerate(torch.cuda.default_generators):
+            if saved.get(index) is not None:
+                put_torch(generator, saved[index])
+
+
+def get_torch(generator: Any) -> tuple[str, bytes]:
+    return generator.device.type, generator.get_state().numpy().tobytes()
+
+
+def put_torch(generator: Any, saved: tuple[str, bytes]) -> None:
+    torch = sys.modules["torch"]
+    device, state = saved
+    if device == generator.device.type and len(state) == len(generator.get_state()):
+        generator.set_state(torch.frombuffer(bytearray(state), dtype=torch.uint8))
+    else:
+        # Another algorithm cannot go on with the same numbers, but it need not repeat old ones.
+        generator.manual_seed(zlib.crc32(state))
+
+
+def _card(torch: Any, gpu: Any) -> int:
+    is_cuda = gpu is not None and gpu.type == "cuda"
+    return int(gpu.index if is_cuda else torch.cuda.current_device())
+
+
+def _torch() -> Any:
+    torch = sys.modules.get("torch")
+    # Another thread may be importing it.
+    return torch if hasattr(torch, "default_generator") and hasattr(torch, "cuda") else None

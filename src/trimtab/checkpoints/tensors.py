@@ -1,0 +1,88 @@
+"""Tensors, to and from a checkpoint's data. Imported only when there is one."""
+
+import math
+from collections.abc import Hashable
+from typing import Any
+
+import torch
+
+from trimtab.checkpoints.arrays import Unsupported, axis_order
+from trimtab.checkpoints.file import Bytes, Node
+from trimtab.devices import cuda
+
+
+def check(tensor: torch.Tensor) -> None:
+    if torch.nn.parameter.is_lazy(tensor):
+        raise Unsupported("a parameter of a lazy module that has not been called yet")
+    if type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
+        raise Unsupported(f"a {type(tensor).__name__}, a tensor subclass")
+    if tensor.is_meta or tensor.is_nested or tensor.is_quantized:
+        raise Unsupported("a meta, nested or quantised tensor")
+    if tensor.layout not in (torch.strided, torch.sparse_coo):
+        raise Unsupported(f"a tensor of layout {tensor.layout}")
+
+
+def describe(tensor: torch.Tensor) -> Node:
+    return {
+        "type": "tensor",
+        "dtype": str(tensor.dtype).removeprefix("torch."),
+        "shape": list(tensor.shape),
+        "order": axis_order(tensor.stride()),
+        "gpu": not tensor.is_cpu,
+        "requires_grad": tensor.requires_grad and tensor.is_leaf,
+    }
+
+
+def identity(tensor: torch.Tensor) -> Hashable:
+    """Equal for tensors of the same elements, such as tied weights, which are stored once."""
+    how = tensor.dtype, tensor.shape, tensor.stride(), tensor.is_conj(), tensor.is_neg()
+    return tensor.device, tensor.data_ptr(), how
+
+
+def dtype(name: str) -> torch.dtype:
+    found = vars(torch).get(name)
+    if not isinstance(found, torch.dtype):
+        raise ValueError(f"this version of PyTorch has no dtype {name}")
+    return found
+
+
+def view(node: Node, data: Bytes) -> torch.Tensor:
+    kind, order = dtype(node["dtype"]), node["order"]
+    shape = [node["shape"][axis] for axis in order]
+    if count := math.prod(shape):
+        flat = torch.frombuffer(data, dtype=kind, count=count, offset=node["offset"])
+    else:
+        flat = torch.empty(0, dtype=kind, device="cpu")
+    return flat.view(shape).permute([order.index(axis) for axis in range(len(order))])
+
+
+def wait(devices: list[torch.device]) -> None:
+    """Sleep until the kernels in flight are done. A copy would spin through them."""
+    for device in devices:
+        if device.type == "cuda":
+            cuda.mark(cuda.current_stream(device.index)).synchronize()
+
+
+def can_take(tensor: Any, node: Node) -> bool:
+    return (
+        isinstance(tensor, torch.Tensor)
+        and tensor.layout is torch.strided
+        and list(tensor.shape) == node["shape"]
+        and tensor.dtype == dtype(node["dtype"])
+        and all(step or size < 2 for step, size in zip(tensor.stride(), tensor.shape, strict=True))
+    )
+
+
+def copy(target: torch.Tensor, source: torch.Tensor) -> None:
+    with torch.inference_mode(target.is_inference()), torch.no_grad():
+        target.copy_(source)
+
+
+def set_grad(tensor: torch.Tensor, grad: torch.Tensor | None) -> None:
+    tensor.grad = None if grad is None else grad.to(tensor.device)
+
+
+def sparse(indices: torch.Tensor, values: torch.Tensor, node: Node) -> torch.Tensor:
+    return torch.sparse_coo_tensor(
+        indices, values, node["shape"], is_coalesced=node["coalesced"], check_invariants=True
+    )
