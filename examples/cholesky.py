@@ -4,10 +4,13 @@ The loops are those of the sequential algorithm. The order of the tasks, where e
 movement of tiles all follow from which tiles each task reads and updates.
 
     python examples/cholesky.py --size 4096 --tile 512
+
+With `--checkpoints FOLDER`, a run that is cut off goes on from the last column that it saved.
 """
 
 import argparse
 import time
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
@@ -80,8 +83,11 @@ def _(a: Any, b: Any, c: Any) -> None:
     c.addmm_(a, b.T, alpha=-1)
 
 
-def cholesky(lower: list[list[Matrix]]) -> None:
-    """Overwrite the tiles of a lower triangle with those of its factor."""
+def cholesky(lower: list[list[Matrix]], checkpoints: str | None = None, every: str = "1min") -> int:
+    """Overwrite the tiles of a lower triangle with those of its factor.
+
+    Returns how many columns of tiles a checkpoint had already dealt with.
+    """
     tiles = [[tt.data(tile) for tile in row] for row in lower]
 
     def factor_column(j: int) -> None:
@@ -90,8 +96,14 @@ def cholesky(lower: list[list[Matrix]]) -> None:
         for i in range(j + 1, len(tiles)):
             trsm.submit(inverse, tiles[i][j])
 
-    factor_column(0)
-    for k in range(len(tiles)):
+    columns: Iterable[int] = range(len(tiles))
+    if checkpoints is not None:
+        columns = tt.resumable(columns, checkpoints, every, state={"tiles": tiles})
+    skipped = len(tiles)
+    for k in columns:
+        skipped = min(skipped, k)
+        if k == 0:
+            factor_column(0)
         for j in range(k + 1, len(tiles)):
             syrk.submit(tiles[j][k], tiles[j][j])
             for i in range(j + 1, len(tiles)):
@@ -101,6 +113,7 @@ def cholesky(lower: list[list[Matrix]]) -> None:
     for row in tiles:
         for handle in row:
             handle.get()
+    return skipped
 
 
 def lower_tiles(matrix: Matrix, size: int) -> list[list[Matrix]]:
@@ -125,15 +138,19 @@ def main() -> None:
     parser = argparse.ArgumentParser(description="Factor a random matrix, tile by tile.")
     parser.add_argument("--size", type=int, default=4096)
     parser.add_argument("--tile", type=int, default=512)
+    parser.add_argument("--checkpoints", metavar="FOLDER", help="save here, and resume from here")
+    parser.add_argument("--every", default="1min", help="the time between checkpoints")
     options = parser.parse_args()
     if min(options.size, options.tile) < 1:
         parser.error("--size and --tile must be at least 1")
     original = positive_definite(options.size)
     matrix = original.copy()
     start = time.perf_counter()
-    cholesky(lower_tiles(matrix, options.tile))
+    skipped = cholesky(lower_tiles(matrix, options.tile), options.checkpoints, options.every)
     seconds = time.perf_counter() - start
-    rate = options.size**3 / 3 / seconds / 1e9
+    if skipped:
+        print(f"resumed after {skipped} columns of tiles")
+    rate = max(0, options.size - skipped * options.tile) ** 3 / 3 / seconds / 1e9
     print(f"{seconds:.2f} s, {rate:.1f} GFlop/s, residual {residual(original, matrix):.1e}")
 
 

@@ -71,6 +71,8 @@ class Loop(Generic[T]):
                 self._advance()
                 # The signal that stops the loop may kill the workers, and then no item comes.
                 self.at_rest = rests
+                if self._guarded and GUARD.held:
+                    self.stop()
             self.at_rest = False
             self._finish()
         except GeneratorExit:
@@ -146,16 +148,11 @@ class Loop(Generic[T]):
         self._position += 1
         self._report()
         # An inner loop's checkpoint is of use only if this one resumes at the same iteration.
-        must_save = self._inner or self.hurried or not self._every
-        if must_save:
+        must_save = bool(self._inner) or self.hurried or not self._every
+        if must_save or (time.monotonic() >= self._due and not self._writer.busy):
             self._inner.clear()
             self.hurried = False
-        if self._guarded and GUARD.held:
-            self.stop()
-        elif must_save or (time.monotonic() >= self._due and not self._writer.busy):
             self._save()
-            if self._guarded and GUARD.held:
-                self.stop()
 
     def _finish(self) -> None:
         # A short inner loop is not worth a save of its own, since the outer one is about to save.
