@@ -15,6 +15,7 @@ WORKERS = 2
 # Every run starts with nothing learned, and leaves the user's history alone.
 _home = tempfile.TemporaryDirectory()
 os.environ["TRIMTAB_HOME"] = _home.name
+os.environ["TRIMTAB_LEDGER"] = os.path.join(_home.name, "ledger")
 
 
 def example(name: str) -> types.SimpleNamespace:

@@ -39,6 +39,7 @@ def pytest_collection_modifyitems(items):
 @pytest.fixture(autouse=True)
 def isolated(tmp_path, monkeypatch):
     monkeypatch.setenv("TRIMTAB_HOME", str(tmp_path / "home"))
+    monkeypatch.setenv("TRIMTAB_LEDGER", str(tmp_path / "ledger"))
     monkeypatch.setattr(learning, "_warm", {})
     faults = []
     submit, decide = Scheduler.submit, Scheduler.decide

@@ -7,16 +7,33 @@ from trimtab.errors import DoesNotFit, TrimtabError
 
 if TYPE_CHECKING:
     from trimtab.api.helpers import data, device, synchronize
+    from trimtab.api.progress import progress
+    from trimtab.api.reserve import reserve
+    from trimtab.api.resumable import resumable
     from trimtab.api.runtime import Runtime
     from trimtab.api.task import task
 
-__all__ = ["DoesNotFit", "Runtime", "TrimtabError", "data", "device", "synchronize", "task"]
+__all__ = [
+    "DoesNotFit",
+    "Runtime",
+    "TrimtabError",
+    "data",
+    "device",
+    "progress",
+    "reserve",
+    "resumable",
+    "synchronize",
+    "task",
+]
 
 # Loaded on first use, so that importing trimtab costs nothing.
 _MODULES = {
     "Runtime": "runtime",
     "data": "helpers",
     "device": "helpers",
+    "progress": "progress",
+    "reserve": "reserve",
+    "resumable": "resumable",
     "synchronize": "helpers",
     "task": "task",
 }

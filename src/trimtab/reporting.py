@@ -1,9 +1,15 @@
-"""How a program tells its launcher how far it has come. Outside a job, this does nothing."""
+"""What a program tells the launcher of its job, through files. Outside a job, nothing happens."""
 
 import os
+import re
 import time
 from contextlib import suppress
 from typing import Final, Literal
+
+#: Names the job's own folder, whose name is the job's id.
+JOB_VARIABLE: Final = "TRIMTAB_JOB"
+#: In that folder: the job leases GPU memory through the library, as it needs it.
+LEASES_FILE: Final = "leases"
 
 #: Names the file that a program in any language may write `DONE TOTAL` to.
 VARIABLE: Final = "TRIMTAB_PROGRESS"
@@ -17,6 +23,11 @@ _EVERY_S = 0.05
 _written: dict[Source, float] = {}
 
 
+def job_id() -> str:
+    name = os.path.basename(os.environ.get(JOB_VARIABLE, ""))
+    return name if re.fullmatch("[0-9a-z]{1,32}", name) else ""
+
+
 def report(source: Source, done: float, total: float | None) -> None:
     """Cheap enough to call at every step. `total` is None if it is unknown."""
     now = time.monotonic()
@@ -24,6 +35,15 @@ def report(source: Source, done: float, total: float | None) -> None:
         return
     _written[source] = now
     if path := os.environ.get(VARIABLE):
-        # A full disk is no reason to stop the work that is being reported.
-        with suppress(OSError), open(path + SUFFIXES[source], "w") as file:
-            file.write(f"{done}\n" if total is None else f"{done} {total}\n")
+        _write(path + SUFFIXES[source], f"{done}\n" if total is None else f"{done} {total}\n")
+
+
+def leases_for_itself() -> None:
+    if folder := os.environ.get(JOB_VARIABLE):
+        _write(os.path.join(folder, LEASES_FILE), "")
+
+
+def _write(path: str, text: str) -> None:
+    # A full disk is no reason to stop the work that is being reported.
+    with suppress(OSError), open(path, "w") as file:
+        file.write(text)

@@ -1,4 +1,4 @@
-"""Sizes, durations and counts, as people type and read them."""
+"""Sizes, durations, counts and names, as people type and read them."""
 
 import math
 import re
@@ -45,6 +45,18 @@ def parse_count(value: object, name: str, *, least: int) -> int:
 
 def format_size(nbytes: int) -> str:
     return str(humanfriendly.format_size(nbytes, binary=True))
+
+
+def format_duration(seconds: float) -> str:
+    if seconds < 59.5:
+        return f"{seconds:.1f} s" if seconds < 9.95 else f"{seconds:.0f} s"
+    minutes, rest = divmod(round(seconds), 60)
+    return f"{minutes} min {rest} s" if minutes < 60 else f"{minutes // 60} h {minutes % 60} min"
+
+
+def printable(text: str) -> str:
+    """`text` on one line, with whatever a terminal might act on spelt out."""
+    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
 
 
 def _amount(value: object, hint: str) -> float:

@@ -1,10 +1,12 @@
 """`Task.map`: a window of calls that slides over an iterable."""
 
 from collections import deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Generator, Iterable, Iterator, Sized
 from concurrent.futures import Future
+from contextlib import closing, suppress
 from typing import Any
 
+from trimtab import reporting
 from trimtab.errors import UsageError
 from trimtab.runtime.definition import Definition
 from trimtab.runtime.handles import Handle
@@ -25,7 +27,19 @@ def start(
 ) -> Iterator[Any]:
     """Check the call now. Nothing runs until the first result is asked for."""
     keyword = _item_keyword(definition, len(bound), fixed)
-    return _results(submitter, definition, bound, iter(items), fixed, keyword)
+    results = _results(submitter, definition, bound, iter(items), fixed, keyword)
+    if reporting.job_id() and isinstance(items, Sized):
+        with suppress(TypeError):  # A DataLoader over a stream has a `__len__` that raises this.
+            return _reported(results, len(items))
+    return results
+
+
+def _reported(results: Generator[Any, None, None], total: int) -> Iterator[Any]:
+    with closing(results):
+        reporting.report("call", 0, total)
+        for done, result in enumerate(results, 1):
+            reporting.report("call", done, total)
+            yield result
 
 
 def _item_keyword(definition: Definition, bound: int, fixed: dict[str, Any]) -> str | None:
@@ -56,7 +70,7 @@ def _results(
     items: Iterator[Any],
     fixed: dict[str, Any],
     keyword: str | None,
-) -> Iterator[Any]:
+) -> Generator[Any, None, None]:
     engine = submitter.engine
     window: deque[Future[Any]] = deque()
     shared = _share(submitter, definition, [*bound, *fixed.values()], tuple(fixed))

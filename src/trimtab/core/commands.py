@@ -38,6 +38,14 @@ class Unstage:
 
 
 @dataclass(slots=True)
+class Lease:
+    """Make sure of this much of a GPU's capacity in all. Answer with `leased`."""
+
+    device: int
+    nbytes: int
+
+
+@dataclass(slots=True)
 class Refuse:
     """Nothing can hold the task. Answer with `abort`, and an error that explains."""
 
@@ -61,4 +69,4 @@ class Detour:
 
 #: A `Run` is answered with `finished` or a kind of failure, and on a GPU first with
 #: `launched`. A `Task` says that the task is over; its `cause` says whether it failed.
-Command = Run | Task | Copy | Drop | Stage | Unstage | Refuse | Detour
+Command = Run | Task | Copy | Drop | Stage | Unstage | Lease | Refuse | Detour

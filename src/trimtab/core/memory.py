@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
@@ -14,6 +15,8 @@ _DEPTH = 2
 _IN_FLIGHT = 4
 #: One part in this many is not planned for, since an allocator rounds and fragments.
 _SLACK = 32
+#: How long work that could use the CPU gives another runtime to hand memory back, and how seldom.
+_REPRIEVE_S, _REPRIEVE_EVERY_S = 0.4, 3.0
 
 
 @dataclass(slots=True, eq=False)
@@ -25,6 +28,13 @@ class Gpu:
     #: What the runtime may use now, and what it could if other processes left.
     capacity: int = 0
     ceiling: int = 0
+    #: How much of the capacity is promised to the runtime, and whether more has been asked for.
+    leased: float = math.inf
+    asking: bool = False
+    #: Others have reservations on it; and some of those are leases, given back on request.
+    shared: bool = False
+    lent: bool = False
+    reprieved_until: float = -math.inf
     #: The error that broke it.
     lost: BaseException | None = None
     #: Replicas and their sizes, arriving ones too, from least to most recently used.
@@ -83,6 +93,20 @@ class Gpu:
             working.append(extra.plan.working_bytes)
             total += extra.plan.upload_bytes + self.missing(extra.plan.resident)
         return total + max(working, default=0)
+
+    def to_lease(self, extra: Run | None = None) -> int:
+        """What its runs must be sure of. One whose peak is unknown may need all there is."""
+        runs = [run for run in self.runs if run is extra or run.state not in (QUEUED, DRAINING)]
+        if any(run.plan.alone and not run.task.work.declared_bytes for run in runs):
+            return self.capacity
+        committed = self.committed(extra)
+        return min(self.capacity, committed + committed // _SLACK)
+
+    def reprieve(self, now: float) -> float:
+        """Until when a shortage may turn out to be only another runtime's cache."""
+        if self.lent and now > self.reprieved_until + _REPRIEVE_EVERY_S:
+            self.reprieved_until = now + _REPRIEVE_S
+        return self.reprieved_until
 
     def missing(self, uses: Iterable[Use]) -> int:
         return sum(u.datum.size_on(self.device) for u in uses if u.datum not in self.replicas)

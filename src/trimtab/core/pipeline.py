@@ -1,7 +1,7 @@
 """Takes a GPU's runs through their states: reserve, fetch, stage, execute."""
 
 from trimtab.core import recovery
-from trimtab.core.commands import Command, Stage, Unstage
+from trimtab.core.commands import Command, Lease, Stage, Unstage
 from trimtab.core.memory import Gpu
 from trimtab.core.model import (
     DRAINING,
@@ -77,6 +77,11 @@ class Pipeline:
             # An estimate that is too big for an empty card still gets its try.
             if others and gpu.committed(run) > gpu.budget:
                 return False
+        if gpu.leased < gpu.capacity and (wanted := gpu.to_lease(run)) > gpu.leased:
+            if not gpu.asking:
+                gpu.asking = True
+                self._out.append(Lease(gpu.device, wanted))
+            return False
         for other in gpu.runs:
             if other.state is RUNNING:
                 other.plan.measure = False  # Peaks are per card, so this run would spoil them.

@@ -159,6 +159,8 @@ class Placement:
         gpu = max(hopeful or allowed, key=lambda gpu: gpu.capacity)
         needed, room = sizing.minimum(task, gpu), gpu.room(task.uses)
         deadline = progress.waiting_since + recovery.patience(task, self._gain(task, gpu, now))
+        if task.work.wait is None:
+            deadline = max(deadline, gpu.reprieve(now))
         if hopeful and now < deadline:
             self.waiting[task] = deadline
             self._out.append(Detour(task, "wait", gpu.device, needed, room))

@@ -103,6 +103,11 @@ class Scheduler:
             gpu.capacity, gpu.ceiling = capacity, ceiling
             self.placement.wake()
 
+    def vacate(self, device: int) -> None:
+        """Another process waits for a card. Replicas go, once the host has what they hold."""
+        gpu = self.gpus[device]
+        self.replicas.evict(gpu, gpu.stored, ())
+
     def lose(self, device: int, error: BaseException) -> None:
         """A card has broken for good. Each run that was on it answers with `displaced`."""
         gpu = self.gpus[device]
@@ -119,6 +124,15 @@ class Scheduler:
         self.cores.overdraw(task)
 
     # Answers to commands.
+
+    def leased(self, device: int, nbytes: int) -> None:
+        """If that is less than was asked for, the card has been resized to match."""
+        gpu = self.gpus[device]
+        gpu.leased, gpu.asking = nbytes, False
+        for run in [r for r in gpu.runs if r.state is QUEUED and r.plan.room > gpu.capacity]:
+            if run.state is QUEUED:
+                self._undo(run)
+                self._place_again(run.task)
 
     def copied(self, copy: Copy, seconds: float) -> None:
         gpu = self.gpus[copy.source or copy.target]

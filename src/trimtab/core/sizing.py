@@ -26,10 +26,15 @@ _REACH = 16
 
 
 def minimum(task: Task, gpu: Gpu) -> int:
-    """What the smallest run needs for certain. A prediction never rules a GPU out."""
+    """What the smallest run needs for certain. A prediction never rules an empty GPU out."""
     floor = task.progress.floor if task.progress else 0
     work = task.work
     own = arguments(task, gpu, 1) + work.declared_bytes // work.rows
+    if gpu.shared and work.family is not None:
+        # Reservations end, so waiting beats a try that measurements say will fail.
+        peak = work.family.peaks(gpu.kind).peak(*peak_point(task, 1)) or 0
+        if (measured := arguments(task, gpu, 1) + peak) <= gpu.ceiling:
+            own = max(own, measured)
     return max(floor, own, _earlier_floor(task, gpu))
 
 

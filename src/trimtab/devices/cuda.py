@@ -48,6 +48,9 @@ class Card:
         #: The caps that runtimes have asked for, as shares of the card, and the program's own.
         self._caps: dict[object, float] = {}
         self._own_cap = 1.0
+        #: Shares that keep the allocator out of what others have reserved.
+        self._fences: dict[object, float] = {}
+        self._capped = False
 
     def streams(self) -> Streams:
         if self._streams is None:
@@ -56,6 +59,7 @@ class Card:
                     _make_waits_sleep()
                     compute, copy_in, copy_out = (torch.cuda.Stream() for _ in range(3))
                     self._streams = Streams(compute, Channel(copy_in), Channel(copy_out))
+                    self._apply_caps()
         return self._streams
 
     def settle(self, error: BaseException) -> None:
@@ -81,7 +85,7 @@ class Card:
         """The most that this process's allocator could hold now, what it has included."""
         # Another thread may allocate between the readings. This order errs on the high side.
         before = self.usage().reserved
-        if self._has_context():
+        if self.has_context():
             free: int | None = torch.cuda.mem_get_info(self.index)[0]
         else:
             free = nvml.free_bytes(self.uuid)
@@ -89,8 +93,10 @@ class Card:
         return min(self.limit(), self.total if free is None else free + reserved)
 
     def limit(self) -> int:
-        """The cap on this process's allocator."""
-        if not self._has_context():
+        """The cap on this process's allocator, fences aside."""
+        if self._capped:
+            return int(self.total * min([self._own_cap, *self._caps.values()]))
+        if not self.has_context():
             return self.total  # Asking would create a context.
         with torch.cuda.device(self.index):  # Some versions leave the card current.
             return int(self.total * torch.cuda.get_per_process_memory_fraction(self.index))
@@ -101,18 +107,38 @@ class Card:
     def set_cap(self, owner: object, nbytes: int | None) -> None:
         """Hold the allocator to `nbytes` more than it has now. None lifts `owner`'s cap."""
         with self._lock, torch.cuda.device(self.index):
-            if not self._caps:
-                self._own_cap = torch.cuda.get_per_process_memory_fraction(self.index)
             if nbytes is None:
                 del self._caps[owner]
             else:
                 self._caps[owner] = (self.usage().allocated + nbytes) / self.total
                 # The cap is only checked when the allocator grows.
                 torch.cuda.empty_cache()
-            share = min([self._own_cap, *self._caps.values()])
-            torch.cuda.set_per_process_memory_fraction(float(share), self.index)
+            self._apply_caps()
 
-    def _has_context(self) -> bool:
+    def set_fence(self, owner: object, nbytes: int | None) -> None:
+        """Keep the allocator from growing beyond `nbytes`. None lifts `owner`'s fence."""
+        share = None if nbytes is None else nbytes / self.total
+        if share != self._fences.get(owner):
+            with self._lock:
+                if share is None:
+                    del self._fences[owner]
+                else:
+                    self._fences[owner] = share
+                if self._streams is not None and self.lost is None:
+                    self._apply_caps()
+
+    def _apply_caps(self) -> None:
+        shares = [*self._caps.values(), *self._fences.values()]
+        if shares or self._capped:
+            with torch.cuda.device(self.index):
+                if not self._capped:
+                    self._own_cap = torch.cuda.get_per_process_memory_fraction(self.index)
+                self._capped = True
+                share = float(min([self._own_cap, *shares]))
+                torch.cuda.set_per_process_memory_fraction(share, self.index)
+                self._capped = bool(shares)
+
+    def has_context(self) -> bool:
         return self._streams is not None or self.usage().reserved > 0
 
 

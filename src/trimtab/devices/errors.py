@@ -5,6 +5,7 @@ import sys
 import traceback
 
 from trimtab.errors import TrimtabError
+from trimtab.units import format_size
 
 _NO_MEMORY = re.compile(
     r"CUDA out of memory|CUDA (driver )?error: out of memory"
@@ -15,7 +16,14 @@ _MIXED_DEVICES = re.compile(
     r"|Expected a '\w+' device type for generator"
     r"|Input type \(.*\) and (weight|bias) type \(.*\) should be the same"
 )
-_REQUEST = re.compile(r"Tried to allocate ([\d.]+) (bytes|KiB|MiB|GiB)")
+_SIZE = r"([\d.]+) (bytes|KiB|MiB|GiB)"
+_REQUEST = re.compile(f"Tried to allocate {_SIZE}")
+_UNUSED = re.compile(f"{_SIZE} is reserved by PyTorch but unallocated")
+#: The same failure in the words of CuPy, JAX and TensorFlow.
+_NO_MEMORY_ELSEWHERE = re.compile(
+    r"Out of memory allocating|cudaErrorMemoryAllocation|RESOURCE_EXHAUSTED|OOM when allocating"
+)
+_NO_HOST_MEMORY = re.compile(r"DefaultCPUAllocator|^(\w+\.)*(_Array)?MemoryError\b")
 _UNITS = {"bytes": 1, "KiB": 1 << 10, "MiB": 1 << 20, "GiB": 1 << 30}
 
 
@@ -39,9 +47,25 @@ def is_mixed_devices(error: BaseException) -> bool:
 
 def requested_bytes(error: BaseException) -> int:
     """The size of the allocation that failed, or 0 if the message does not give it."""
-    match = _REQUEST.search(str(error))
-    # The message rounds to two decimals, and the result must not be too high.
-    return max(0, int((float(match[1]) - 0.005) * _UNITS[match[2]])) if match else 0
+    return _size(_REQUEST, str(error))
+
+
+def tells_of_gpu_memory(text: str) -> bool:
+    """Whether another process's last error, as "Type: message", was a lack of GPU memory."""
+    return any(pattern.search(text) for pattern in (_NO_MEMORY, _NO_MEMORY_ELSEWHERE))
+
+
+def hidden_cause(text: str) -> str | None:
+    """Why memory ran out, if an error's text shows that it was not for a full card."""
+    if _NO_HOST_MEMORY.search(text):
+        return "it ran out of host memory"
+    wanted, unused = _size(_REQUEST, text), _size(_UNUSED, text)
+    if 0 < wanted <= unused:
+        return (
+            f"PyTorch's cache is fragmented, with {format_size(unused)} unused but no piece of"
+            f" {format_size(wanted)}; try PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True"
+        )
+    return None
 
 
 def clear_frames(error: BaseException) -> None:
@@ -56,6 +80,12 @@ def drop_frames(error: BaseException) -> None:
         if each.__traceback__ is not None:
             each.add_note("Raised at:\n" + "".join(traceback.format_tb(each.__traceback__)))
             each.__traceback__ = None
+
+
+def _size(pattern: re.Pattern[str], text: str) -> int:
+    match = pattern.search(text)
+    # The message rounds to two decimals, and the result must not be too high.
+    return max(0, int((float(match[1]) - 0.005) * _UNITS[match[2]])) if match else 0
 
 
 def _related(error: BaseException) -> list[BaseException]:

@@ -1,4 +1,4 @@
-"""What the operating system allows this process. All platform-specific code is here."""
+"""What the operating system allows this process."""
 
 import math
 import mmap
@@ -10,20 +10,32 @@ from pathlib import Path
 import psutil
 
 
-def cpu_budget(root: Path = Path("/")) -> int:
-    """The least of the cores that this process may run on and its cgroups' quotas."""
+def cores() -> list[int]:
+    """The cores that this process may run on."""
     process = psutil.Process()
     # macOS has no affinity.
-    cores = len(process.cpu_affinity()) if hasattr(process, "cpu_affinity") else os.cpu_count()
+    if hasattr(process, "cpu_affinity"):
+        return sorted(process.cpu_affinity())
+    return list(range(os.cpu_count() or 1))
+
+
+def cpu_budget(root: Path = Path("/")) -> int:
+    """The least of the cores that this process may run on and its cgroups' quotas."""
     quotas = (_quota(folder) for folder in _cgroup_folders("cpu", root))
     # Rounded down: threads that exceed a quota are stalled for the rest of its period.
-    return max(1, math.floor(min(cores or 1, *quotas, math.inf)))
+    return max(1, math.floor(min(len(cores()), *quotas, math.inf)))
 
 
 def memory_headroom(root: Path = Path("/")) -> int:
     """Bytes that this process can take before the machine, or a cgroup, runs out."""
     headrooms = (_headroom(folder) for folder in _cgroup_folders("memory", root))
     return int(max(0, min(psutil.virtual_memory().available, *headrooms, math.inf)))
+
+
+def memory_limit(root: Path = Path("/")) -> int:
+    """The most that this process could ever have, if it were alone."""
+    limits = (_memory_limit(folder) for folder in _cgroup_folders("memory", root))
+    return int(min(psutil.virtual_memory().total, *limits, math.inf))
 
 
 def unmap_pages(mapping: mmap.mmap, start: int, stop: int) -> None:
@@ -70,9 +82,13 @@ def _quota(folder: Path) -> float:
     return int(fields[0]) / int(fields[1]) if fields[0].isdigit() else math.inf
 
 
-def _headroom(folder: Path) -> float:
+def _memory_limit(folder: Path) -> float:
     limit = (_read(folder / "memory.max") or _read(folder / "memory.limit_in_bytes")).strip()
-    if not limit.isdigit():
+    return int(limit) if limit.isdigit() else math.inf
+
+
+def _headroom(folder: Path) -> float:
+    if (limit := _memory_limit(folder)) == math.inf:
         return math.inf
     used = _read(folder / "memory.current") or _read(folder / "memory.usage_in_bytes")
     stats = dict(line.split() for line in _read(folder / "memory.stat").splitlines())

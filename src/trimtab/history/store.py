@@ -10,8 +10,9 @@ import time
 from collections.abc import Iterable, Iterator
 from contextlib import closing, contextmanager
 from pathlib import Path
-from typing import NamedTuple
+from typing import Annotated, NamedTuple
 
+import msgspec
 import platformdirs
 
 #: Stored as SQLite's `user_version`.
@@ -33,6 +34,8 @@ CREATE TABLE IF NOT EXISTS costs (
     PRIMARY KEY (code, family, curve, shape)
 );
 CREATE INDEX IF NOT EXISTS costs_by_age ON costs (saved);
+CREATE TABLE IF NOT EXISTS runs (job TEXT NOT NULL, usage TEXT NOT NULL);
+CREATE INDEX IF NOT EXISTS runs_by_job ON runs (job);
 PRAGMA user_version = {FORMAT};
 COMMIT;
 """
@@ -48,6 +51,28 @@ class Measurement(NamedTuple):
     size: int
     samples: list[float]
     first: float | None
+
+
+_Amount = Annotated[int, msgspec.Meta(ge=0, le=1 << 60)]
+_Seconds = Annotated[float, msgspec.Meta(ge=0, le=1e12)]
+
+
+class Usage(msgspec.Struct, frozen=True):
+    """What one run of a job took."""
+
+    seconds: _Seconds
+    cpu_seconds: _Seconds
+    memory: _Amount
+    #: The cards that it was given, and its peak on the fullest.
+    gpus: _Amount
+    gpu_memory: _Amount
+    succeeded: bool
+    #: It did not go on from an earlier run's checkpoint.
+    from_start: bool = True
+    #: It leased GPU memory through the library.
+    leases: bool = False
+    #: If it died of GPU memory, how much it had on each card.
+    ran_out_at: _Amount | None = None
 
 
 def home() -> Path:
@@ -86,6 +111,24 @@ class History:
                     (_MAX_ROWS,),
                 )
 
+    def load_runs(self, job: str, most: int) -> list[Usage]:
+        """The latest first."""
+        query = "SELECT usage FROM runs WHERE job = ? ORDER BY rowid DESC LIMIT ?"
+        with self._tolerating_trouble():
+            if self.path.exists():
+                with closing(self._connect()) as database:
+                    rows = database.execute(query, (job, most))
+                    return [msgspec.json.decode(text, type=Usage) for (text,) in rows]
+        return []
+
+    def save_run(self, job: str, usage: Usage) -> None:
+        with self._tolerating_trouble():
+            self.path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+            with closing(self._connect()) as database, database:
+                row = (job, msgspec.json.encode(usage).decode())
+                last = database.execute("INSERT INTO runs VALUES (?, ?)", row).lastrowid
+                database.execute("DELETE FROM runs WHERE rowid <= ? - ?", (last, _MAX_ROWS))
+
     def _connect(self) -> sqlite3.Connection:
         database = sqlite3.connect(self.path, timeout=_LOCK_TIMEOUT_S)
         try:
@@ -103,7 +146,7 @@ class History:
     def _tolerating_trouble(self) -> Iterator[None]:
         try:
             yield
-        except (sqlite3.Error, OSError, ValueError, TypeError) as error:
+        except (sqlite3.Error, OSError, ValueError, TypeError, msgspec.MsgspecError) as error:
             if not self._warned:
                 self._warned = True
                 log.warning("going on without the history in %s: %s", self.path, error)

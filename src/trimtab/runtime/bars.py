@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 
 from trimtab.core.model import Task
 from trimtab.runtime.call import Call
+from trimtab.units import printable
 
 if TYPE_CHECKING:
     from rich.progress import Progress, TaskID
@@ -26,7 +27,7 @@ class Bars:
         self._since = {task: self._since.get(task, now) for task in calls}
         for task, call in calls.items():
             if task not in self._bars and now - self._since[task] >= _DELAY_S:
-                name = "".join(filter(str.isprintable, call.definition.code.name))
+                name = printable(call.definition.code.name)
                 self._bars[task] = self._open().add_task(name, total=task.work.rows)
         if self._display is not None:
             for task in self._bars.keys() - calls.keys():

@@ -7,6 +7,7 @@ import time
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
+from trimtab import reporting
 from trimtab.core.model import DONE, Run
 from trimtab.runtime.bars import Bars
 
@@ -18,6 +19,10 @@ _CROWDED_S = 0.05
 #: How often free GPU memory is read while a task waits for it, and while work goes on without it.
 _WAITING_POLL_S = 0.1
 _BUSY_POLL_S = 0.5
+#: Between those readings, a waiting task checks whether the ledger has changed.
+_GLANCE_S = 0.025
+#: How often a runtime that holds a lease looks for waiters, until it has tidied up and after.
+_WATCH_S, _IDLE_WATCH_S = 0.1, 0.3
 #: How soon measurements reach the history, and an idle runtime gives its cached GPU memory back.
 _TIDY_S = 3.0
 #: How long every worker must be asleep before another thread's call is started regardless.
@@ -41,7 +46,8 @@ class Chores:
         #: Runs that were found waiting like that. Their threads' next calls start sooner.
         self._asleep: set[Run] = set()
         # Bound once, since `arm` looks them up at every step.
-        self._draw, self._stall = self._draw_bars, self._check_stall
+        self._draw, self._stall = self._show_progress, self._check_stall
+        self._watch, self._glance = self._watch_ledger, self._glance_at_ledger
         self._crowd, self._poll, self._tidy = self._check_crowd, self._read_memory, self._tidy_up
 
     def arm(self, *, idle: bool) -> None:
@@ -60,13 +66,15 @@ class Chores:
             if core.placement.waiting:
                 deadline = min(core.placement.waiting.values()) - time.monotonic()
                 self._set(self._poll, max(0.0, min(_WAITING_POLL_S, deadline)))
+                self._set(self._glance, _GLANCE_S)
             elif any(gpu.capacity < gpu.ceiling for gpu in core.gpus.values()):
                 self._set(self._poll, _BUSY_POLL_S)
-        if self._bars is not None:
-            if self._engine.cut_calls:
-                self._set(self._draw, _DRAW_S)
-            else:
-                self._bars.close()  # At once, before the program prints anything.
+        if core.gpus and self._watch not in due and self._engine.fleet.sharing.is_in_ledger():
+            self._set(self._watch, _WATCH_S if self._tidy in due else _IDLE_WATCH_S)
+        if self._engine.cut_calls:
+            self._set(self._draw, _DRAW_S)
+        elif self._bars is not None:
+            self._bars.close()  # At once, before the program prints anything.
         if self._tidy not in due and self._tidied != self._engine.accepted:
             self._set(self._tidy, _TIDY_S)
 
@@ -113,12 +121,24 @@ class Chores:
             for task in waiting:
                 self._core.overdraw(task)
 
-    def _draw_bars(self) -> None:
-        assert self._bars is not None
-        self._bars.draw(self._engine.cut_calls)
+    def _show_progress(self) -> None:
+        calls = self._engine.cut_calls
+        if self._bars is not None:
+            self._bars.draw(calls)
+        if calls:
+            done = sum(task.track().rows_done for task in calls)
+            reporting.report("call", done, sum(task.work.rows for task in calls))
 
     def _read_memory(self) -> None:
         self._engine.fleet.refresh()
+        self._engine.fleet.sharing.line_up()
+
+    def _glance_at_ledger(self) -> None:
+        if any(lane.lease.is_stale() for lane in self._engine.fleet.lanes.values()):
+            self._engine.fleet.refresh()
+
+    def _watch_ledger(self) -> None:
+        self._engine.fleet.sharing.watch()
 
     def _tidy_up(self) -> None:
         engine = self._engine
@@ -126,5 +146,5 @@ class Chores:
             engine.helpers.run(engine.learning.history.save, rows)
         if self._idle:
             self._tidied = engine.accepted
-            for lane in engine.fleet.lanes.values():
-                lane.release_cache()
+            for device in self._core.gpus:
+                engine.fleet.sharing.give_back(device)

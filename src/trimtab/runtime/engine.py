@@ -21,7 +21,8 @@ from concurrent.futures import CancelledError
 from contextlib import suppress
 from typing import Any
 
-from trimtab.core.commands import Command, Copy, Detour, Drop, Refuse, Stage, Unstage
+from trimtab import reporting
+from trimtab.core.commands import Command, Copy, Detour, Drop, Lease, Refuse, Stage, Unstage
 from trimtab.core.model import HOST, ON_HOST, Run, Task, Use, Work
 from trimtab.core.scheduler import Scheduler
 from trimtab.devices import system
@@ -188,8 +189,9 @@ class Engine:
         for command in commands:
             if isinstance(command, Task):
                 retired.append(command)
-                if command.progress is not None:
-                    self.cut_calls.pop(command, None)
+                if command.progress is not None and command in self.cut_calls:
+                    del self.cut_calls[command]
+                    reporting.report("call", command.work.rows, command.work.rows)
             elif not isinstance(command, Run):
                 self._carry_out(command)
             elif mine is None and command.device == device:
@@ -218,7 +220,7 @@ class Engine:
             self._shared_threads = threads
             LIMITS.limit_shared(self, threads)
 
-    def _carry_out(self, command: Copy | Drop | Stage | Unstage | Refuse | Detour) -> None:
+    def _carry_out(self, command: Copy | Drop | Stage | Unstage | Lease | Refuse | Detour) -> None:
         lanes = self.fleet.lanes
         match command:
             case Copy(datum, source, target):
@@ -230,16 +232,19 @@ class Engine:
                 lanes[run.device].stage(run)
             case Unstage(run):
                 lanes[run.device].unstage(run)
+            case Lease(device, nbytes):
+                self.post(self.fleet.sharing.lease, device, nbytes)
             case Refuse(task, device):
-                error = reports.refusal(command, self.calls[task], lanes[device].card)
+                error = reports.refusal(command, self.calls[task], lanes[device])
                 self.post(self.core.abort, task, error)
             case Detour(task, how, device):
                 call = self.calls[task]
                 if how == "split":
                     self.cut_calls[task] = call
+                elif how == "wait":
+                    self.fleet.sharing.line_up()
                 if (call.definition.code.fingerprint, how) not in self._logged:
-                    card = lanes[device].card if device else None
-                    self.warn(call, how, reports.detour(command, call, card))
+                    self.warn(call, how, reports.detour(command, call, lanes.get(device)))
 
     def _fail_everything(self) -> None:
         assert self.broken is not None

@@ -9,11 +9,13 @@ from collections.abc import Sequence
 from importlib.util import find_spec
 from typing import TYPE_CHECKING
 
+from trimtab import reporting
 from trimtab.core.costs import Link
 from trimtab.core.memory import Gpu
 from trimtab.devices import nvml
 from trimtab.errors import UsageError
 from trimtab.runtime.reports import log
+from trimtab.runtime.sharing import Sharing
 
 if TYPE_CHECKING:
     from trimtab.runtime.engine import Engine
@@ -28,6 +30,7 @@ class Fleet:
         self._engine = engine
         self._asked = gpus
         self._cap = cap
+        self.sharing = Sharing(engine)
         self._lock = threading.Lock()
         self._found = gpus is not None and not gpus
         #: By the core's device number, which is the CUDA index plus one.
@@ -63,8 +66,9 @@ class Fleet:
         for device, lane in self.lanes.items():
             if device not in core.gpus:
                 into, out = (Link(learning.copies(lane.card.uuid, way)) for way in ("in", "out"))
-                core.add_gpu(Gpu(device, lane.card.name, into, out))
+                core.add_gpu(Gpu(device, lane.card.name, into, out, leased=0))
             if lane.card.lost is None:
+                self.sharing.look(device)
                 core.resize(device, *lane.measure(core.gpus[device]))
             elif core.gpus[device].lost is None:
                 log.warning("cuda:%d is no longer used, after: %s", device - 1, lane.card.lost)
@@ -78,6 +82,7 @@ class Fleet:
         with self._lock:
             if self._found:
                 return
+            reporting.leases_for_itself()
             count = _count_cards()
             asked = count if self._asked is None else self._asked
             indices = list(range(asked) if isinstance(asked, int) else asked)

@@ -24,6 +24,7 @@ from trimtab.devices.threads import LIMITS
 from trimtab.runtime import foresight, tree
 from trimtab.runtime.attempt import Attempt
 from trimtab.runtime.handles import Store
+from trimtab.runtime.lease import Lease
 from trimtab.runtime.mirror import Mirror, Rules, device_of
 from trimtab.runtime.pool import Pool, SerialPool
 from trimtab.runtime.restarts import MustRunOn, MustRunWhole
@@ -55,14 +56,15 @@ class _Flight:
 class GpuLane:
     def __init__(self, engine: Engine, index: int, cap: int | None) -> None:
         self.card = cuda.card(index)
+        self.lease = Lease(self.card)
         self._engine = engine
         self._core = engine.core
         self._device = index + 1
         self._cap = cap
         self._opened = False
         self._flights: dict[Run, _Flight] = {}
-        #: What the rest of this process holds on the card, and what other processes do.
-        self._foreign = self._others = 0
+        #: What other processes hold on the card.
+        self._others = 0
         self._last_reach = -1
         self._uploads = SerialPool(f"cuda{index}-in", engine.crash)
         self._bodies = Pool(f"cuda{index}", engine.crash)
@@ -85,18 +87,20 @@ class GpuLane:
 
     def measure(self, gpu: Gpu) -> tuple[int, int]:
         """The memory that the runtime may use now, and if other processes left."""
+        lease = self.lease
         try:
             if not any(run.state is RUNNING for run in gpu.runs):
-                self._foreign = max(0, self.card.usage().allocated - gpu.held())
+                lease.foreign = max(0, self.card.usage().allocated - gpu.held())
             reach = self.card.reach()
             if reach != self._last_reach:
                 self._others = sum(holder.nbytes for holder in self.card.other_holders())
                 self._last_reach = reach
-            best = min(reach + self._others, self.card.limit())
+            best = min(reach + self._others, self.card.limit(), lease.most)
+            reach = min(reach, lease.allowed)
         except RuntimeError:
             return gpu.capacity, gpu.ceiling  # A broken card. Its runs will say how.
         cap = self.card.total if self._cap is None else self._cap
-        return min(cap, max(0, reach - self._foreign)), min(cap, max(0, best - self._foreign))
+        return min(cap, max(0, reach - lease.foreign)), min(cap, max(0, best - lease.foreign))
 
     def release_cache(self) -> None:
         if self._opened:
@@ -108,6 +112,7 @@ class GpuLane:
         if self._opened and self._cap is not None and self.card.lost is None:
             self.card.set_cap(self, None)
         self.release_cache()
+        self.lease.leave()
 
     # Jobs for the threads.
 
@@ -162,7 +167,8 @@ class GpuLane:
             self._give_up(run, error)
         else:
             del self._flights[run]
-            self._engine.report(self._core.finished, run, seconds, result_bytes)
+            self._engine.post(self._core.finished, run, seconds, result_bytes)
+            self._engine.report(self._engine.fleet.sharing.after_run, self._device)
 
     # Their parts. Tensors are held only by these frames and the flight, so both can be cleared.
 
@@ -293,7 +299,7 @@ class GpuLane:
         elif broken:
             engine.report(core.displaced, run, error)
         elif no_memory:
-            expected = core.gpus[self._device].stored + self._foreign
+            expected = core.gpus[self._device].stored + self.lease.foreign
             if self.card.usage().allocated > expected:
                 gc.collect()  # A reference cycle may hold the attempt's tensors.
             cuda.release_cache()  # cuBLAS and cuDNN allocate outside PyTorch's cache.

@@ -6,29 +6,31 @@ import logging
 from typing import TYPE_CHECKING
 
 from trimtab.core.commands import Detour, Refuse
+from trimtab.devices.errors import hidden_cause
 from trimtab.errors import DoesNotFit
 from trimtab.runtime.call import Call
 from trimtab.units import format_size
 
 if TYPE_CHECKING:
-    from trimtab.devices.cuda import Card
+    from trimtab.runtime.gpu_lane import GpuLane
 
 log = logging.getLogger("trimtab")
 
 
-def detour(detour: Detour, call: Call, card: Card | None) -> str:
+def detour(detour: Detour, call: Call, lane: GpuLane | None) -> str:
     what = {
         "split": f"split its {call.task.work.rows} rows into pieces",
         "cpu": "runs on the CPU",
         "wait": "is waiting for GPU memory",
     }[detour.how]
-    sentences = [f"{what}: {_shortage(detour, call, card)}."]
+    sentences = [f"{what}: {_shortage(detour, call, lane)}."]
     if detour.how != "split":
         sentences += _unsplit(call)
     return " ".join(sentences)
 
 
-def refusal(refuse: Refuse, call: Call, card: Card) -> BaseException:
+def refusal(refuse: Refuse, call: Call, lane: GpuLane) -> BaseException:
+    card = lane.card
     if card.lost is not None:
         if call.task.track().losses:
             return card.lost  # It was running when that happened.
@@ -39,7 +41,7 @@ def refusal(refuse: Refuse, call: Call, card: Card) -> BaseException:
         broken.__cause__ = card.lost
         return broken
     progress, options = call.task.track(), call.definition.options
-    sentences = [f"{call.definition.code.name}() does not fit: {_shortage(refuse, call, card)}."]
+    sentences = [f"{call.definition.code.name}() does not fit: {_shortage(refuse, call, lane)}."]
     if call.task.work.rows > 1 and progress.failures:
         sentences.append(f"Tried pieces of {', '.join(map(str, progress.failures))} rows.")
     elif progress.failures:
@@ -55,17 +57,19 @@ def refusal(refuse: Refuse, call: Call, card: Card) -> BaseException:
     sentences += _unsplit(call)
     sentences.append(f"on={options.on!r} rules out the CPU.")
     if progress.first_error is not None:
+        if cause := hidden_cause(str(progress.first_error)):
+            sentences.append(f"The card was not full: {cause}.")
         sentences.append(f"The first error: {progress.first_error}")
     error = DoesNotFit(" ".join(sentences))
     error.__cause__ = progress.first_error
     return error
 
 
-def _shortage(event: Detour | Refuse, call: Call, card: Card | None) -> str:
-    device, progress = f"cuda:{card.index}" if card else "the host", call.task.progress
+def _shortage(event: Detour | Refuse, call: Call, lane: GpuLane | None) -> str:
+    device, progress = f"cuda:{lane.card.index}" if lane else "the host", call.task.progress
     room = f"{device} has room for {format_size(event.room)}"
     if isinstance(event, Detour) and event.how == "split":
-        failed = not event.needed or bool(card and progress and progress.failures)
+        failed = not event.needed or bool(lane and progress and progress.failures)
         cause = (
             "ran out of memory" if failed else f"needs about {format_size(event.needed)} of memory"
         )
@@ -73,9 +77,8 @@ def _shortage(event: Detour | Refuse, call: Call, card: Card | None) -> str:
     else:
         subject = "even one row" if call.task.work.rows > 1 else "it"
         text = f"{subject} needs at least {format_size(event.needed)} of memory, and {room}"
-    if holders := card.other_holders() if card else []:
-        others = (f"process {holder.pid} holds {format_size(holder.nbytes)}" for holder in holders)
-        text += f" ({', '.join(others)})"
+    if holders := lane.lease.holders() if lane else []:
+        text += f" ({', '.join(holders)})"
     return text
 
 

@@ -1,0 +1,127 @@
+"""`trimtab status` for people. Every cell is plain text, whoever chose what it says."""
+
+import json
+import shlex
+import sys
+import time
+from collections.abc import Iterable, Sequence
+
+from rich.console import Console, Group, RenderableType
+from rich.live import Live
+from rich.table import Table
+from rich.text import Text
+
+from trimtab.jobs.overview import Json, overview
+from trimtab.units import format_duration, format_size, printable
+
+_WATCH_S = 1.0
+_COMMAND_CHARACTERS = 200
+
+
+def show(*, watch: bool, as_json: bool) -> None:
+    # Lines are wrapped only for a terminal, so that they can be searched.
+    console = Console(width=None if sys.stdout.isatty() else 10_000)
+    if watch and not as_json and console.is_terminal:
+        with Live(_render(overview()), console=console, auto_refresh=False) as live:
+            while True:
+                time.sleep(_WATCH_S)
+                live.update(_render(overview()), refresh=True)
+    while True:
+        if as_json:
+            print(json.dumps(overview(), indent=None if watch else 2), flush=True)
+        else:
+            console.print(_render(overview()))
+        if not watch:
+            return
+        time.sleep(_WATCH_S)
+
+
+def _render(state: Json) -> RenderableType:
+    cores, memory = state["cores"], state["memory"]
+    parts: list[RenderableType] = []
+    if state["cards"]:
+        sizes = ("total", "reserved", "used", "outside", "available")
+        rows = (
+            [card["index"], card["name"], *(format_size(card[f"{size}_bytes"]) for size in sizes)]
+            for card in state["cards"]
+        )
+        headings = ["GPU", "Name", "Total", "Reserved", "Used", "By outsiders", "Available"]
+        parts.append(_table(headings, rows))
+    parts.append(
+        _text(
+            f"{len(cores['reserved'])} of {cores['total']} cores reserved;"
+            f" {format_size(memory['reserved_bytes'])} of {format_size(memory['total_bytes'])}"
+            f" of host memory reserved, {format_size(memory['used_bytes'])} used"
+        )
+    )
+    parts.append(Text())
+    if state["jobs"]:
+        headings = ["Job", "Name", "User", "State", "For", "Cores", "GPU", "Done", "Remaining"]
+        parts.append(_table(headings, map(_job_row, state["jobs"])))
+        parts += [line for job in state["jobs"] for line in _details(job)]
+    else:
+        parts.append(Text("No jobs are queued or running."))
+    for lease in state["leases"]:
+        what = lease["reason"] or f"holds {_cards(lease)}"
+        parts.append(_text(f"process {lease['pid']} ({lease['name']}) of {lease['user']}: {what}"))
+    if state["ended"]:
+        rows = (
+            [job["id"], job["name"], job["state"], _percent(job), job["log"] or ""]
+            for job in state["ended"]
+        )
+        parts += [Text(), _table(["Ended", "Name", "State", "Done", "Log"], rows)]
+    if any(job["state"] == "interrupted" for job in state["ended"]):
+        parts.append(Text("`trimtab resume` queues the interrupted jobs again."))
+    return Group(*parts)
+
+
+def _job_row(job: Json) -> list[object]:
+    remaining = "unknown"
+    if job["eta_s"] is not None:
+        least, most = map(format_duration, job["eta_range_s"])
+        remaining = f"{format_duration(job['eta_s'])} ({least} to {most})"
+    elif job["state"] == "queued":
+        start = job["start_in_s"]
+        remaining = "start unknown" if start is None else f"starts in {format_duration(start)}"
+    cores = f"{job['cores_used']:.1f}" + (f" of {len(job['cores'])}" if job["cores"] else "")
+    identity = [job[key] for key in ("id", "name", "user", "state")]
+    return [
+        *identity,
+        format_duration(job["elapsed_s"]),
+        cores,
+        _cards(job),
+        _percent(job),
+        remaining,
+    ]
+
+
+def _details(job: Json) -> list[Text]:
+    command = job["command"] and shlex.join(job["command"])
+    if command and len(command) > _COMMAND_CHARACTERS:
+        command = command[:_COMMAND_CHARACTERS] + "..."
+    lines = (command and f"$ {command}", job["reason"], job["log"] and f"log: {job['log']}")
+    return [_text(f"{job['id']}  {line}") for line in lines if line]
+
+
+def _cards(holder: Json) -> str:
+    return ", ".join(
+        f"{gpu['index']}: {format_size(gpu['used_bytes'])} of {format_size(gpu['reserved_bytes'])}"
+        for gpu in holder["gpus"]
+    )
+
+
+def _percent(job: Json) -> str:
+    return "" if job["progress"] is None else f"{int(job['progress'] * 100 + 1e-9)}%"
+
+
+def _table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> Table:
+    table = Table(box=None, pad_edge=False)
+    for heading in headings:
+        table.add_column(heading, overflow="fold")
+    for row in rows:
+        table.add_row(*(_text(str(cell)) for cell in row))
+    return table
+
+
+def _text(text: str) -> Text:
+    return Text(printable(text))

@@ -1,0 +1,182 @@
+"""One run of a job's command, from its grant until all its processes have gone."""
+
+import os
+import time
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+
+import msgspec
+
+from trimtab import reporting
+from trimtab.devices.errors import tells_of_gpu_memory
+from trimtab.history import Usage
+from trimtab.jobs import environment, progress
+from trimtab.jobs.boot import _trimtab_child as child
+from trimtab.jobs.eta import Estimator
+from trimtab.jobs.monitor import Monitor
+from trimtab.jobs.planning import Plan
+from trimtab.jobs.records import Record
+from trimtab.jobs.signals import Inbox
+from trimtab.jobs.tree import Ending, Launch, Tree
+from trimtab.ledger.claim import Claim
+from trimtab.ledger.entries import Grant, Report, Request
+from trimtab.ledger.files import LedgerError
+
+#: How often progress is read, and a job that has yet to reserve a card is heard.
+_LISTEN_S = 0.25
+_LONGEST_S = 1e11
+
+
+class LastWords(msgspec.Struct, frozen=True):
+    """What one Python process of the job reported as it ended."""
+
+    peak: int
+    ooms: int
+    error: str
+    torch: bool
+
+
+class Attempt:
+    def __init__(
+        self,
+        record: Record,
+        plan: Plan,
+        claim: Claim,
+        durations: Sequence[float],
+        say: Callable[[str], None],
+    ) -> None:
+        self.record, self.plan = record, plan
+        self.last_words: list[LastWords] = []
+        self.seconds = 0.0
+        self._claim, self._say = claim, say
+        self._is_gated = plan.gated
+        self._told = ""
+        # Until the job reports again, it is taken to be where it was.
+        self._restored = claim.entry.report.progress
+        self._estimator = Estimator(() if self._restored else durations, time.monotonic())
+        self._listened_at = time.monotonic()
+
+    @property
+    def grant(self) -> Grant:
+        return self._claim.entry.grant
+
+    def start(self, inbox: Inbox) -> None:
+        """Raises OSError if the command cannot be run."""
+        record = self.record
+        progress.clear(record.folder)
+        for stale in record.folder.glob("gpu-*"):
+            stale.unlink()
+        variables = environment.for_job(self.plan, self.grant, record.folder)
+        launch = Launch(record.command, variables, self.grant.cores, record.cancel_file)
+        self.tree = _start(launch, inbox, self._claim.file.fd)
+        self.monitor = Monitor(self.tree.root, self.grant)
+        self._publish()
+
+    def finish(self) -> None:
+        monitor = self.monitor
+        while (ending := self.tree.wait(min(_LISTEN_S, monitor.due - time.monotonic()))) is None:
+            is_first_news = self._listen()
+            if time.monotonic() >= monitor.due:
+                monitor.sample()
+                self._publish()
+            elif is_first_news:
+                self._publish()
+            if self._is_gated:
+                with suppress(LedgerError):
+                    self._mind_gate()
+        self.ending: Ending = ending
+        self.seconds = time.monotonic() - monitor.began
+        for path in self.record.folder.glob(f"{child.REPORT_PREFIX}*"):
+            with suppress(OSError, msgspec.MsgspecError):
+                self.last_words.append(msgspec.json.decode(path.read_bytes(), type=LastWords))
+
+    @property
+    def errors(self) -> list[str]:
+        return [words.error for words in self.last_words if words.error]
+
+    @property
+    def ran_out(self) -> bool:
+        """Whether it died of GPU memory. A program may catch the error and exit by itself."""
+        if self.ending.status <= 0 or self.tree.signals:
+            return False
+        caught = any(words.ooms for words in self.last_words) and not self.errors
+        return caught or any(map(tells_of_gpu_memory, self.errors))
+
+    def usage(self) -> Usage:
+        monitor, ending = self.monitor, self.ending
+        return Usage(
+            seconds=self.seconds,
+            cpu_seconds=max(monitor.cpu_seconds, ending.cpu_seconds),
+            memory=max(monitor.peak_memory, ending.biggest_process - monitor.peak_mapped),
+            gpus=len(self.grant.cards),
+            gpu_memory=max([monitor.peak_gpu_memory, *(words.peak for words in self.last_words)]),
+            succeeded=ending.status == 0 and not self.record.cancel_file.exists(),
+            from_start=not (self.record.resumes or self._estimator.began_midway),
+            leases=self._leases(),
+            ran_out_at=min(self.grant.cards.values(), default=0) if self.ran_out else None,
+        )
+
+    def _leases(self) -> bool:
+        return (self.record.folder / reporting.LEASES_FILE).exists()
+
+    def _listen(self) -> bool:
+        """Take in the job's progress. True if it is the first of this run."""
+        now, before = time.monotonic(), self._estimator.latest
+        reading = progress.read(self.record.folder)
+        if reading is not None and reading != before:
+            # The file's time is exact, unless it comes from a file server with another clock.
+            when = max(self._listened_at, now - (time.time() - reading.written))
+            self._estimator.note(when, reading)
+            if before is None or reading.done != before.done:
+                self.monitor.note_activity()
+        self._listened_at = now
+        return before is None and reading is not None
+
+    def _publish(self) -> None:
+        now, monitor, estimator = time.monotonic(), self.monitor, self._estimator
+        is_waiting = self._claim.entry.request is not None
+        if is_waiting:
+            monitor.note_activity()
+        forecast = None if monitor.is_stalled or is_waiting else estimator.forecast(now)
+        ends = None if forecast is None else [min(now + s, _LONGEST_S) for s in forecast]
+        report = Report(
+            started=monitor.began,
+            cores=round(monitor.cores, 2),
+            memory=monitor.memory,
+            stalled=monitor.is_stalled,
+            progress=self._restored if estimator.latest is None else estimator.fraction,
+            ends=None if ends is None else (ends[0], ends[1], ends[2]),
+        )
+        with suppress(LedgerError):  # A report is not worth a running job.
+            self._claim.publish(announce=False, report=report)
+
+    def _mind_gate(self) -> None:
+        """Reserve its card for a job that was not expected to use it, but does."""
+        folder = self.record.folder
+        if not (self.monitor.gpu_memory or (folder / child.ASK_FILE).exists()):
+            return
+        if self._leases():
+            self._is_gated = False
+            self._claim.stop_waiting()
+            return
+        cards = tuple(self.grant.cards)
+        outcome = self._claim.attempt(Request(gpus=len(cards), cards=cards, gpu_memory=None))
+        if isinstance(outcome, Grant):
+            self._is_gated = False
+            self.monitor.grant = self.grant
+            draft = folder / f"{child.ANSWER_FILE}.new"
+            draft.write_text(str(min(outcome.cards.values())))
+            draft.replace(folder / child.ANSWER_FILE)
+        elif not self._told:
+            self._told = self._claim.entry.reason
+            self._say(f"it has begun to use a GPU, and is waiting for {self._told}")
+
+
+def _start(launch: Launch, inbox: Inbox, lock: int | None) -> Tree:
+    if hasattr(os, "fork"):
+        from trimtab.jobs.keeper import KeptTree
+
+        return KeptTree(launch, inbox, lock)
+    from trimtab.jobs.plain_tree import PlainTree
+
+    return PlainTree(launch, inbox)

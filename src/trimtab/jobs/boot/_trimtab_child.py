@@ -1,0 +1,153 @@
+"""Runs inside a job's Python processes: holds PyTorch to the reservation, and reports back.
+
+It does nothing until the program itself starts CUDA, and imports little until then.
+"""
+
+from __future__ import annotations
+
+import atexit
+import os
+import sys
+import time
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Any
+
+#: Bytes on each card, where 0 is no limit; or ASK, if the job has yet to reserve any.
+LIMIT_VARIABLE = "TRIMTAB_GPU_LIMIT"
+ASK = "ask"
+#: In the job's folder: the asking, the launcher's answer, and each process's last words.
+ASK_FILE, ANSWER_FILE, REPORT_PREFIX = "gpu-wanted", "gpu-limit", "gpu-report-"
+
+#: These start CUDA without a hook to wait in, so a job waits before it imports them.
+_EAGER = ("cupy", "jax", "pycuda", "numba.cuda", "tensorflow")
+#: For a context whose size the driver does not tell.
+_CONTEXT_BYTES = 512 << 20
+_BLOCKING_SYNC = 4  # cudaDeviceScheduleBlockingSync
+
+_folder = os.environ.get("TRIMTAB_JOB", "")
+#: The size of the context on each device that is in use.
+_contexts: dict[int, int] = {}
+
+
+class _Watcher:
+    """An import hook that finds nothing. It only sees what is imported."""
+
+    is_waiting = True
+
+    def find_spec(self, name: str, path: object = None, target: object = None) -> None:
+        if name.rpartition(".")[0] in _EAGER:
+            _limit()
+        elif self.is_waiting and name.startswith("torch."):
+            lazy_call = getattr(sys.modules.get("torch.cuda"), "_lazy_call", None)
+            if lazy_call is not None:
+                self.is_waiting = False
+                lazy_call(_prepare_torch)
+
+
+def install() -> None:
+    if _folder and LIMIT_VARIABLE in os.environ:
+        sys.meta_path.insert(0, _Watcher())
+        atexit.register(_report, os.getpid())
+
+
+def _limit() -> int:
+    given = os.environ.get(LIMIT_VARIABLE, "0")
+    if given != ASK:
+        return int(given)
+    answer = os.path.join(_folder, ANSWER_FILE)
+    while not os.path.exists(answer):
+        if os.path.exists(os.path.join(_folder, "leases")):
+            return 0  # The library reserves for it.
+        open(os.path.join(_folder, ASK_FILE), "a").close()
+        time.sleep(0.05)
+    with open(answer) as file:
+        return int(file.read())
+
+
+def _prepare_torch() -> None:
+    """PyTorch calls this as it starts CUDA, before its first allocation."""
+    torch, limit = sys.modules["torch"], _limit()
+    devices = list(range(torch.cuda.device_count()))
+    rank = os.environ.get("LOCAL_RANK", "")
+    if rank.isdigit() and int(rank) in devices:
+        devices = [int(rank)]  # Preparing a card makes a context on it.
+    for device in devices:
+        with torch.cuda.device(device):
+            _make_waits_sleep(torch)
+            properties = torch.cuda.get_device_properties(device)
+            total = properties.total_memory
+            guess = min(_CONTEXT_BYTES, (limit or total) // 4)
+            context = _contexts[device] = _own_bytes(
+                f"GPU-{getattr(properties, 'uuid', '')}", guess
+            )
+            if limit:
+                _hold(torch, device, min(1.0, max(0.0, (limit - context) / total)))
+
+
+def _hold(torch: Any, device: int, most: float) -> None:
+    """The program may lower the limit further, but not lift it."""
+    given = torch.cuda.set_per_process_memory_fraction
+    given(most, device)
+
+    def set_per_process_memory_fraction(fraction: float, device: Any = None) -> None:
+        given(min(fraction, most) if 0 <= fraction <= 1 else fraction, device)
+
+    torch.cuda.set_per_process_memory_fraction = set_per_process_memory_fraction
+
+
+def _make_waits_sleep(torch: Any) -> None:
+    import ctypes
+
+    major = (torch.version.cuda or "").partition(".")[0]
+    if os.name == "nt":
+        name = "cudart64_110.dll" if major == "11" else f"cudart64_{major}.dll"
+    else:
+        name = "libcudart.so.11.0" if major == "11" else f"libcudart.so.{major}"
+    try:
+        runtime = ctypes.CDLL(name)
+    except OSError:
+        return  # It will spin, which the launcher sees and says.
+    if runtime.cudaSetDeviceFlags(_BLOCKING_SYNC):
+        runtime.cudaGetLastError()  # Or it would be reported against the next kernel.
+
+
+def _own_bytes(uuid: str, guess: int) -> int:
+    """What the driver says that this process has on a card. So far, that is its context."""
+    import ctypes
+
+    class Process(ctypes.Structure):
+        _fields_ = (("pid", ctypes.c_uint), ("nbytes", ctypes.c_int64), ("mig", ctypes.c_uint * 2))
+
+    handle, listed, count = ctypes.c_void_p(), (Process * 1024)(), ctypes.c_uint(1024)
+    try:
+        nvml = ctypes.CDLL("nvml.dll" if os.name == "nt" else "libnvidia-ml.so.1")
+        failed = (
+            nvml.nvmlInit_v2()
+            or nvml.nvmlDeviceGetHandleByUUID(uuid.encode(), ctypes.byref(handle))
+            or nvml.nvmlDeviceGetComputeRunningProcesses_v3(handle, ctypes.byref(count), listed)
+        )
+    except (OSError, AttributeError):
+        return guess
+    own = [p.nbytes for p in listed[: 0 if failed else count.value] if p.pid == os.getpid()]
+    return int(own[0]) if own and own[0] >= 0 else guess
+
+
+def _report(pid: int) -> None:
+    error = getattr(sys, "last_value", None)
+    if pid != os.getpid() or not (_contexts or error):
+        return
+    import contextlib
+    import json
+
+    peak = ooms = 0
+    with contextlib.suppress(RuntimeError):  # A broken card may not answer.
+        for device, context in _contexts.items():
+            stats = sys.modules["torch"].cuda.memory_stats(device)
+            peak = max(peak, context + stats.get("reserved_bytes.all.peak", 0))
+            ooms += stats.get("num_ooms", 0)
+    text = "" if error is None else f"{type(error).__name__}: {str(error)[-4000:]}"
+    path = os.path.join(_folder, f"{REPORT_PREFIX}{pid}")
+    with contextlib.suppress(OSError), open(path, "w") as file:
+        json.dump({"peak": peak, "ooms": ooms, "error": text, "torch": bool(_contexts)}, file)

@@ -1,0 +1,188 @@
+"""Runs a command under a keeper, on POSIX.
+
+The keeper is a fork of the launcher that stands between it and the command. It adopts orphans, so
+that nothing escapes the job, and shares the lock of the job's entry. If the launcher is killed, the
+keeper ends the job and only then lets go. The command stays in the launcher's process group, and
+so has the terminal as it would without trimtab.
+"""
+
+import ctypes
+import json
+import os
+import resource
+import select
+import signal
+import subprocess
+import sys
+import traceback
+from contextlib import suppress
+from dataclasses import astuple
+
+import psutil
+
+from trimtab.jobs import tree
+from trimtab.jobs.signals import Canary, Inbox
+from trimtab.jobs.tree import Ending, Launch
+
+_PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
+_CANCEL_POLL_S = 0.25
+#: Added to a signal's number if the launcher's whole group has had it.
+_TO_GROUP = 128
+
+
+class KeptTree:
+    """The launcher's side. It sends signals down one pipe, and hears the news on another."""
+
+    def __init__(self, launch: Launch, inbox: Inbox, lock: int | None) -> None:
+        self.signals: list[int] = []
+        self._inbox = inbox
+        _prctl(_PR_SET_CHILD_SUBREAPER, 1)  # In case the keeper is killed instead.
+        orders, self._orders = os.pipe()
+        news, told = os.pipe()
+        kept_lock = None if lock is None else os.dup(lock)  # A fork closes the original.
+        self.root = os.fork()
+        if not self.root:
+            try:
+                os.close(self._orders)
+                _Keeper(launch, orders, told).run()
+            except BaseException:
+                traceback.print_exc()
+            finally:
+                os._exit(0)
+        for fd in (orders, told, kept_lock):
+            if fd is not None:
+                os.close(fd)
+        self._news = os.fdopen(news, "rb", buffering=0)
+        if errno := json.loads(self._news.readline() or "0"):
+            self._close()
+            raise OSError(errno, os.strerror(errno))
+        # What came before the command existed has not reached it, whoever it was sent to.
+        early = inbox.take()
+        self._canary = Canary()
+        for number in early:
+            self._pass_on(number, to_group=False)
+
+    def wait(self, seconds: float) -> Ending | None:
+        has_news = self._inbox.wait(seconds, self._news.fileno())
+        for number in self._inbox.take():
+            self._pass_on(number, to_group=not has_news and self._canary.died_of(number))
+        if not has_news:
+            self._canary.renew()
+            return None
+        line = self._news.readline()
+        self._canary.close()
+        self._close()
+        if line:
+            return Ending(*json.loads(line))
+        _Reaper().end_all(tree.ORPHAN_S)
+        return Ending(-signal.SIGKILL)
+
+    def _pass_on(self, number: int, *, to_group: bool) -> None:
+        self.signals.append(number)
+        with suppress(BrokenPipeError):
+            os.write(self._orders, bytes([number + _TO_GROUP * to_group]))
+
+    def _close(self) -> None:
+        self._news.close()
+        os.close(self._orders)
+        os.waitpid(self.root, 0)
+
+
+class _Reaper:
+    def __init__(self) -> None:
+        self.command = 0
+        self.status: int | None = None
+
+    def reap(self) -> bool:
+        """Collect the children that have ended. True if any remain."""
+        try:
+            while (found := os.waitpid(-1, os.WNOHANG))[0]:
+                if found[0] == self.command:
+                    self.status = os.waitstatus_to_exitcode(found[1])
+        except ChildProcessError:
+            return False
+        return True
+
+    def remaining(self) -> list[psutil.Process]:
+        while self.reap():
+            # A process that forks and exits can slip between the lines of the listing.
+            if found := tree.descendants(os.getpid()):
+                return found
+        return []
+
+    def end_all(self, grace: float) -> int:
+        return tree.end(self.remaining, lambda: grace)
+
+
+class _Keeper(_Reaper):
+    def __init__(self, launch: Launch, orders: int, told: int) -> None:
+        super().__init__()
+        self._launch, self._orders, self._told = launch, orders, told
+        self._launcher, self._group = os.getppid(), os.getpgrp()
+        self._is_orphaned = False
+
+    def run(self) -> None:
+        inbox, launch = Inbox(), self._launch
+        _prctl(_PR_SET_CHILD_SUBREAPER, 1)
+        try:
+            # Inherited descriptors, such as make's job server, stay open for the command.
+            process = subprocess.Popen(
+                launch.command,
+                env=launch.environment,
+                close_fds=False,
+                preexec_fn=self._prepare,
+            )
+        except OSError as error:
+            self._tell(error.errno)
+            return
+        self.command = process.pid
+        os.setpgid(0, 0)  # Out of reach of whatever is sent to the launcher's group.
+        self._tell(0)
+        is_cancelled = False
+        while self.reap() and self.status is None and not (is_cancelled or self._is_orphaned):
+            inbox.wait(_CANCEL_POLL_S, self._orders)
+            inbox.take()
+            self._obey()
+            is_cancelled = launch.cancel_file.exists()
+        grace = tree.CANCEL_S if is_cancelled else tree.LEFTOVER_S
+        had_ended = self.status is not None
+
+        def patience() -> float:
+            self._obey()
+            return tree.ORPHAN_S if self._is_orphaned else grace
+
+        count = tree.end(self.remaining, patience)
+        usage = resource.getrusage(resource.RUSAGE_CHILDREN)
+        biggest = usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+        seconds = usage.ru_utime + usage.ru_stime
+        self._tell(astuple(Ending(self.status or 0, seconds, biggest, count * had_ended)))
+        if is_cancelled and os.getppid() == self._launcher:
+            os.kill(self._launcher, signal.SIGCONT)  # It may have been stopped with Ctrl-Z.
+
+    def _prepare(self) -> None:
+        _prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+        if self._launch.cores and hasattr(os, "sched_setaffinity"):
+            os.sched_setaffinity(0, self._launch.cores)
+
+    def _obey(self) -> None:
+        if not select.select([self._orders], [], [], 0)[0]:
+            return
+        orders = os.read(self._orders, 256)
+        self._is_orphaned = not orders
+        # Until it has been reaped, the command's pid is its own.
+        for order in orders if self.status is None else b"":
+            with suppress(OSError):
+                if order < _TO_GROUP or os.getpgid(self.command) != self._group:
+                    os.kill(self.command, order % _TO_GROUP)
+
+    def _tell(self, news: object) -> None:
+        with suppress(BrokenPipeError):
+            os.write(self._told, json.dumps(news).encode() + b"\n")
+
+
+_libc = ctypes.CDLL(None)
+
+
+def _prctl(option: int, value: int) -> None:
+    if sys.platform == "linux":
+        _libc.prctl(option, ctypes.c_ulong(value), 0, 0, 0)

@@ -1,0 +1,127 @@
+"""Samples what a job's processes use, and keeps them on their cores."""
+
+import os
+import time
+from collections.abc import Sequence
+from contextlib import suppress
+
+import psutil
+
+from trimtab.devices import nvml, processes
+from trimtab.jobs import tree
+from trimtab.ledger.entries import Grant
+
+#: A job that has used neither CPU nor GPU for this long is stalled.
+STALLED_S = 30.0
+#: Below this share of a core or a card, it is idle.
+_IDLE = 0.02
+#: Samples are this far apart: a tenth of the job's age, within these bounds. They are further
+#: apart if they would take more than this share of a core.
+_INTERVAL_S = (0.1, 1.0)
+_MOST_COST = 0.004
+
+
+class Monitor:
+    def __init__(self, root: int, grant: Grant) -> None:
+        self.began = self._sampled_at = self._active_at = time.monotonic()
+        self.due = self.began + _INTERVAL_S[0]
+        #: The latest figures.
+        self.cores = 0.0
+        self.memory = self.gpu_memory = 0
+        #: Totals and peaks.
+        self.cpu_seconds = 0.0
+        self.peak_memory = self.peak_gpu_memory = self.peak_mapped = 0
+        #: Seconds in which its cards were busy, in which only its CPUs were, and neither.
+        self.phases = {"gpu": 0.0, "cpu": 0.0, "idle": 0.0}
+        #: Seconds of the first kind in which a core was busy too, as if it were spinning.
+        self.spun = 0.0
+        self._root, self.grant = root, grant
+        self._free_before = {uuid: nvml.free_bytes(uuid) or 0 for uuid in grant.cards}
+        self._cost = 0.0
+        self._exact_due = self.began
+
+    @property
+    def is_stalled(self) -> bool:
+        return self._sampled_at - self._active_at > STALLED_S
+
+    def note_activity(self) -> None:
+        self._active_at = time.monotonic()
+
+    def sample(self) -> None:
+        now = time.monotonic()
+        elapsed, self._sampled_at = now - self._sampled_at, now
+        members = tree.descendants(self._root)
+        before = self.cpu_seconds
+        self._sample_host(members, now)
+        self.cores = (self.cpu_seconds - before) / elapsed
+        if self.grant.cores:
+            self._confine(members)
+        busy = self._sample_cards({member.pid for member in members})
+        self.phases["gpu"] += busy * elapsed
+        self.phases["cpu" if self.cores > _IDLE else "idle"] += (1 - busy) * elapsed
+        self.spun += elapsed * (busy > 0.8 and self.cores > 0.8)
+        if busy > _IDLE or self.cores > _IDLE:
+            self._active_at = now
+        # The launcher's whole cost since the last sample, whatever it went on.
+        cost, self._cost = time.thread_time() - self._cost if self._cost else 0, time.thread_time()
+        interval = min(max((now - self.began) / 10, _INTERVAL_S[0]), _INTERVAL_S[1])
+        self.due = now + max(interval, min(cost / _MOST_COST, STALLED_S / 3))
+
+    def _sample_host(self, members: Sequence[psutil.Process], now: float) -> None:
+        seconds, private, mapped = 0.0, 0, 0
+        with suppress(psutil.Error):
+            seconds = sum(psutil.Process(self._root).cpu_times()[2:4])  # Those that have ended.
+        for member in members:
+            with suppress(psutil.Error):
+                seconds += sum(member.cpu_times()[:4])
+                info = member.memory_info()
+                # Mapped files do not count, since the kernel can drop them.
+                mapped = max(mapped, shared := getattr(info, "shared", 0))
+                private += info.rss - shared
+        self.cpu_seconds = max(self.cpu_seconds, seconds)
+        self.peak_mapped = max(self.peak_mapped, mapped)
+        if len(members) > 1 and private > self.peak_memory:
+            # Forked workers share pages. Counting each page once is slow, so it is done seldom.
+            if now < self._exact_due:
+                return
+            began = time.thread_time()
+            private = min(private, sum(map(_proportional_size, members)))
+            self._exact_due = now + (time.thread_time() - began) / _MOST_COST
+        self.memory = private
+        self.peak_memory = max(self.peak_memory, private)
+
+    def _sample_cards(self, pids: set[int]) -> float:
+        """How busy the busiest card is on which the job has memory."""
+        busy, self.gpu_memory = 0.0, 0
+        for uuid, free_before in self._free_before.items():
+            holders = nvml.holders(uuid)
+            own = sum(holder.nbytes for holder in holders if holder.pid in pids)
+            if not own and any(not (h.nbytes and processes.lineage(h.pid)) for h in holders):
+                # In a container or on Windows, all that can be seen is the card filling up.
+                grown = free_before - (nvml.free_bytes(uuid) or 0)
+                own = max(0, min(grown, self.grant.cards[uuid]))
+            self.gpu_memory = max(self.gpu_memory, own)
+            if own or any(holder.pid in pids for holder in holders):
+                busy = max(busy, nvml.utilisation(uuid) or 0.0)
+        self.peak_gpu_memory = max(self.peak_gpu_memory, self.gpu_memory)
+        return busy
+
+    def _confine(self, members: Sequence[psutil.Process]) -> None:
+        """Affinity is inherited, but a process may widen its own, as mpirun and taskset do."""
+        if not hasattr(os, "sched_setaffinity"):
+            return
+        cores = set(self.grant.cores)
+        is_over = self.cores > 1.1 * len(cores)
+        for member in members:
+            with suppress(psutil.Error, OSError):
+                if is_over or not os.sched_getaffinity(member.pid) <= cores:
+                    for thread in member.threads():
+                        if not (has := os.sched_getaffinity(thread.id)) <= cores:
+                            os.sched_setaffinity(thread.id, has & cores or cores)
+
+
+def _proportional_size(process: psutil.Process) -> int:
+    with suppress(psutil.Error):
+        info = process.memory_full_info()
+        return int(getattr(info, "pss", info.rss))
+    return 0

@@ -1,0 +1,51 @@
+"""Runs a command where there is no fork, as on Windows. A killed launcher leaves it running."""
+
+import os
+import signal
+import subprocess
+from contextlib import suppress
+
+import psutil
+
+from trimtab.jobs import tree
+from trimtab.jobs.signals import Inbox
+from trimtab.jobs.tree import Ending, Launch
+
+
+class PlainTree:
+    def __init__(self, launch: Launch, inbox: Inbox) -> None:
+        self.root = os.getpid()
+        self.signals: list[int] = []
+        self._launch, self._inbox = launch, inbox
+        self._process = subprocess.Popen(launch.command, env=launch.environment)
+        #: Nobody adopts orphans here, so processes are remembered while they can be found.
+        self._seen: set[psutil.Process] = set()
+        if launch.cores:
+            with suppress(psutil.Error):
+                psutil.Process(self._process.pid).cpu_affinity(list(launch.cores))
+
+    def wait(self, seconds: float) -> Ending | None:
+        with suppress(subprocess.TimeoutExpired):
+            self._process.wait(seconds)
+        for number in self._inbox.take():
+            self.signals.append(number)
+            if number != signal.SIGINT:  # The console has given Ctrl-C to the command already.
+                self._process.terminate()
+        has_ended = self._process.poll() is not None
+        self._remaining()
+        if not has_ended and not self._launch.cancel_file.exists():
+            return None
+        count = tree.end(self._remaining, lambda: tree.LEFTOVER_S if has_ended else tree.CANCEL_S)
+        return Ending(self._process.wait(), leftovers=count * has_ended)
+
+    def _remaining(self) -> list[psutil.Process]:
+        if self._process.poll() is None:
+            self._seen.update(tree.descendants(self.root))
+        self._seen = set(filter(_is_alive, self._seen))
+        return list(self._seen)
+
+
+def _is_alive(process: psutil.Process) -> bool:
+    with suppress(psutil.Error):
+        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+    return False

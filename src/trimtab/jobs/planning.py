@@ -1,0 +1,183 @@
+"""What to ask the ledger for: what the user said, else what earlier runs took, else a guess."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from statistics import median
+
+import psutil
+from msgspec.structs import replace
+
+from trimtab.devices import nvml, system, visible
+from trimtab.errors import UsageError
+from trimtab.history import Usage
+from trimtab.jobs.limits import Limits
+from trimtab.ledger.books import Books
+from trimtab.ledger.claim import RETURN_S, Claim
+from trimtab.ledger.entries import Request
+from trimtab.units import format_size
+
+#: A learned reservation is this many times the highest peak of so many runs.
+_MARGIN = 1.2
+_RUNS = 5
+#: A peak of host memory below this is not worth a reservation.
+_LEAST_MEMORY = 64 << 20
+
+
+@dataclass(slots=True)
+class Plan:
+    request: Request
+    #: It starts with no GPU memory, and waits for a card to itself if it turns out to use one.
+    gated: bool = False
+    #: The visible cards are hidden from it.
+    hides_cards: bool = False
+    #: The most that it could ever have on each of its cards.
+    most_gpu_memory: int = 0
+    #: The longest wait before the CPU or giving up; None for no limit.
+    patience: float | None = None
+    #: For the user, before it starts; and for when it has to wait for a card.
+    notes: list[str] = field(default_factory=list)
+    hint: str = ""
+
+    def on_cpu(self) -> "Plan":
+        request = replace(self.request, gpus=0, cards=(), gpu_memory=0)
+        return Plan(request, hides_cards=True)
+
+
+def plan(
+    limits: Limits, slot: str, runs: Sequence[Usage], claim: Claim, environment: Mapping[str, str]
+) -> Plan:
+    """Raises UsageError for what could never be granted. `runs` has the latest first."""
+    seen = visible.parse(environment.get(visible.VARIABLE), nvml.cards().values())
+    books = claim.look(card.uuid for card in seen.cards)
+    made = Plan(Request(slot=slot, max_concurrent=limits.max_concurrent or 0), patience=limits.wait)
+    _plan_cores(made, limits)
+    _plan_memory(made, limits, runs, books)
+    if limits.gpus == 0:
+        made.hides_cards = True
+        return made
+    if seen.slices:
+        made.notes.append(f"{seen.problem}; the job uses it as it is")
+        return made
+    if seen.cards or limits.gpus or limits.gpu_memory:
+        try:
+            _plan_cards(made, limits, runs, books, seen)
+        except UsageError as error:
+            if limits.fallback is None:
+                raise
+            made.hides_cards = True
+            made.notes.append(f"running on the CPU: {error}")
+            return made
+    if seen.problem and nvml.has_driver():
+        made.notes.append(seen.problem)
+    if limits.fallback and limits.wait is None and made.request.gpus:
+        on_gpu, on_cpu = durations(runs, on_gpu=True), durations(runs, on_gpu=False)
+        # Waiting as long as the CPU would lose is never more than twice as bad as the best choice.
+        made.patience = max(RETURN_S, median(on_cpu) - median(on_gpu) if on_cpu and on_gpu else 0)
+    return made
+
+
+def after_running_out(made: Plan, had: int, limits: Limits, tries_left: int) -> Plan | None:
+    """The next try of a job that died with `had` bytes on each card, if there is one."""
+    if tries_left <= 0:
+        return None
+    if had >= made.most_gpu_memory:
+        return made.on_cpu() if limits.fallback else None
+    is_last_on_gpu = tries_left <= (2 if limits.fallback else 1)
+    more = made.most_gpu_memory if is_last_on_gpu or not had else min(2 * had, made.most_gpu_memory)
+    request = replace(made.request, gpu_memory=more)
+    return Plan(request, most_gpu_memory=made.most_gpu_memory, patience=made.patience)
+
+
+def durations(runs: Sequence[Usage], *, on_gpu: bool) -> list[float]:
+    """How long whole runs took. Those that had a card and left it alone count either way."""
+    whole = [run for run in runs if run.succeeded and run.from_start]
+    alike = [run for run in whole if (run.gpus if on_gpu else not run.gpu_memory)]
+    return [run.seconds for run in alike[:_RUNS]]
+
+
+def _plan_cores(made: Plan, limits: Limits) -> None:
+    if limits.cpus is None:
+        return
+    if limits.cpus > (count := psutil.cpu_count() or 1):
+        raise UsageError(f"--cpus {limits.cpus} is more than the {count} cores of this machine")
+    cpus = min(limits.cpus, system.cpu_budget())
+    if cpus < limits.cpus:
+        made.notes.append(
+            f"--cpus is lowered to {cpus}, which is all that affinity and quota allow"
+        )
+    made.request = replace(made.request, cpus=cpus, cores=tuple(system.cores()))
+
+
+def _plan_memory(made: Plan, limits: Limits, runs: Sequence[Usage], books: Books) -> None:
+    memory = limits.memory
+    learned = int(_MARGIN * max((run.memory for run in runs[:_RUNS]), default=0))
+    if not memory and (memory == 0 or learned < _LEAST_MEMORY):
+        return
+    job = books.memory_job
+    most = system.memory_limit() if job is None else job.grant.memory
+    if memory is None:
+        # A guess must not keep a job waiting for programs outside the ledger.
+        returning = sum(entry.report.memory for entry in books.memory_holders)
+        memory = min(learned, most, int((system.memory_headroom() + returning) / _MARGIN))
+    elif memory > most:
+        where = "this machine or container" if job is None else "the job around this one"
+        raise UsageError(
+            f"--memory {format_size(memory)} is more than the {format_size(most)} of {where}"
+        )
+    made.request = replace(made.request, memory=memory)
+
+
+def _plan_cards(
+    made: Plan, limits: Limits, runs: Sequence[Usage], books: Books, seen: visible.Visible
+) -> None:
+    lessons = [run for run in runs if run.gpus and (run.succeeded or run.ran_out_at is not None)]
+    gpus = limits.gpus or 1
+    if limits.gpus is None and limits.gpu_memory is None and lessons:
+        gpus = max(1, min(lessons[0].gpus, len(seen.cards)))
+    if gpus > len(seen.cards):
+        raise UsageError(f"the job needs {gpus} GPU{'s' * (gpus > 1)}, but {_how_few(seen)}")
+    accounts = [books.accounts[card.uuid] for card in seen.cards]
+    biggest = sorted((account.total for account in accounts), reverse=True)[gpus - 1]
+    # What the driver does not put down to a computation, such as a desktop, will not go away.
+    usable = (a.total - max(0, a.outside - sum(p.nbytes for p in a.strangers)) for a in accounts)
+    made.most_gpu_memory = sorted(usable, reverse=True)[gpus - 1]
+
+    nbytes = limits.gpu_memory
+    if nbytes is None:
+        nbytes = _learned(lessons, made.most_gpu_memory)
+        expects_gpu = bool(limits.gpus or limits.fallback)
+        is_described = bool(limits.cpus or limits.memory or limits.max_concurrent)
+        is_unlikely = (nbytes == 0 and not lessons[0].leases) or (nbytes is None and is_described)
+        if is_unlikely:
+            nbytes, made.gated = (None, False) if expects_gpu else (0, True)
+        if nbytes is None:
+            made.hint = "its need is not known yet; --gpu-memory SIZE or --gpus 0 would tell"
+    elif nbytes > biggest:
+        where = "the job around this one" if any(books.card_jobs.values()) else "the biggest card"
+        where = f"each of {gpus} cards" if gpus > 1 else where
+        raise UsageError(
+            f"--gpu-memory {format_size(nbytes)} is more than the {format_size(biggest)} of {where}"
+        )
+    cards = tuple(card.uuid for card in seen.cards)
+    made.request = replace(made.request, gpus=gpus, cards=cards, gpu_memory=nbytes)
+
+
+def _learned(lessons: Sequence[Usage], most: int) -> int | None:
+    if not lessons:
+        return None
+    if lessons[0].ran_out_at is not None:
+        return min(most, 2 * lessons[0].ran_out_at) or None
+    if lessons[0].leases:
+        return 0
+    peak = max(run.gpu_memory for run in lessons[:_RUNS] if run.succeeded)
+    return min(most, int(_MARGIN * peak))
+
+
+def _how_few(seen: visible.Visible) -> str:
+    if not nvml.has_driver():
+        return "no NVIDIA driver was found"
+    if seen.problem:
+        return seen.problem
+    if len(seen.cards) < len(nvml.cards()):
+        return f"{visible.VARIABLE} leaves {len(seen.cards) or 'none'}"
+    return f"this machine has {len(seen.cards) or 'none'}"

@@ -1,0 +1,169 @@
+"""A job's own folder, which only its owner can read, and the record in it."""
+
+import hashlib
+import json
+import os
+import shutil
+import socket
+import time
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+from typing import Final, Literal
+
+import msgspec
+
+from trimtab.errors import TrimtabError
+from trimtab.history import home
+from trimtab.jobs.limits import Limits
+
+FORMAT: Final = 1
+_FILE = "job.json"
+#: A command line and an environment together cannot come near this.
+_MAX_BYTES = 32 << 20
+#: Past this many records, the oldest half of those that have ended are removed.
+_MAX_RECORDS = 1000
+_KEEP_LOGS_S = 30 * 24 * 3600
+
+#: An open job is queued, running, or cut off. Only the ledger can tell which.
+State = Literal["open", "finished", "failed", "cancelled"]
+
+
+class Record(msgspec.Struct, kw_only=True):
+    format: int = FORMAT
+    id: str
+    name: str
+    #: The name was given, rather than taken from the program's.
+    named: bool
+    command: list[str]
+    cwd: str
+    limits: Limits
+    #: Emptied once the job cannot be resumed any more.
+    environment: dict[str, str]
+    #: Variables that look like secrets. Their values are not kept.
+    withheld: list[str]
+    #: The ledger that it was last in.
+    ledger: str
+    state: State = "open"
+    submitted: float
+    resumes: int = 0
+    #: Negative for a signal.
+    exit_status: int | None = None
+
+    @property
+    def folder(self) -> Path:
+        return root() / self.id
+
+    @property
+    def log(self) -> Path:
+        return self.folder / "output.log"
+
+    @property
+    def cancel_file(self) -> Path:
+        return self.folder / "cancel"
+
+    @property
+    def is_resumable(self) -> bool:
+        return self.state == "open" and not self.cancel_file.exists()
+
+    @property
+    def key(self) -> str:
+        """What makes two runs the same job, for the history."""
+        same = [self.name] if self.named else [self.cwd, *self.command]
+        return hashlib.sha256(json.dumps(same).encode()).hexdigest()[:32]
+
+    def save(self) -> None:
+        """Atomic and durable, since a power cut is what it is for."""
+        draft = self.folder / f"{_FILE}.new"
+        try:
+            with open(draft, "w", opener=private) as file:
+                # Unlike msgspec, json keeps arguments that are not valid UTF-8.
+                json.dump(msgspec.to_builtins(self), file)
+                file.flush()
+                os.fsync(file.fileno())
+            draft.replace(self.folder / _FILE)
+            _sync(self.folder)
+        except OSError as error:
+            raise _unwritable(error) from None
+
+
+def root() -> Path:
+    # By host, since a home folder may be shared and a job is resumed where it ran.
+    return home() / f"jobs-{socket.gethostname()}"
+
+
+def private(path: str, flags: int) -> int:
+    return os.open(path, flags, 0o600)
+
+
+def new_id() -> str:
+    """Makes the job's folder too."""
+    try:
+        home().mkdir(mode=0o700, parents=True, exist_ok=True)
+        root().mkdir(mode=0o700, exist_ok=True)
+        while True:
+            with suppress(FileExistsError):
+                (root() / (name := os.urandom(4).hex())).mkdir(mode=0o700)
+                _sync(root())
+                return name
+    except OSError as error:
+        raise _unwritable(error) from None
+
+
+def load(job: str) -> Record:
+    path = root() / job / _FILE
+    try:
+        with path.open(encoding="utf-8-sig") as file:
+            data = json.loads(file.read(_MAX_BYTES))
+        if isinstance(data, dict) and data.get("format") != FORMAT:
+            raise ValueError(
+                f"it has format {data.get('format')!r}, and this trimtab reads {FORMAT}"
+            )
+        record = msgspec.convert(data, Record)
+        if record.id != job or not record.command:
+            raise ValueError("it is not this job's")
+    except (OSError, ValueError, RecursionError, msgspec.MsgspecError) as error:
+        raise TrimtabError(f"cannot read the job record {str(path)!r}: {error}") from None
+    return record
+
+
+def ids() -> list[str]:
+    """Every recorded job, the most recently changed first."""
+    found = []
+    with suppress(OSError):
+        for name in os.listdir(root()):
+            with suppress(OSError):
+                found.append((os.stat(os.path.join(root(), name, _FILE)).st_mtime, name))
+    return [name for _, name in sorted(found, reverse=True)]
+
+
+def readable() -> Iterator[Record]:
+    for job in ids():
+        with suppress(TrimtabError):
+            yield load(job)
+
+
+def prune() -> None:
+    with suppress(OSError):
+        # One run in sixteen is enough, and spares the rest the listing.
+        if os.urandom(1)[0] < 16 and len(os.listdir(root())) > _MAX_RECORDS:
+            for record in list(readable())[_MAX_RECORDS // 2 :]:
+                log_age = time.time() - record.log.stat().st_mtime if record.log.exists() else None
+                if not record.is_resumable and (log_age is None or log_age > _KEEP_LOGS_S):
+                    shutil.rmtree(record.folder)
+
+
+def _sync(folder: Path) -> None:
+    if os.name == "posix":
+        fd = os.open(folder, os.O_RDONLY)
+        try:
+            os.fsync(fd)
+        finally:
+            os.close(fd)
+
+
+def _unwritable(error: OSError) -> TrimtabError:
+    return TrimtabError(
+        f"cannot record the job in {str(home())!r}: {error.strerror};"
+        " set TRIMTAB_HOME to a folder that you can write to"
+    )

@@ -1,0 +1,105 @@
+"""The signals that a launcher gets, and whether its command got them too."""
+
+import os
+import select
+import signal
+import socket
+import subprocess
+import sys
+from contextlib import suppress
+from typing import NoReturn
+
+_NAMES = ("SIGHUP", "SIGINT", "SIGQUIT", "SIGTERM", "SIGUSR1", "SIGUSR2", "SIGALRM")
+#: Those that are passed on. All of them end a process by default.
+FORWARDED = [getattr(signal, name) for name in _NAMES if hasattr(signal, name)]
+#: How long after the launcher the rest of a group, or of a machine that shuts down, may get one.
+SPREAD_S = 0.05
+
+
+class Inbox:
+    """Catches the forwarded signals, except those that were ignored, as under nohup."""
+
+    def __init__(self) -> None:
+        self._caught: list[int] = []
+        self._reader, self._writer = socket.socketpair()
+        self._writer.setblocking(False)
+        signal.set_wakeup_fd(self._writer.fileno(), warn_on_full_buffer=False)
+        for number in FORWARDED:
+            if signal.getsignal(number) != signal.SIG_IGN:
+                signal.signal(number, lambda number, frame: self._caught.append(number))
+        if hasattr(signal, "SIGCHLD"):
+            signal.signal(signal.SIGCHLD, lambda number, frame: None)
+
+    def wait(self, seconds: float, *also: int) -> list[int]:
+        """Sleep until a signal comes, a child ends, or some of `also` can be read."""
+        own = self._reader.fileno()
+        ready = select.select([own, *also], [], [], 0 if self._caught else max(0, seconds))[0]
+        if own in ready:
+            self._reader.recv(4096)
+        return [fd for fd in ready if fd != own]
+
+    def take(self) -> list[int]:
+        return [self._caught.pop(0) for _ in range(len(self._caught))]
+
+
+class Canary:
+    """An idle process in the launcher's group, which dies of any signal sent to the whole group.
+
+    The command is in that group too, and would get such a signal twice if it were passed on.
+    """
+
+    def __init__(self) -> None:
+        self._process: subprocess.Popen[bytes] | None = None
+        self._hatch()
+
+    def died_of(self, number: int) -> bool:
+        if self._process is None:
+            return False
+        with suppress(subprocess.TimeoutExpired):
+            status = self._process.wait(SPREAD_S)
+            self.close()
+            self._hatch()
+            return status == -number
+        return False
+
+    def renew(self) -> None:
+        """Call when no signal has come. A death now was none of the launcher's business."""
+        if self._process is not None and self._process.poll() is not None:
+            self.close()
+            self._hatch()
+
+    def close(self) -> None:
+        process, self._process = self._process, None
+        if process is not None and process.stdin is not None:
+            process.kill()
+            process.stdin.close()
+            process.wait()
+
+    def _hatch(self) -> None:
+        nothing = subprocess.DEVNULL
+        with suppress(OSError):
+            self._process = subprocess.Popen(
+                ["cat"], stdin=subprocess.PIPE, stdout=nothing, stderr=nothing, preexec_fn=_no_core
+            )
+
+
+def die_of(number: int) -> NoReturn:
+    """End as the command did. A shell stops a loop for Ctrl-C only if it sees the signal."""
+    if sys.platform != "win32":
+        _no_core()
+        with suppress(OSError, ValueError):  # SIGKILL has no handler to reset.
+            signal.signal(number, signal.SIG_DFL)
+        os.kill(os.getpid(), number)
+    sys.exit(128 + number)
+
+
+def name_of(number: int) -> str:
+    with suppress(ValueError):
+        return signal.Signals(number).name
+    return f"signal {number}"
+
+
+def _no_core() -> None:
+    import resource
+
+    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))

@@ -1,0 +1,70 @@
+"""What the launcher says when a job has ended."""
+
+import signal
+
+from trimtab.devices import nvml
+from trimtab.devices.errors import hidden_cause
+from trimtab.history import Usage
+from trimtab.jobs import signals
+from trimtab.jobs.attempt import Attempt
+from trimtab.units import format_duration, format_size
+
+#: Spinning is pointed out once it has lasted this long, and this share of the GPU's phases.
+_SPIN_S, _SPIN_SHARE = 1.0, 0.6
+_PHASES = {"gpu": "GPU", "cpu": "CPU alone", "idle": "idle"}
+
+
+def lines(attempt: Attempt, usage: Usage, verdict: str, queued: float) -> list[str]:
+    grant, status = attempt.grant, attempt.ending.status
+    if status < 0:
+        verdict += f" by {signals.name_of(-status)}" if verdict != "cancelled" else ""
+    elif status:
+        verdict += f" with status {status}"
+    times = f"queued {format_duration(queued)}, ran {format_duration(usage.seconds)}"
+    cores = f"{usage.cpu_seconds / max(usage.seconds, 1e-3):.1f}"
+    uses = [
+        f"{cores} cores ({len(grant.cores) or 'none'} reserved)",
+        _against(usage.memory, grant.memory, "host memory"),
+    ]
+    if grant.cards:
+        indices = ", ".join(str(nvml.cards()[uuid].index) for uuid in grant.cards)
+        uses.append(_against(usage.gpu_memory, min(grant.cards.values()), f"GPU {indices}"))
+    phases = attempt.monitor.phases
+    if total := sum(phases.values()):
+        shown = [key for key in _PHASES if key != "gpu" or grant.cards]
+        times += f" ({', '.join(f'{_PHASES[key]} {phases[key] / total:.0%}' for key in shown)})"
+    return [f"{verdict}: {times}", f"used {', '.join(uses)}", *_remarks(attempt, usage)]
+
+
+def _against(used: int, reserved: int, what: str) -> str:
+    return (
+        f"{format_size(used)} of {what} ({format_size(reserved) if reserved else 'none'} reserved)"
+    )
+
+
+def _remarks(attempt: Attempt, usage: Usage) -> list[str]:
+    remarks, monitor, ending = [], attempt.monitor, attempt.ending
+    causes = [cause for error in attempt.errors if (cause := hidden_cause(error))]
+    if causes and ending.status:
+        remarks.append(f"the card was not full: {causes[0]}")
+    elif usage.ran_out_at is not None:
+        what = f"its {format_size(usage.ran_out_at)} of" if usage.ran_out_at else ""
+        is_learned = attempt.record.limits.gpu_memory is None
+        can_grow = usage.ran_out_at < attempt.plan.most_gpu_memory
+        advice = "; it gets more next time" if is_learned else "; raise --gpu-memory"
+        remarks.append(f"it ran out of {what} GPU memory{advice * can_grow}".replace("  ", " "))
+    elif (
+        ending.status == -getattr(signal, "SIGKILL", 9) and not attempt.record.cancel_file.exists()
+    ):
+        remarks.append("if nobody killed it, the kernel may have, for a lack of host memory")
+    if monitor.spun > max(_SPIN_S, _SPIN_SHARE * monitor.phases["gpu"]) and not any(
+        words.torch for words in attempt.last_words
+    ):
+        remarks.append(
+            f"a core was busy through {format_duration(monitor.spun)} of its GPU phases; if it"
+            " only waits then, set cudaDeviceScheduleBlockingSync in the program"
+        )
+    if ending.leftovers:
+        count = ending.leftovers
+        remarks.append(f"ended {count} process{'es' * (count > 1)} that it left running")
+    return remarks

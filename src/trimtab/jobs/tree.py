@@ -1,0 +1,74 @@
+"""Starting a command, and ending every process that has come of it."""
+
+import signal
+import time
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Protocol
+
+import psutil
+
+#: From being asked to end until being killed: for a job that is cancelled, for one whose launcher
+#: has died, and for what a command leaves running.
+CANCEL_S, ORPHAN_S, LEFTOVER_S = 10.0, 0.5, 1.0
+
+
+@dataclass(frozen=True, slots=True)
+class Launch:
+    command: Sequence[str]
+    environment: Mapping[str, str]
+    cores: Sequence[int]
+    #: The job is ended as soon as this file exists.
+    cancel_file: Path
+
+
+@dataclass(frozen=True, slots=True)
+class Ending:
+    #: Negative for a signal.
+    status: int
+    #: The system's own figures, which miss nothing between samples. Zero if it has none.
+    cpu_seconds: float = 0.0
+    biggest_process: int = 0
+    #: How many processes were still running after the command, and were ended.
+    leftovers: int = 0
+
+
+class Tree(Protocol):
+    """A command that has been started. Making one raises OSError if it cannot be."""
+
+    #: The process whose descendants are the job.
+    root: int
+    #: Signals that the launcher has been sent meanwhile.
+    signals: list[int]
+
+    def wait(self, seconds: float) -> Ending | None:
+        """Pass signals on for up to `seconds`. There is an ending once every process has gone."""
+
+
+def descendants(pid: int) -> list[psutil.Process]:
+    with suppress(psutil.Error):
+        return psutil.Process(pid).children(recursive=True)
+    return []
+
+
+def end(find: Callable[[], list[psutil.Process]], grace: Callable[[], float]) -> int:
+    """Ask what `find` gives to end, and kill it after `grace()` seconds. Returns how many.
+
+    psutil checks a process's start time before it signals, so a reused pid is safe.
+    """
+    began = time.monotonic()
+    asked = remaining = find()
+    for process in asked:
+        with suppress(psutil.Error):
+            process.send_signal(signal.SIGTERM)
+            process.resume()
+    while remaining:
+        time.sleep(0.02)
+        remaining = find()
+        if time.monotonic() - began > grace():
+            for process in remaining:
+                with suppress(psutil.Error):
+                    process.kill()
+    return len(asked)

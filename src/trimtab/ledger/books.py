@@ -1,0 +1,139 @@
+"""The whole ledger at one moment, as one asker sees it.
+
+Inside a job, the job's share of a resource stands in for the machine's, and only the job's other
+members compete for it. A resource that the job has not reserved is asked of the machine.
+"""
+
+from collections import Counter
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+
+from trimtab.ledger import accounts
+from trimtab.ledger.accounts import Account, Reading
+from trimtab.ledger.entries import Entry, Grant
+
+#: A waiter that has not looked for this long is stopped, and keeps nobody else waiting.
+SILENT_S = 5.0
+_MOST_NESTED = 16
+
+Test = Callable[[Grant], object]
+
+
+@dataclass(slots=True)
+class Room:
+    """What there is to give."""
+
+    busy_cores: set[int]
+    memory: int
+    cards: dict[str, int]
+    slots: Counter[str]
+
+    def copy(self) -> "Room":
+        return Room(set(self.busy_cores), self.memory, dict(self.cards), self.slots.copy())
+
+
+@dataclass(frozen=True, slots=True)
+class Host:
+    total_memory: int = 0
+    free_memory: int = 0
+
+
+class Books:
+    def __init__(
+        self,
+        asker: Entry,
+        others: Sequence[Entry],
+        readings: Iterable[Reading],
+        host: Host,
+        now: float,
+        own: Mapping[str, int],
+    ) -> None:
+        self.asker, self.others, self.host, self.now = asker, others, host, now
+        self._jobs = {(e.uid, e.job): e for e in others if e.kind == "job" and e.job}
+        self.accounts: dict[str, Account] = {}
+        #: By card, the job whose share of it the asker draws on.
+        self.card_jobs: dict[str, Entry | None] = {}
+        for reading in readings:
+            test = _has_card(reading.card.uuid)
+            job = self.card_jobs[reading.card.uuid] = self.provider(asker, test)
+            peers = [*self._peers(test), asker]
+            account = accounts.reconcile(reading, peers, job, asker, own.get(reading.card.uuid, 0))
+            self.accounts[reading.card.uuid] = account
+        self.core_holders = [peer for peer in self._peers(_has_cores) if peer.grant.cores]
+        self.memory_holders = [peer for peer in self._peers(_has_memory) if peer.grant.memory]
+        self.memory_job = self.provider(asker, _has_memory)
+
+    def provider(self, entry: Entry, test: Test) -> Entry | None:
+        """The nearest job around `entry` whose grant passes `test`; None for the machine."""
+        for _ in range(_MOST_NESTED):
+            job = self._jobs.get((entry.uid, entry.parent))
+            if job is None or test(job.grant):
+                return job
+            entry = job
+        return None
+
+    def room(self, ended: Callable[[Entry], bool] = lambda entry: False) -> Room:
+        """What there is now, or will be once the entries that pass `ended` have gone."""
+        staying = [entry for entry in self.others if not ended(entry)]
+        kept = {entry.holder for entry in (*staying, self.asker)}
+        # A process that only waits will keep what it uses.
+        gone = {entry.holder for entry in self.others if not entry.grant.is_empty} - kept
+        cards = {
+            uuid: account.available + sum(map(account.claim, gone))
+            for uuid, account in self.accounts.items()
+        }
+        cores = {core for e in self.core_holders if not ended(e) for core in e.grant.cores}
+        slots = Counter(entry.grant.slot for entry in staying)
+        return Room(cores, self._memory(ended), cards, slots)
+
+    def waiters(self) -> list[Entry]:
+        """The others that wait for what the asker draws on, in the order of their asking."""
+        found = [
+            entry
+            for entry in self.others
+            if entry.request is not None and abs(self.now - entry.beat) < SILENT_S
+            if self._competes(entry)
+        ]
+        return sorted(found, key=lambda entry: (entry.asked, entry.file))
+
+    def holds_something(self) -> bool:
+        """Whether an earlier waiter may be waiting for the asker, or its job, to end."""
+        mine = (e for e in (self.asker, *self.others) if e.holder == self.asker.holder)
+        job = self.provider(self.asker, lambda grant: not grant.is_empty)
+        beside_job = job is not None and job not in self.card_jobs.values()
+        return beside_job or any(not entry.grant.is_empty for entry in mine)
+
+    def _peers(self, test: Test) -> list[Entry]:
+        mine = self.provider(self.asker, test)
+        return [entry for entry in self.others if self.provider(entry, test) is mine]
+
+    def _competes(self, entry: Entry) -> bool:
+        request = entry.request
+        assert request is not None
+        tests = [_has_card(uuid) for uuid in request.cards if uuid in self.accounts]
+        tests += [_has_cores] * bool(request.cpus) + [_has_memory] * bool(request.memory)
+        return all(self.provider(entry, test) is self.provider(self.asker, test) for test in tests)
+
+    def _memory(self, ended: Callable[[Entry], bool]) -> int:
+        total = self.host.total_memory if self.memory_job is None else self.memory_job.grant.memory
+        holders = [entry for entry in self.memory_holders if entry.grant.memory <= total]
+        unreserved = total - sum(entry.grant.memory for entry in holders if not ended(entry))
+        if self.memory_job is not None:
+            return unreserved
+        free = self.host.free_memory
+        for entry in holders:
+            used = entry.report.memory
+            free += used if ended(entry) else min(0, used - entry.grant.memory)
+        return min(unreserved, free)
+
+
+def _has_card(uuid: str) -> Test:
+    return lambda grant: grant.cards.get(uuid)
+
+
+def _has_cores(grant: Grant) -> object:
+    return grant.cores
+
+
+def _has_memory(grant: Grant) -> object:
+    return grant.memory

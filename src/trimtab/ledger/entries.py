@@ -1,0 +1,99 @@
+"""What an entry says. Any user may have written it, so every field has a type and bounds."""
+
+from typing import Annotated, Final, Literal
+
+import msgspec
+from msgspec import Meta, Struct, field
+
+FORMAT: Final = 1
+MAX_NAME: Final = 100
+MAX_REASON: Final = 1000
+
+Bytes = Annotated[int, Meta(ge=0, le=1 << 60)]
+Count = Annotated[int, Meta(ge=0, le=1 << 32)]
+Seconds = Annotated[float, Meta(ge=0, le=1e12)]
+Name = Annotated[str, Meta(max_length=MAX_NAME)]
+JobId = Annotated[str, Meta(pattern=r"\A[0-9a-z]{0,32}\Z")]
+
+Kind = Literal["job", "reserve", "runtime"]
+Resource = Literal["gpu", "cores", "memory", "slot"]
+
+
+class Request(Struct, frozen=True, omit_defaults=True):
+    #: How many cores, and from among which.
+    cpus: Count = 0
+    cores: tuple[Count, ...] = ()
+    memory: Bytes = 0
+    #: How many cards, from among which, and how much of each. None asks for a card to itself.
+    gpus: Count = 0
+    cards: tuple[Name, ...] = ()
+    gpu_memory: Bytes | None = 0
+    #: It waits while this many hold a slot of the same name. Zero is no limit.
+    slot: Name = ""
+    max_concurrent: Count = 0
+
+
+class Grant(Struct, frozen=True, omit_defaults=True):
+    cores: tuple[Count, ...] = ()
+    memory: Bytes = 0
+    #: By UUID. A job or a runtime has this much in all; a `reserve` has it on top of its base.
+    cards: dict[Name, Bytes] = field(default_factory=dict)
+    slot: Name = ""
+
+    @property
+    def is_empty(self) -> bool:
+        return not (self.cores or self.memory or any(self.cards.values()) or self.slot)
+
+
+class Report(Struct, frozen=True, omit_defaults=True):
+    """How a job is doing."""
+
+    started: Seconds | None = None
+    cores: Seconds = 0.0
+    memory: Bytes = 0
+    stalled: bool = False
+    progress: Annotated[float, Meta(ge=0, le=1)] | None = None
+    #: When it is expected to end, and the earliest and latest.
+    ends: tuple[Seconds, Seconds, Seconds] | None = None
+    #: How long its earlier runs took.
+    lasts: Seconds | None = None
+
+
+class Entry(Struct, frozen=True, omit_defaults=True, kw_only=True):
+    """Times are on the machine's monotonic clock."""
+
+    format: Literal[1]
+    kind: Kind
+    name: Name
+    #: Only for telling whose memory is whose. Nothing is ever sent to it.
+    pid: Count
+    pid_space: Bytes
+    #: The job that it is, and the job that it is inside.
+    job: JobId = ""
+    parent: JobId = ""
+    #: When it first asked for anything.
+    since: Seconds
+    grant: Grant = Grant()
+    #: By card, what its process and what outsiders were using when it got its grant.
+    base: dict[Name, Bytes] = field(default_factory=dict)
+    outside: dict[Name, Bytes] = field(default_factory=dict)
+    #: What it waits for, since when, and when it last looked.
+    request: Request | None = None
+    asked: Seconds = 0.0
+    beat: Seconds = 0.0
+    #: Everything that it has been short of while waiting, and the latest in words.
+    short: frozenset[Resource] = frozenset()
+    reason: Annotated[str, Meta(max_length=MAX_REASON)] = ""
+    report: Report = Report()
+    #: The file's name and owner. The reader fills these in, whatever the file says.
+    file: Name = ""
+    uid: Count = 0
+
+    @property
+    def holder(self) -> str:
+        """The entries of one process share its memory, so they are counted together."""
+        return self.file if self.kind == "job" else f"{self.uid} {self.pid_space} {self.pid}"
+
+
+encode = msgspec.json.Encoder().encode
+decode = msgspec.json.Decoder(Entry).decode

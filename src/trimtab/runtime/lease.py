@@ -1,0 +1,163 @@
+"""A runtime's entry in the ledger, for one card.
+
+The ledger counts all that a process has on a card: its CUDA context, the tensors of the rest of
+the program, and the runtime's. The core counts only the last.
+"""
+
+from __future__ import annotations
+
+import os
+import sys
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import TYPE_CHECKING
+
+from trimtab.devices import nvml, processes
+from trimtab.ledger import files, queue, words
+from trimtab.ledger.claim import Claim
+from trimtab.ledger.entries import Grant
+from trimtab.runtime.reports import log
+from trimtab.units import format_size
+
+if TYPE_CHECKING:
+    from trimtab.devices.cuda import Card
+
+#: Leases grow by this share of the card, so that the ledger is seldom written.
+_CHUNKS = 16
+#: Until it exists, a context is taken to need this much, or a chunk if that is less.
+_CONTEXT_BYTES = 512 << 20
+#: With others in the ledger, what it said is trusted for this long even if no file has changed.
+_FRESH_S = 0.5
+
+
+class Lease:
+    def __init__(self, card: Card) -> None:
+        #: What the rest of the program has allocated on the card.
+        self.foreign = 0
+        #: The most that the ledger lets PyTorch's allocator hold: now, and once others have left.
+        self.allowed = self.most = card.total
+        #: Whether others have reservations on the card, and whether any of them are runtimes.
+        self.shared = self.lent = False
+        #: Who waits for runtimes to give memory back, as (entry, when it asked).
+        self.waiters: set[tuple[str, float]] = set()
+        self._card = card
+        self._claim = Claim("runtime", os.path.basename(sys.argv[0]) or "python")
+        self._usable = card.uuid in nvml.cards()
+        self._context = 0
+        self._alone = True
+        self._stamp, self._looked_at = -1, 0.0
+
+    @property
+    def is_in_ledger(self) -> bool:
+        return self._claim.file.fd is not None
+
+    def is_stale(self) -> bool:
+        if not self._usable:
+            return False
+        is_old = not self._alone and time.monotonic() - self._looked_at > _FRESH_S
+        return is_old or files.stamp(self._claim.folder) != self._stamp
+
+    def look(self) -> None:
+        card, claim = self._card, self._claim
+        with self._tolerating_trouble():
+            self._stamp, self._looked_at = files.stamp(claim.folder), time.monotonic()
+            self._alone = not (self._usable and claim.others())
+            self.allowed = self.most = card.total
+            self.shared = self.lent = False
+            self.waiters = set()
+            if not self._alone:
+                self._read_books()
+        self._fence()
+
+    def take(self, nbytes: int) -> int:
+        """Lease at least `nbytes` for the runtime, or lower `allowed`. Returns what is leased."""
+        chunk = self._card.total // _CHUNKS
+        nbytes = -(-nbytes // chunk) * chunk
+        with self._tolerating_trouble():
+            if self._usable:
+                self.look()
+                wanted = self._in_all(nbytes)
+                granted = self._claim.take_up_to(self._card.uuid, wanted)
+                self.look()
+                if granted < wanted and not self._alone:
+                    self.allowed = min(self.allowed, max(0, granted - self._context))
+                    self._fence()
+        return nbytes
+
+    def hold(self, nbytes: int) -> None:
+        """Give back all but `nbytes`."""
+        claim, uuid = self._claim, self._card.uuid
+        with self._tolerating_trouble():
+            level = self._in_all(nbytes) if nbytes else 0
+            if level < claim.entry.grant.cards.get(uuid, 0):
+                claim.publish(grant=Grant(cards={uuid: level}))
+        self._leave_if_done()
+
+    def wait_for(self, nbytes: int | None) -> None:
+        """Stand in line until the runtime can have `nbytes`. None leaves the line."""
+        with self._tolerating_trouble():
+            if nbytes is not None and self._usable:
+                self._claim.line_up(self._card.uuid, self._context + self.foreign + nbytes)
+            else:
+                self._claim.stop_waiting()
+        self._leave_if_done()
+
+    def leave(self) -> None:
+        self._claim.release()
+        self._fence()
+
+    def holders(self) -> list[str]:
+        """Who else has memory on the card, in words."""
+        with self._tolerating_trouble():
+            if not self._alone:
+                books = self._claim.look([self._card.uuid])
+                held = words.card_holders(books, books.accounts[self._card.uuid])
+                in_job = self.most < self._card.total
+                return [f"its job has reserved {format_size(self.most)}"] * in_job + held
+        others = self._card.other_holders()
+        return [f"{processes.describe(h.pid)} holds {format_size(h.nbytes)}" for h in others]
+
+    def _read_books(self) -> None:
+        card, claim = self._card, self._claim
+        before = card.usage().reserved
+        claim.own = {card.uuid: before}
+        books = claim.look([card.uuid])
+        account, me = books.accounts[card.uuid], claim.entry.holder
+        self._context = max(0, account.used[me] - max(before, card.usage().reserved))
+        self.allowed = max(0, queue.allowance(books, card.uuid) - self._context)
+        if books.card_jobs[card.uuid] is not None:
+            self.most = max(0, account.total - self._context)
+        rivals = [e for e in books.others if e.holder != me and account.reserved[e.holder]]
+        self.lent = any(entry.kind == "runtime" for entry in rivals)
+        self.waiters = {
+            (waiter.file, waiter.asked)
+            for waiter in books.waiters()
+            if waiter.request is not None and card.uuid in waiter.request.cards
+            if "gpu" in waiter.short and queue.waits_for_leases(books, waiter)
+        }
+        self.shared = bool(rivals or self.waiters)
+
+    def _in_all(self, nbytes: int) -> int:
+        has_one = self._context or (not self._alone and self._card.has_context())
+        context = self._context if has_one else min(_CONTEXT_BYTES, self._card.total // _CHUNKS)
+        return context + self.foreign + nbytes
+
+    def _leave_if_done(self) -> None:
+        if self._claim.entry.grant.is_empty and self._claim.entry.request is None:
+            self.leave()
+
+    def _fence(self) -> None:
+        """A run that needs more than was expected must fail, rather than its neighbour."""
+        is_needed = self.is_in_ledger and (self.shared or self.most < self._card.total)
+        self._card.set_fence(self, self.allowed if is_needed else None)
+
+    @contextmanager
+    def _tolerating_trouble(self) -> Iterator[None]:
+        try:
+            yield
+        except files.LedgerError as error:
+            log.warning("cuda:%d is used without reservations: %s", self._card.index, error)
+            self._usable = False
+            self._claim.release()
+            self.look()
