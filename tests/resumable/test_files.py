@@ -30,6 +30,8 @@ KILLED_AT_EACH_STEP = """
     import itertools, shutil
     from trimtab.checkpoints.folder import Folder
 
+    tt.resumable, np.random  # Imported once, rather than in each fork.
+
     def run(path, steps_left):
         def step(frame, event, function):
             nonlocal steps_left
@@ -100,6 +102,11 @@ def test_each_step_is_durable_before_the_next(tmp_path, monkeypatch):
     size = checkpoints(tmp_path / "new" / "deep")[-1].stat().st_size
     expected = [f"sync {size} bytes", "rename", "sync folder", "delete checkpoint-000001.trimtab"]
     assert steps[-4:] == expected
+
+
+def test_a_file_of_many_chunks(folder, monkeypatch):
+    monkeypatch.setattr(file, "CHUNK", 7001)
+    assert counted(folder, 1) == 1 == counted(folder, 0)
 
 
 def flip(data, at):
@@ -179,8 +186,7 @@ def test_a_file_can_name_no_code(folder, node):
     (path,) = checkpoints(folder)
     header, data = file.read(path)
     header["state"]["items"][0], data = node, data.copy()
-    with path.open("wb") as stream:
-        file.write(stream, file.Checkpoint(header, data))
+    path.write_bytes(b"".join(file.chunks(file.Checkpoint(header, data))))
     state = {"x": 0}
     with pytest.raises(tt.TrimtabError, match="loading it raised"):
         run_until(0, folder, state)

@@ -92,7 +92,7 @@ def test_an_exception_saves_nothing_of_its_iteration_and_frees_the_folder(folder
             state["steps"].append(step)
             _ = 1 / (3 - step)
     assert signal.getsignal(signal.SIGINT) is handler
-    assert [(step, list(state["steps"])) for step in steps][0] == (3, [0, 1, 2])
+    assert list(steps) == [3, 4] and state["steps"] == [0, 1, 2]
 
 
 def test_it_saves_on_the_timer(folder, monkeypatch):
@@ -108,8 +108,8 @@ def test_it_saves_on_the_timer(folder, monkeypatch):
 
 
 def test_the_loop_goes_on_while_a_copy_is_written(folder, monkeypatch):
-    go, write = threading.Event(), file.write
-    monkeypatch.setattr(file, "write", lambda *args: go.wait(20) and write(*args))
+    go, chunks = threading.Event(), file.chunks
+    monkeypatch.setattr(file, "chunks", lambda checkpoint: go.wait(20) and chunks(checkpoint))
     state = {"array": np.zeros(3), "list": []}
     for step in tt.resumable(range(10), folder, every=1e-9, state=state):
         state["array"] += 1

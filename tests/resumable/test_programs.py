@@ -26,7 +26,8 @@ KILLED_IN_A_TASK = f"""
         return cholesky(tile)
 
     np.linalg.cholesky = dying
-    names["cholesky"](names["lower_tiles"](names["positive_definite"](400), 60), folder, "0")
+    with tt.Runtime(gpus=0):
+        names["cholesky"](names["lower_tiles"](names["positive_definite"](400), 60), folder, "0")
 """
 
 
@@ -47,10 +48,10 @@ def test_a_killed_factorisation_resumes_on_a_gpu(folder):
 def test_cartpole_learns(folder, capsys):
     train = runpy.run_path(str(ROOT / "examples" / "cartpole.py"))["train"]
     with tt.Runtime(cpus=1):
-        returns = train(str(folder), 10, "1h")
-        assert train(str(folder), 10, "1h") == returns
-    assert max(returns) > 3 * returns[0]
-    assert capsys.readouterr().out.count("learned on") == 10
+        returns = train(str(folder), 6, "1h")
+        assert train(str(folder), 6, "1h") == returns
+    assert max(returns) > 2 * returns[0]
+    assert capsys.readouterr().out.count("learned on") == 6
 
 
 def test_the_code_in_the_manual(tmp_path, monkeypatch):

@@ -34,7 +34,7 @@ def loop(setup="", at_three="pass", every="'1h'"):
 
 WAIT = "print('waiting'); sys.stdin.readline()"
 TERMINATE = "signal.raise_signal(signal.SIGTERM)"
-STUCK_DISK = "file.write = lambda *_: (print('waiting'), time.sleep(600))"
+STUCK_DISK = "file.chunks = lambda _: (print('waiting'), time.sleep(600))"
 
 
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT, signal.SIGHUP])
@@ -89,7 +89,7 @@ def test_one_signal_is_enough_when_the_loop_is_stuck(folder, number, setup, at_t
 
 def test_sigterm_waits_for_a_slow_save(folder):
     hasty = "signals.TERMINATE_WAIT_S = signals._QUIET_S = 0.2"
-    slow = "file.write = lambda *a, write=file.write: (time.sleep(0.4), write(*a))"
+    slow = "file.chunks = lambda saved, chunks=file.chunks: time.sleep(0.4) or chunks(saved)"
     done = finish(folder, loop(f"{hasty}; {slow}", TERMINATE))
     assert (done.returncode, saved(folder)) == (-signal.SIGTERM, 4)
 

@@ -143,7 +143,7 @@ def test_containers_and_objects_are_restored_in_place(folder):
             "nested": {"seen": set(range(n)), "pair": (Tally(*range(n)), np.full(2, n))},
             "stats": Stats(n, np.full(3, n)),
             "options": types.SimpleNamespace(rate=n),
-            "counts": collections.defaultdict(lambda: 7, {key: 1 for key in range(n)}),
+            "counts": collections.defaultdict(lambda: 7, dict.fromkeys(range(n), 1)),
         }
 
     fresh = make(0)

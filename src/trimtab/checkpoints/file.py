@@ -7,8 +7,9 @@ file is told from a damaged one.
 import json
 import struct
 import zlib
+from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, BinaryIO, Final, NamedTuple, TypeAlias
+from typing import Any, Final, NamedTuple, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
@@ -18,12 +19,12 @@ from trimtab.errors import TrimtabError
 VERSION: Final = 1
 #: The data, and each array in it, starts at a multiple of this.
 ALIGNMENT: Final = 64
+CHUNK: Final = 16 << 20
 
 _MAGIC = b"trimtab\n"
 #: The magic, the version, and the header's length.
 _PREFIX = struct.Struct("<8sIQ")
 _CHECKSUM = struct.Struct("<I")
-_CHUNK = 8 << 20
 
 Bytes: TypeAlias = NDArray[np.uint8]
 #: A value as the header holds it: a JSON scalar, or a dict with a "type".
@@ -39,17 +40,17 @@ class Damaged(Exception):
     """The file is not what was written."""
 
 
-def write(stream: BinaryIO, checkpoint: Checkpoint) -> None:
+def chunks(checkpoint: Checkpoint) -> Iterator[bytes | memoryview]:
+    """The file's contents, at most `CHUNK` bytes at a time."""
     header = json.dumps(checkpoint.header, separators=(",", ":")).encode()
     header += b" " * (-(_PREFIX.size + len(header)) % ALIGNMENT)
     checksum = 0
     for part in (_PREFIX.pack(_MAGIC, VERSION, len(header)), header, checkpoint.data.data):
-        # In chunks, so that the write finds in the cache what the checksum has just read.
-        for start in range(0, len(part), _CHUNK):
-            chunk = part[start : start + _CHUNK]
+        for start in range(0, len(part), CHUNK):
+            chunk = part[start : start + CHUNK]
             checksum = zlib.crc32(chunk, checksum)
-            stream.write(chunk)
-    stream.write(_CHECKSUM.pack(checksum))
+            yield chunk
+    yield _CHECKSUM.pack(checksum)
 
 
 def read(path: Path) -> Checkpoint:
@@ -59,8 +60,8 @@ def read(path: Path) -> Checkpoint:
         raise Damaged("it is cut short")
     with path.open("rb") as stream:
         checksum = 0
-        for start in range(0, end, _CHUNK):
-            checksum = zlib.crc32(stream.read(min(_CHUNK, end - start)), checksum)
+        for start in range(0, end, CHUNK):
+            checksum = zlib.crc32(stream.read(min(CHUNK, end - start)), checksum)
         if stream.read() != _CHECKSUM.pack(checksum):
             raise Damaged("its checksum is wrong")
         stream.seek(0)

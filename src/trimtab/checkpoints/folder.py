@@ -6,6 +6,7 @@ import os
 import re
 from contextlib import suppress
 from pathlib import Path
+from typing import BinaryIO
 
 import filelock
 
@@ -85,9 +86,11 @@ class Folder:
         number = earlier[-1][0] + 1 if earlier else 1
         try:
             with self._partial.open("wb") as stream:
-                file.write(stream, checkpoint)
-                stream.flush()
-                os.fsync(stream.fileno())
+                for chunk in file.chunks(checkpoint):
+                    stream.write(chunk)
+                    if len(chunk) == file.CHUNK:
+                        _settle(stream)
+                _settle(stream)
             os.replace(self._partial, self.path / f"checkpoint-{number:06}.trimtab")
         except OSError:
             with suppress(OSError):
@@ -100,6 +103,18 @@ class Folder:
     def _numbered(self) -> list[tuple[int, Path]]:
         matches = filter(None, map(_NAME.fullmatch, os.listdir(self.path)))
         return sorted((int(match[1]), self.path / match[0]) for match in matches)
+
+
+def _settle(stream: BinaryIO) -> None:
+    """Put what has been written on the disk, and take it out of the page cache.
+
+    Done as the file grows, this has the kernel reuse a few pages, which saves CPU time and evicts
+    none of the program's files. It also keeps each sync short: a process cannot die during one.
+    """
+    stream.flush()
+    os.fsync(stream.fileno())
+    if hasattr(os, "posix_fadvise"):  # macOS and Windows have none.
+        os.posix_fadvise(stream.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
 
 
 def _make(path: Path) -> None:
