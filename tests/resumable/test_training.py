@@ -26,7 +26,7 @@ SOURCE = """
             self.stop()
             return torch.randn(4) + index / 48 + random.random()
 
-    def train(path, workers, epochs, how, at):
+    def train(workers, epochs, path, how, at):
         torch.manual_seed(0), random.seed(0), np.random.seed(0)
         main, fetched = os.getpid(), 0
 
@@ -50,7 +50,7 @@ SOURCE = """
         for _ in outer:
             for batch in tt.resumable(loader, f"{path}/batches", every, state):
                 step = state["step"]
-                print(step, end=" ")
+                print(step, end=" ", flush=True)
                 loss = (model(batch) - np.random.rand()).square().mean()
                 loss.backward()
                 if step == at and how == "kill":
@@ -66,19 +66,29 @@ SOURCE = """
                 open(f"{path}/done-{step}", "w").close()
         parts = [tensor.tolist() for tensor in model.state_dict().values()]
         parts += [state["best"], torch.rand(1).item(), random.random(), np.random.rand()]
-        print(hashlib.sha256(repr(parts).encode()).hexdigest(), end=" ")
+        print(hashlib.sha256(repr(parts).encode()).hexdigest(), end=" ", flush=True)
 
-    for name, *arguments in json.loads(sys.argv[2]):
-        if not (pid := os.fork()):
-            os.setpgid(0, 0)
-            signal.alarm(30)
-            try:
-                train(f"{folder}/{name}", *arguments)
-            except BaseException:
-                traceback.print_exc()
-                os._exit(1)
-            os._exit(0)
-        print(os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1]))
+    def fork(function, *arguments):
+        if pid := os.fork():
+            return pid
+        os.setpgid(0, 0)
+        signal.alarm(50)
+        try:
+            function(*arguments)
+        except BaseException:
+            traceback.print_exc()
+            os._exit(1)
+        os._exit(0)
+
+    def case(path, workers, epochs, how, at):
+        sys.stdout = open(f"{path}.txt", "a", buffering=1)
+        for run in [(f"{path}-whole", None, None), (path, how, at), (path, None, None)]:
+            pid = fork(train, workers, epochs, *run)
+            print(os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1]))
+
+    cases = enumerate(json.loads(sys.argv[2]))
+    for pid in [fork(case, f"{folder}/{index}", *arguments) for index, arguments in cases]:
+        os.waitpid(pid, 0)
 """
 
 #: Workers, epochs, how it is stopped, and in which step.
@@ -93,14 +103,13 @@ CASES = [
 @pytest.fixture(scope="module")
 def runs(tmp_path_factory):
     """For each case, the words printed by a whole run, a stopped one, and its continuation."""
-    plan = []
-    for index, (workers, epochs, how, at) in enumerate(CASES):
-        plan.append([f"whole-{index}", workers, epochs, None, None])
-        plan += [[index, workers, epochs, how, at], [index, workers, epochs, None, None]]
-    done = finish(tmp_path_factory.mktemp("training"), SOURCE, json.dumps(plan))
-    lines = [line.split() for line in done.stdout.splitlines()]
-    assert len(lines) == len(plan) and "Traceback" not in done.stderr, done.stderr
-    return {case: lines[3 * index : 3 * index + 3] for index, case in enumerate(CASES)}
+    folder = tmp_path_factory.mktemp("training")
+    done = finish(folder, SOURCE, json.dumps(CASES))
+    assert done.returncode == 0 and "Traceback" not in done.stderr, done.stderr
+    return {
+        case: [line.split() for line in (folder / f"{index}.txt").read_text().splitlines()]
+        for index, case in enumerate(CASES)
+    }
 
 
 @pytest.mark.parametrize("case", CASES, ids=str)

@@ -1,7 +1,7 @@
 """NumPy arrays and scalars, to and from a checkpoint's data."""
 
 import ast
-from collections.abc import Sequence
+import functools
 from typing import Any
 
 import numpy as np
@@ -14,13 +14,14 @@ class Unsupported(Exception):
     """A value cannot be saved. The message says what it is."""
 
 
-def axis_order(strides: Sequence[int]) -> list[int]:
+@functools.lru_cache(maxsize=256)
+def axis_order(strides: tuple[int, ...]) -> tuple[int, ...]:
     """The axes from outermost to innermost in memory.
 
     Data is stored in that order. Copying is then fast, and a restored array has the layout, and so
     the order of summation, that the saved one had.
     """
-    return sorted(range(len(strides)), key=lambda axis: -abs(strides[axis]))
+    return tuple(sorted(range(len(strides)), key=lambda axis: -abs(strides[axis])))
 
 
 def describe(array: Any) -> Node:
@@ -29,22 +30,23 @@ def describe(array: Any) -> Node:
     return {
         "type": "array",
         "dtype": _dtype_text(array.dtype),
-        "shape": list(array.shape),
+        "shape": array.shape,
         "order": axis_order(array.strides),
     }
 
 
 def view(node: Node, data: Bytes) -> Any:
-    shape = [node["shape"][axis] for axis in node["order"]]
+    order = node["order"]
+    shape = [node["shape"][axis] for axis in order]
     stored = np.ndarray(shape, _dtype(node["dtype"]), data, node["offset"])
-    return stored.transpose(np.argsort(node["order"]).tolist())
+    return stored.transpose([order.index(axis) for axis in range(len(order))])
 
 
 def can_take(array: Any, node: Node) -> bool:
     return (
         isinstance(array, np.ndarray)
         and array.flags.writeable
-        and list(array.shape) == node["shape"]
+        and array.shape == tuple(node["shape"])
         and array.dtype == _dtype(node["dtype"])
     )
 
@@ -58,12 +60,14 @@ def scalar(node: Node) -> Any:
     return np.ndarray((), _dtype(node["dtype"]), bytearray.fromhex(node["hex"]))[()]
 
 
+@functools.lru_cache(maxsize=256)
 def _dtype_text(dtype: np.dtype[Any]) -> str:
     if dtype.hasobject or descr_to_dtype(descr := dtype_to_descr(dtype)) != dtype:
         raise Unsupported(f"an array of dtype {dtype}")
     return descr if isinstance(descr, str) else repr(descr)
 
 
+@functools.lru_cache(maxsize=256)
 def _dtype(text: str) -> np.dtype[Any]:
     dtype = descr_to_dtype(ast.literal_eval(text)) if text.startswith("[") else np.dtype(text)
     if dtype.hasobject:  # Its bytes would be taken for pointers.

@@ -5,6 +5,7 @@ So a checkpoint also has the outline that the state had when the loop first bega
 has stayed the same from then until the save has to match.
 """
 
+import functools
 import json
 from collections.abc import Iterator
 from typing import Any, TypeAlias
@@ -25,8 +26,7 @@ def outline(node: Node, *, named: bool = True) -> Outline:
         return _PLAIN
     match node["type"]:
         case "array":
-            dtype = node["dtype"] if node["dtype"].startswith("[") else np.dtype(node["dtype"])
-            return f"an array of {dtype} with shape {tuple(node['shape'])}"
+            return f"an array of {_dtype_name(node['dtype'])} with shape {tuple(node['shape'])}"
         case "tensor":
             return f"a tensor of {node['dtype']} with shape {tuple(node['shape'])}"
         case "sparse":
@@ -40,7 +40,7 @@ def outline(node: Node, *, named: bool = True) -> Outline:
     items = [outline(item, named=False) for item in node.get("items", ())]
     if not (named and "keys" in node) and all(item == _PLAIN for item in items):
         return _PLAIN
-    keys = map(_key_text, node.get("keys", range(len(items))))
+    keys = (f"[{_key_text(key)}]" for key in node.get("keys", range(len(items))))
     kind = "a mapping" if "keys" in node else "a sequence"
     return {"kind": kind, "parts": dict(zip(keys, items, strict=True))}
 
@@ -65,19 +65,20 @@ def differences(now: Outline, first: Outline, saved: Outline, at: str = "state")
                 yield f"{at}{key} is not in the checkpoint"
 
 
+@functools.lru_cache(maxsize=256)
+def _dtype_name(text: str) -> str:
+    return text if text.startswith("[") else str(np.dtype(text))
+
+
 def _kind(outline: Outline) -> str:
     return outline if isinstance(outline, str) else str(outline["kind"])
 
 
 def _key_text(key: Node) -> str:
-    return f"[{_bare(key)}]"
-
-
-def _bare(key: Node) -> str:
     """A key as text, without the parts of its node that depend on the rest of the snapshot."""
     if not isinstance(key, dict):
         return repr(key)
     if "items" in key:
-        parts = list(map(_bare, key["items"]))
+        parts = list(map(_key_text, key["items"]))
         return f"({', '.join(sorted(parts) if key['type'] == 'frozenset' else parts)})"
     return json.dumps({name: part for name, part in key.items() if name != "id"})
