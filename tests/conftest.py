@@ -9,6 +9,7 @@ import os
 import pytest
 import torch
 import trimtab_emulator as emulator
+from launch import Started
 
 from trimtab.api import current
 from trimtab.core.commands import Refuse
@@ -96,3 +97,10 @@ def clean_cards(request, isolated):
 def many_cores(monkeypatch):
     """For tests of ordering, which need workers rather than real cores."""
     monkeypatch.setattr(system, "cpu_budget", lambda: max(8, os.cpu_count()))
+
+
+@pytest.fixture
+def start(clean_cards):
+    started = Started()
+    yield started
+    started.close()

@@ -1,10 +1,11 @@
-"""Sizes, durations, counts and names, as people type and read them."""
+"""Sizes, durations, counts and names, as people type and read them.
+
+humanfriendly is imported only for text that needs it, since it would slow every `trimtab run`.
+"""
 
 import math
 import re
 from numbers import Integral, Real
-
-import humanfriendly
 
 from trimtab.errors import UsageError
 
@@ -20,6 +21,8 @@ def parse_size(value: float | str, name: str) -> int:
     match = _SIZE.fullmatch(value.strip())
     if not match:
         raise UsageError(hint)
+    import humanfriendly
+
     try:
         return int(humanfriendly.parse_size(match[0], binary=not match["b"]))
     except humanfriendly.InvalidSize:
@@ -31,6 +34,8 @@ def parse_duration(value: float | str, name: str) -> float:
     hint = f"{name}={value!r} is not a duration; write seconds, or text such as '90s' or '5min'"
     if not isinstance(value, str):
         return _amount(value, hint)
+    import humanfriendly
+
     try:
         return float(humanfriendly.parse_timespan(value))
     except humanfriendly.InvalidTimespan:
@@ -44,7 +49,8 @@ def parse_count(value: object, name: str, *, least: int) -> int:
 
 
 def format_size(nbytes: int) -> str:
-    return str(humanfriendly.format_size(nbytes, binary=True))
+    power = min(max(nbytes, 1).bit_length() - 1, 50) // 10
+    return f"{round(nbytes / 1024**power, 2):g} {'KMGTP'[power - 1] + 'iB' if power else 'bytes'}"
 
 
 def format_duration(seconds: float) -> str:

@@ -124,6 +124,7 @@ def test_a_piece_that_fails_in_backward_is_counted_once():
 
     failed = []
     assert max(compare(flaky)) < ROWS
+    assert torch.cuda.memory_allocated(0) == 0
 
 
 def clip(model, x, y):

@@ -68,8 +68,8 @@ class Attempt:
             stale.unlink()
         variables = environment.for_job(self.plan, self.grant, record.folder)
         launch = Launch(record.command, variables, self.grant.cores, record.cancel_file)
+        self.monitor = Monitor(self.grant)
         self.tree = _start(launch, inbox, self._claim.file.fd)
-        self.monitor = Monitor(self.tree.root, self.grant)
         self._publish()
 
     def finish(self) -> None:
@@ -77,7 +77,7 @@ class Attempt:
         while (ending := self.tree.wait(min(_LISTEN_S, monitor.due - time.monotonic()))) is None:
             is_first_news = self._listen()
             if time.monotonic() >= monitor.due:
-                monitor.sample()
+                monitor.sample(self.tree.root)
                 self._publish()
             elif is_first_news:
                 self._publish()

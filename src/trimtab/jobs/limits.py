@@ -1,7 +1,6 @@
 """What a user asks for a job: in flags, or by the job's name in `trimtab.toml`."""
 
 import re
-import tomllib
 from collections.abc import Callable, Mapping
 from functools import partial
 from pathlib import Path
@@ -98,6 +97,8 @@ def _table(path: Path, name: str) -> Mapping[str, object]:
             data = file.read(_MAX_FILE_BYTES + 1)
         if len(data) > _MAX_FILE_BYTES:
             raise ValueError(f"it is bigger than {units.format_size(_MAX_FILE_BYTES)}")
+        import tomllib  # Only if there is a file, to keep launches quick.
+
         document = tomllib.loads(data.decode("utf-8-sig"))
     except (FileNotFoundError, NotADirectoryError):
         return {}

@@ -13,8 +13,8 @@ from trimtab.ledger.entries import Grant
 
 #: A job that has used neither CPU nor GPU for this long is stalled.
 STALLED_S = 30.0
-#: Below this share of a core or a card, it is idle.
-_IDLE = 0.02
+#: Below the first share of a core or a card it is idle, and above the second busy.
+_IDLE, _BUSY = 0.02, 0.8
 #: Samples are this far apart: a tenth of the job's age, within these bounds. They are further
 #: apart if they would take more than this share of a core.
 _INTERVAL_S = (0.1, 1.0)
@@ -22,7 +22,7 @@ _MOST_COST = 0.004
 
 
 class Monitor:
-    def __init__(self, root: int, grant: Grant) -> None:
+    def __init__(self, grant: Grant) -> None:
         self.began = self._sampled_at = self._active_at = time.monotonic()
         self.due = self.began + _INTERVAL_S[0]
         #: The latest figures.
@@ -35,7 +35,7 @@ class Monitor:
         self.phases = {"gpu": 0.0, "cpu": 0.0, "idle": 0.0}
         #: Seconds of the first kind in which a core was busy too, as if it were spinning.
         self.spun = 0.0
-        self._root, self.grant = root, grant
+        self.grant = grant
         self._free_before = {uuid: nvml.free_bytes(uuid) or 0 for uuid in grant.cards}
         self._cost = 0.0
         self._exact_due = self.began
@@ -47,19 +47,21 @@ class Monitor:
     def note_activity(self) -> None:
         self._active_at = time.monotonic()
 
-    def sample(self) -> None:
+    def sample(self, root: int) -> None:
+        """Measure the descendants of `root`."""
         now = time.monotonic()
         elapsed, self._sampled_at = now - self._sampled_at, now
-        members = tree.descendants(self._root)
+        members = tree.descendants(root)
         before = self.cpu_seconds
-        self._sample_host(members, now)
+        self._sample_host(root, members, now)
         self.cores = (self.cpu_seconds - before) / elapsed
         if self.grant.cores:
             self._confine(members)
         busy = self._sample_cards({member.pid for member in members})
         self.phases["gpu"] += busy * elapsed
         self.phases["cpu" if self.cores > _IDLE else "idle"] += (1 - busy) * elapsed
-        self.spun += elapsed * (busy > 0.8 and self.cores > 0.8)
+        if busy > _BUSY and (self.cores > _BUSY or any(map(_wants_a_core, members))):
+            self.spun += elapsed
         if busy > _IDLE or self.cores > _IDLE:
             self._active_at = now
         # The launcher's whole cost since the last sample, whatever it went on.
@@ -67,10 +69,10 @@ class Monitor:
         interval = min(max((now - self.began) / 10, _INTERVAL_S[0]), _INTERVAL_S[1])
         self.due = now + max(interval, min(cost / _MOST_COST, STALLED_S / 3))
 
-    def _sample_host(self, members: Sequence[psutil.Process], now: float) -> None:
+    def _sample_host(self, root: int, members: Sequence[psutil.Process], now: float) -> None:
         seconds, private, mapped = 0.0, 0, 0
         with suppress(psutil.Error):
-            seconds = sum(psutil.Process(self._root).cpu_times()[2:4])  # Those that have ended.
+            seconds = sum(psutil.Process(root).cpu_times()[2:4])  # Those that have ended.
         for member in members:
             with suppress(psutil.Error):
                 seconds += sum(member.cpu_times()[:4])
@@ -118,6 +120,13 @@ class Monitor:
                     for thread in member.threads():
                         if not (has := os.sched_getaffinity(thread.id)) <= cores:
                             os.sched_setaffinity(thread.id, has & cores or cores)
+
+
+def _wants_a_core(process: psutil.Process) -> bool:
+    """On a crowded machine, a process that spins gets only part of one."""
+    with suppress(psutil.Error):
+        return process.status() == psutil.STATUS_RUNNING
+    return False
 
 
 def _proportional_size(process: psutil.Process) -> int:

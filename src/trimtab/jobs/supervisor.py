@@ -140,7 +140,9 @@ class Supervisor:
             attempt.start(self._inbox)
         except OSError as error:
             status = NOT_FOUND if isinstance(error, FileNotFoundError) else CANNOT_RUN
-            why = f"cannot run {self._record.command[0]!r}: {error.strerror}"
+            # The program itself was found before it was queued.
+            cause = "it or its interpreter is missing" if status == NOT_FOUND else error.strerror
+            why = f"cannot run {self._record.command[0]!r}: {cause}"
             raise _Stopped("failed", status, why) from None
         attempt.finish()
         return attempt

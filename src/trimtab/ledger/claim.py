@@ -27,6 +27,7 @@ _LOOK_S = (0.1, 0.5)
 #: Those readings take at most this share of a core; ones that follow a change, this share.
 _IDLE_COST, _BUSY_COST = 0.004, 0.05
 _MOST_COLLISIONS = 8
+_NOT_WAITING: dict[str, Any] = {"request": None, "short": frozenset(), "reason": ""}
 
 
 class Claim:
@@ -118,15 +119,17 @@ class Claim:
 
     def stop_waiting(self) -> None:
         if self.entry.request is not None:
-            self.publish(request=None, short=frozenset(), reason="")
+            self.publish(**_NOT_WAITING)
 
     def give_back(self) -> None:
         """Hold nothing and wait for nothing, but stay in the ledger."""
-        self.publish(grant=Grant(), request=None, short=frozenset(), reason="")
+        self.publish(grant=Grant(), **_NOT_WAITING)
 
     def release(self) -> None:
-        self.entry = replace(self.entry, grant=Grant(), request=None, short=frozenset(), reason="")
         self.file.remove()
+        # A reader may be about to sweep the old name, having found it dead.
+        self.file = files.OwnFile(self.folder, name := files.new_name())
+        self.entry = replace(self.entry, file=name, grant=Grant(), **_NOT_WAITING)
 
     def _ask(self, request: Request) -> None:
         if self.entry.request is None:
@@ -160,9 +163,7 @@ class Claim:
             ),
             base={uuid: a.base(before.holder) for uuid, a in on_cards.items() if is_block},
             outside={uuid: account.outside for uuid, account in on_cards.items()},
-            request=None,
-            short=frozenset(),
-            reason="",
+            **_NOT_WAITING,
         )
         others = self.others()
         seen = {entry.file: entry.grant for entry in books.others}

@@ -43,6 +43,11 @@ class Share(TorchFunctionMode):
         ]
         self._before = self._state()
 
+    def __exit__(self, *error: Any) -> None:
+        super().__exit__(*error)  # type: ignore[no-untyped-call]
+        for watch in self._watches:
+            watch.unhook()
+
     def __torch_function__(
         self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
@@ -119,10 +124,13 @@ class _Watch:
             self._hooks.append(twin.register_hook(self._before_adding))
             self._hooks.append(twin.register_post_accumulate_grad_hook(self._after_adding))
 
-    def close(self) -> bool:
-        """Whether the body did no more than clear the gradient, and then add to it."""
+    def unhook(self) -> None:
+        """A hook ties its tensor to this object in a cycle that the collector cannot see."""
         while self._hooks:
             self._hooks.pop().remove()
+
+    def close(self) -> bool:
+        """Whether the body did no more than clear the gradient, and then add to it."""
         self._before_adding(None)
         if self._has_added and self.twin.grad is not None:
             self.gradient = self.twin.grad.to_dense()

@@ -88,13 +88,14 @@ def _prepare_torch() -> None:
 
 def _hold(torch: Any, device: int, most: float) -> None:
     """The program may lower the limit further, but not lift it."""
-    given = torch.cuda.set_per_process_memory_fraction
-    given(most, device)
+    torch.cuda.set_per_process_memory_fraction(most, device)
+    # The public function may be what is starting CUDA just now, so it is too late to wrap that.
+    given = torch._C._cuda_setMemoryFraction
 
-    def set_per_process_memory_fraction(fraction: float, device: Any = None) -> None:
-        given(min(fraction, most) if 0 <= fraction <= 1 else fraction, device)
+    def set_fraction(fraction: float, index: int) -> None:
+        given(min(fraction, most) if index == device else fraction, index)
 
-    torch.cuda.set_per_process_memory_fraction = set_per_process_memory_fraction
+    torch._C._cuda_setMemoryFraction = set_fraction
 
 
 def _make_waits_sleep(torch: Any) -> None:
