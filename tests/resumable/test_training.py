@@ -8,10 +8,11 @@ from resumable.helpers import finish
 
 # Each run is a fork of one process, since importing torch takes longer than all of them.
 SOURCE = """
-    import hashlib, json, random, traceback
+    import faulthandler, hashlib, json, random, traceback
     import torch
     from torch.utils.data import DataLoader
 
+    faulthandler.enable()
     torch.set_num_threads(1)
     torch.optim.AdamW([torch.zeros(1)])  # Its first use imports much more.
 
@@ -105,7 +106,7 @@ def runs(tmp_path_factory):
     """For each case, the words printed by a whole run, a stopped one, and its continuation."""
     folder = tmp_path_factory.mktemp("training")
     done = finish(folder, SOURCE, json.dumps(CASES))
-    assert done.returncode == 0 and "Traceback" not in done.stderr, done.stderr
+    assert done.returncode == 0 and "most recent call" not in done.stderr, done.stderr
     return {
         case: [line.split() for line in (folder / f"{index}.txt").read_text().splitlines()]
         for index, case in enumerate(CASES)
