@@ -14,11 +14,24 @@ unexport TEXT
 export DEMO_TEXT
 DEMO := examples/embed.py $${DEMO_TEXT:+-- "$$DEMO_TEXT"}
 
-.PHONY: test lint demo demo-emulated demo-real bench setup
+EMULATED := $(BIN)/trimtab-emulate --gpus 2 --memory 64MiB --
+# These folders' tests mostly wait for other processes, so they run beside the rest.
+PROCESS_TESTS := tests/sharing tests/resuming tests/resumable
 
-test: lint
+.PHONY: test test-emulator test-library test-processes lint demo demo-emulated demo-real bench setup
+
+test: setup
+	@$(MAKE) --no-print-directory --jobs 2 --output-sync lint test-emulator
+	@$(MAKE) --no-print-directory --jobs 2 --output-sync --keep-going test-library test-processes
+
+test-emulator: setup
 	$(BIN)/pytest -q emulator/tests
-	$(BIN)/trimtab-emulate --gpus 2 --memory 64MiB -- $(BIN)/pytest -q
+
+test-library: setup
+	$(EMULATED) $(BIN)/pytest -q $(addprefix --ignore ,$(PROCESS_TESTS))
+
+test-processes: setup
+	$(EMULATED) $(BIN)/pytest -q $(PROCESS_TESTS)
 
 lint: setup
 	$(BIN)/ruff check .
@@ -41,6 +54,10 @@ bench: setup
 	@$(BIN)/trimtab-emulate --gpus 1 --memory 64MiB -- $(BIN)/python benchmarks/fitting.py
 	@$(BIN)/trimtab-emulate --gpus 4 --memory 16MiB -- $(BIN)/python benchmarks/streaming.py
 	@$(BIN)/python benchmarks/oom.py
+	@$(EMULATED) $(BIN)/python benchmarks/launching.py
+	@$(EMULATED) $(BIN)/python benchmarks/sharing.py
+	@$(EMULATED) $(BIN)/python benchmarks/eta.py
+	@$(BIN)/python benchmarks/checkpoints.py
 
 setup: .venv/ready
 
@@ -50,6 +67,7 @@ setup: .venv/ready
 	$(BIN)/pip install -q '$(CPU_TORCH)' 2>/dev/null \
 		|| $(BIN)/pip install -q '$(CPU_TORCH)' --index-url $(CPU_TORCH_INDEX)
 	$(BIN)/pip install -q -e '.[dev]' -e './emulator[test]'
+	$(BIN)/python -m compileall -q src emulator/src
 	touch $@
 
 .venv-cuda/ready: pyproject.toml

@@ -4,6 +4,7 @@ import gc
 import os
 import runpy
 import statistics
+import sys
 import tempfile
 import types
 from collections.abc import Callable
@@ -11,6 +12,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 WORKERS = 2
+TRIMTAB = str(Path(sys.executable).with_name("trimtab"))
 
 # Every run starts with nothing learned, and leaves the user's history alone.
 _home = tempfile.TemporaryDirectory()

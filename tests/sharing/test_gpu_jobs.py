@@ -1,12 +1,15 @@
 """Unmodified programs on emulated cards of 64 MiB."""
 
 import os
+import random
 import sys
+import time
+from collections import Counter
 
 import pytest
 import trimtab_emulator as emulator
 from launch import TRIMTAB, entries, finish, job_named, output, python, refusal, status, trimtab
-from support import Counters, MiB, emulate, run
+from support import Counters, MiB, emulate, eventually, run
 
 from trimtab.devices import nvml
 from trimtab.history import Usage
@@ -86,6 +89,28 @@ def test_small_jobs_overtake_a_big_one_without_starving_it(start):
     start.running("--cpus 1")
     finish(first)
     assert big.stdout.readline() == "started\n"
+
+
+def test_racing_jobs_never_overfill_a_card_though_some_are_killed(start, tmp_path, monkeypatch):
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES")
+    rng, log = random.Random(0), tmp_path / "log"
+    note = "echo $CUDA_VISIBLE_DEVICES $1$0 >> log"
+    script = f'note() {{ {note}; }}; trap "note -" EXIT; trap exit TERM; note +; sleep 0.2 & wait'
+    sizes = [rng.randint(8, 64) for _ in range(16)]
+    jobs = [
+        start.job(f"--gpu-memory {n}m", ["sh", "-c", script, str(n)], cwd=tmp_path) for n in sizes
+    ]
+    eventually(log.exists, 30)
+    for job in jobs[::4]:
+        time.sleep(0.1)
+        job.kill()
+    assert [job.wait() for number, job in enumerate(jobs) if number % 4] == [0] * 12
+    held = Counter()
+    for card, change in map(str.split, log.read_text().splitlines()):
+        held[card] += int(change)
+        assert held[card] <= 64
+    eventually(lambda: not entries())
+    assert len(held) == 2
 
 
 def test_a_job_waits_and_then_takes_the_cpu(start):

@@ -4,8 +4,8 @@ import gc
 
 
 def main() -> int:
-    # What is imported stays for good. Not looking for garbage in it, then or at exit, saves a
-    # fifth of a short launch.
+    # What is imported stays for good. Not looking for garbage in it, then or at exit, shortens
+    # a launch.
     gc.disable()
     from trimtab.cli import commands
 

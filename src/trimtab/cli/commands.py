@@ -1,7 +1,6 @@
 """What each subcommand does. Each returns its exit status, negative to end by that signal."""
 
 import json
-import logging
 import os
 import signal
 import sys
@@ -14,7 +13,6 @@ from trimtab.units import printable
 
 
 def main() -> int:
-    logging.basicConfig(format="trimtab: %(message)s")
     try:
         given = options.parse(sys.argv[1:])
         actions = {"run": _run, "status": _status, "cancel": _cancel, "resume": _resume}

@@ -3,18 +3,17 @@
 import functools
 import os
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import Any, TypeVar
 
 import pynvml
+from msgspec import Struct
 
 T = TypeVar("T")
 
 _MASK_BITS = 64
 
 
-@dataclass(frozen=True, slots=True)
-class Card:
+class Card(Struct, frozen=True):
     #: As nvidia-smi numbers it.
     index: int
     uuid: str
@@ -24,8 +23,7 @@ class Card:
     near: frozenset[int]
 
 
-@dataclass(frozen=True, slots=True)
-class Holder:
+class Holder(Struct, frozen=True):
     pid: int
     #: Zero on Windows and WSL, which give no figure for a process.
     nbytes: int

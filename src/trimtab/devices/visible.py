@@ -2,16 +2,16 @@
 
 import re
 from collections.abc import Collection
-from dataclasses import dataclass
 from typing import Final
+
+from msgspec import Struct
 
 from trimtab.devices.nvml import Card
 
 VARIABLE: Final = "CUDA_VISIBLE_DEVICES"
 
 
-@dataclass(frozen=True, slots=True)
-class Visible:
+class Visible(Struct, frozen=True):
     #: In CUDA's order.
     cards: list[Card]
     #: What is wrong with the setting, if anything.

@@ -1,7 +1,6 @@
 """The history file. It only makes decisions better, so trouble with it never stops work."""
 
 import json
-import logging
 import math
 import os
 import socket
@@ -39,8 +38,6 @@ CREATE INDEX IF NOT EXISTS runs_by_job ON runs (job);
 PRAGMA user_version = {FORMAT};
 COMMIT;
 """
-
-log = logging.getLogger("trimtab")
 
 
 class Measurement(NamedTuple):
@@ -148,7 +145,10 @@ class History:
             yield
         except (sqlite3.Error, OSError, ValueError, TypeError, msgspec.MsgspecError) as error:
             if not self._warned:
+                import logging  # Only now, to keep `trimtab run` quick.
+
                 self._warned = True
+                log = logging.getLogger("trimtab")
                 log.warning("going on without the history in %s: %s", self.path, error)
 
 

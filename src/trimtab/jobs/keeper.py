@@ -16,9 +16,9 @@ import subprocess
 import sys
 import traceback
 from contextlib import suppress
-from dataclasses import astuple
 
 import psutil
+from msgspec.structs import astuple
 
 from trimtab.jobs import tree
 from trimtab.jobs.signals import Canary, Inbox

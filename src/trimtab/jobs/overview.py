@@ -20,6 +20,8 @@ from trimtab.ledger.entries import Entry
 Json = dict[str, Any]
 
 _MOST_ENDED = 10
+#: Two grants that collide are both in the ledger for less than this.
+_COLLISION_S = 0.05
 
 
 def overview() -> Json:
@@ -27,6 +29,9 @@ def overview() -> Json:
     claim.entry = replace(claim.entry, parent="")  # The whole machine, even from inside a job.
     began = time.time()
     books = claim.look(nvml.cards())
+    if any(account.available < 0 for account in books.accounts.values()):
+        time.sleep(_COLLISION_S)
+        books = claim.look(nvml.cards())
     # A job that starts or ends between the two readings must not look as if it had been cut off.
     own = {record.id: record for record in records.readable() if record.submitted < began}
     entries = sorted(books.others, key=lambda entry: entry.since)

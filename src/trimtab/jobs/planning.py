@@ -1,10 +1,10 @@
 """What to ask the ledger for: what the user said, else what earlier runs took, else a guess."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
 from statistics import median
 
 import psutil
+from msgspec import Struct, field
 from msgspec.structs import replace
 
 from trimtab.devices import nvml, system, visible
@@ -23,8 +23,7 @@ _RUNS = 5
 _LEAST_MEMORY = 64 << 20
 
 
-@dataclass(slots=True)
-class Plan:
+class Plan(Struct):
     request: Request
     #: It starts with no GPU memory, and waits for a card to itself if it turns out to use one.
     gated: bool = False

@@ -79,14 +79,15 @@ class Canary:
         nothing = subprocess.DEVNULL
         with suppress(OSError):
             self._process = subprocess.Popen(
-                ["cat"], stdin=subprocess.PIPE, stdout=nothing, stderr=nothing, preexec_fn=_no_core
+                ["cat"], stdin=subprocess.PIPE, stdout=nothing, stderr=nothing
             )
+            _dump_no_core(self._process.pid)
 
 
 def die_of(number: int) -> NoReturn:
     """End as the command did. A shell stops a loop for Ctrl-C only if it sees the signal."""
     if sys.platform != "win32":
-        _no_core()
+        _dump_no_core(0)
         with suppress(OSError, ValueError):  # SIGKILL has no handler to reset.
             signal.signal(number, signal.SIG_DFL)
         os.kill(os.getpid(), number)
@@ -99,7 +100,8 @@ def name_of(number: int) -> str:
     return f"signal {number}"
 
 
-def _no_core() -> None:
-    import resource
+def _dump_no_core(pid: int) -> None:
+    if sys.platform == "linux":
+        import resource
 
-    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+        resource.prlimit(pid, resource.RLIMIT_CORE, (0, 0))

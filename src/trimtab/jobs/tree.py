@@ -4,19 +4,18 @@ import signal
 import time
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Protocol
 
 import psutil
+from msgspec import Struct
 
 #: From being asked to end until being killed: for a job that is cancelled, for one whose launcher
 #: has died, and for what a command leaves running.
 CANCEL_S, ORPHAN_S, LEFTOVER_S = 10.0, 0.5, 1.0
 
 
-@dataclass(frozen=True, slots=True)
-class Launch:
+class Launch(Struct, frozen=True):
     command: Sequence[str]
     environment: Mapping[str, str]
     cores: Sequence[int]
@@ -24,8 +23,7 @@ class Launch:
     cancel_file: Path
 
 
-@dataclass(frozen=True, slots=True)
-class Ending:
+class Ending(Struct, frozen=True):
     #: Negative for a signal.
     status: int
     #: The system's own figures, which miss nothing between samples. Zero if it has none.

@@ -2,22 +2,21 @@
 
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+
+from msgspec import Struct, field
 
 from trimtab.devices import nvml, processes
 from trimtab.ledger.entries import Entry
 
 
-@dataclass(frozen=True, slots=True)
-class Process:
+class Process(Struct, frozen=True):
     pid: int
     nbytes: int
     #: Itself and its ancestors; empty if it cannot be seen from here.
     lineage: tuple[int, ...]
 
 
-@dataclass(frozen=True, slots=True)
-class Reading:
+class Reading(Struct, frozen=True):
     card: nvml.Card
     free: int
     processes: Sequence[Process] = ()
@@ -28,8 +27,7 @@ def read(card: nvml.Card) -> Reading:
     return Reading(card, nvml.free_bytes(card.uuid) or 0, found)
 
 
-@dataclass(slots=True)
-class Account:
+class Account(Struct):
     """A card, or the part of it that a job has. Its tables are by `Entry.holder`."""
 
     card: nvml.Card

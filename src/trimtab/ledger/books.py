@@ -6,7 +6,8 @@ members compete for it. A resource that the job has not reserved is asked of the
 
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+
+from msgspec import Struct
 
 from trimtab.ledger import accounts
 from trimtab.ledger.accounts import Account, Reading
@@ -19,8 +20,7 @@ _MOST_NESTED = 16
 Test = Callable[[Grant], object]
 
 
-@dataclass(slots=True)
-class Room:
+class Room(Struct):
     """What there is to give."""
 
     busy_cores: set[int]
@@ -32,8 +32,7 @@ class Room:
         return Room(set(self.busy_cores), self.memory, dict(self.cards), self.slots.copy())
 
 
-@dataclass(frozen=True, slots=True)
-class Host:
+class Host(Struct, frozen=True):
     total_memory: int = 0
     free_memory: int = 0
 

@@ -4,7 +4,7 @@ Requests are served in order. One may overtake a waiter only if all that have ov
 leave it enough. So a waiter starts, at the latest, when everything that came before it has ended.
 """
 
-from dataclasses import dataclass
+from msgspec import Struct
 
 from trimtab.ledger.books import Books, Room
 from trimtab.ledger.entries import Entry, Grant, Request, Resource
@@ -13,8 +13,7 @@ from trimtab.ledger.entries import Entry, Grant, Request, Resource
 _WHOLE = 0.75
 
 
-@dataclass(frozen=True, slots=True)
-class Shortage:
+class Shortage(Struct, frozen=True):
     lacking: tuple[Resource, ...]
     #: The waiter that it must not overtake, if there would otherwise be enough.
     behind: Entry | None = None

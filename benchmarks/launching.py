@@ -1,0 +1,81 @@
+"""What `trimtab run` costs a command, and what `--cpus` gains two PyTorch jobs on two cores."""
+
+import compileall
+import os
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import psutil
+from harness import TRIMTAB, WORKERS, Result, alternate
+
+import trimtab
+
+SUPERVISED_S = 20
+TRAINING = """
+import torch
+layers = (torch.nn.Linear(256, 256), torch.nn.ReLU(), torch.nn.Linear(256, 256))
+model, x = torch.nn.Sequential(*layers), torch.randn(256, 256)
+optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
+for _ in range(1500):
+    optimizer.zero_grad()
+    model(x).square().mean().backward()
+    optimizer.step()
+"""
+
+
+def together(*commands: list[str]) -> float:
+    start = time.perf_counter()
+    for process in [subprocess.Popen(command, stderr=subprocess.DEVNULL) for command in commands]:
+        if process.wait():
+            raise SystemExit(f"{process.args} failed")
+    return time.perf_counter() - start
+
+
+def launch() -> Result:
+    compileall.compile_dir(Path(trimtab.__file__).parent, quiet=1)  # As an installed wheel is.
+    ours, bare = alternate(
+        lambda: together([TRIMTAB, "run", "--", "true"]),
+        lambda: together([sys.executable, "-c", "pass"]),
+        rounds=21,
+    )
+    times = f"{ours * 1e3:.0f} ms", f"python -c pass: {bare * 1e3:.0f} ms"
+    return Result("trimtab run -- true, seconds more", *times, ours - bare, at_most=0.2)
+
+
+def supervising() -> Result:
+    """The launcher's and its keeper's CPU, over a job of three processes that reports progress."""
+    script = 'for i in $(seq 999); do echo $i 999 > "$TRIMTAB_PROGRESS"; sleep 0.1; done | cat'
+    launcher = psutil.Popen(
+        [TRIMTAB, "run", "--cpus=1", "sh", "-c", script], stderr=subprocess.PIPE
+    )
+    time.sleep(2)
+    own = [launcher, *launcher.children()]
+
+    def cpu_seconds() -> float:
+        return sum(sum(process.cpu_times()[:2]) for process in own)
+
+    before = cpu_seconds()
+    time.sleep(SUPERVISED_S)
+    used = cpu_seconds() - before
+    launcher.terminate()
+    launcher.communicate()
+    ours, peer = f"{used * 1e3:.0f} ms of CPU", f"in {SUPERVISED_S} s"
+    return Result("supervising, % of a core", ours, peer, 100 * used / SUPERVISED_S, at_most=1)
+
+
+def pair() -> Result:
+    os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[:WORKERS])
+    plain = [sys.executable, "-c", TRAINING]
+    capped = [TRIMTAB, "run", "--cpus=1", "--gpus=0", "--", *plain]
+    ours, alone = alternate(
+        lambda: together(capped, capped), lambda: together(plain, plain), rounds=3
+    )
+    times = f"--cpus 1: {ours:.1f} s", f"left alone: {alone:.1f} s"
+    return Result("two PyTorch jobs, times as fast (real)", *times, alone / ours, at_least=2)
+
+
+if __name__ == "__main__":
+    for benchmark in (launch, supervising, pair):
+        print(benchmark())
