@@ -71,7 +71,9 @@ def test_the_demo_refuses_other_files(tmp_path, content, message):
         example("embed")["paragraphs"](tmp_path / "text")
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/tasks.md", "docs/memory.md"])
+@pytest.mark.parametrize(
+    "page", ["README.md", "docs/tasks.md", "docs/memory.md", "docs/sharing.md"]
+)
 def test_the_code_in_the_manual(tmp_path, page):
     blocks = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
     assert blocks

@@ -20,12 +20,10 @@ from trimtab.units import printable
 #: Long enough for an idle runtime to notice a waiter, and give its cached memory back.
 RETURN_S = 0.5
 
-#: A waiter checks this often whether the ledger has changed, which costs one system call.
-_GLANCE_S = 0.02
-#: It reads the ledger this often regardless, since deaths and outsiders change no file.
+#: A waiter reads the ledger when it changes, and this often regardless: deaths and outsiders change no file.
 _LOOK_S = (0.1, 0.5)
 #: Those readings take at most this share of a core; ones that follow a change, this share.
-_IDLE_COST, _BUSY_COST = 0.004, 0.05
+_IDLE_COST, _BUSY_COST = 0.004, 0.2
 _MOST_COLLISIONS = 8
 _NOT_WAITING: dict[str, Any] = {"request": None, "short": frozenset(), "reason": ""}
 
@@ -110,7 +108,7 @@ class Claim:
             latest = min(deadline, now + min(max(cost / _IDLE_COST, _LOOK_S[0]), _LOOK_S[1]))
             soonest = min(latest, now + cost / _BUSY_COST)
             while now < soonest or (now < latest and files.stamp(self.folder) == stamp):
-                pause(min(max(_GLANCE_S, soonest - now), latest - now))
+                pause(min(max(files.glance_s(now - self.entry.asked), soonest - now), latest - now))
                 now = time.monotonic()
 
     def publish(self, *, announce: bool = True, **fields: Any) -> None:

@@ -53,6 +53,11 @@ def stamp(folder: Path) -> int:
         return 0
 
 
+def glance_s(waited: float) -> float:
+    """How often a waiter checks the stamp. A short wait is likely for a short phase."""
+    return min(max(waited / 100, 0.005), 0.1)
+
+
 def read_all(folder: Path) -> list[Entry]:
     """The live entries that make sense. Dead ones are removed, where that is allowed."""
     try:

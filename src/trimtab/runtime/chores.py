@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 
 from trimtab import reporting
 from trimtab.core.model import DONE, Run
+from trimtab.ledger.files import glance_s
 from trimtab.runtime.bars import Bars
 
 if TYPE_CHECKING:
@@ -19,8 +20,6 @@ _CROWDED_S = 0.05
 #: How often free GPU memory is read while a task waits for it, and while work goes on without it.
 _WAITING_POLL_S = 0.1
 _BUSY_POLL_S = 0.5
-#: Between those readings, a waiting task checks whether the ledger has changed.
-_GLANCE_S = 0.025
 #: How often a runtime that holds a lease looks for waiters, until it has tidied up and after.
 _WATCH_S, _IDLE_WATCH_S = 0.1, 0.3
 #: How soon measurements reach the history, and an idle runtime gives its cached GPU memory back.
@@ -66,7 +65,9 @@ class Chores:
             if core.placement.waiting:
                 deadline = min(core.placement.waiting.values()) - time.monotonic()
                 self._set(self._poll, max(0.0, min(_WAITING_POLL_S, deadline)))
-                self._set(self._glance, _GLANCE_S)
+                if self._glance not in due and any(gpu.shared for gpu in core.gpus.values()):
+                    since = max(task.track().waiting_since or 0 for task in core.placement.waiting)
+                    self._set(self._glance, glance_s(time.monotonic() - since))
             elif any(gpu.capacity < gpu.ceiling for gpu in core.gpus.values()):
                 self._set(self._poll, _BUSY_POLL_S)
         if core.gpus and self._watch not in due and self._engine.fleet.sharing.is_in_ledger():
