@@ -20,7 +20,7 @@ from trimtab.units import printable
 #: Long enough for an idle runtime to notice a waiter, and give its cached memory back.
 RETURN_S = 0.5
 
-#: A waiter reads the ledger when it changes, and this often regardless: deaths and outsiders change no file.
+#: A waiter reads the ledger when it changes, and also this often, for deaths and outsiders.
 _LOOK_S = (0.1, 0.5)
 #: Those readings take at most this share of a core; ones that follow a change, this share.
 _IDLE_COST, _BUSY_COST = 0.004, 0.2
