@@ -4,13 +4,17 @@ import collections.abc
 import itertools
 import os
 import random
+import shutil
 import signal
 import threading
+from pathlib import Path
 
 import numpy as np
 import pytest
+import torch
 from resumable.helpers import checkpoints, contents, finish, run_until
 from support import eventually
+from tqdm import tqdm
 
 import trimtab as tt
 from trimtab import reporting
@@ -82,6 +86,30 @@ def test_another_length_is_refused(folder, items, message):
     with pytest.raises(tt.TrimtabError, match=message):
         run_until(1, folder, state, items=items)
     assert state == {"best": 2} and contents(folder) == files
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        list,
+        np.array,
+        torch.tensor,
+        enumerate,
+        lambda order: range(order[0], order[0] + 5),
+        lambda order: tqdm([(Path(str(n)), "label") for n in order], disable=True),
+    ],
+)
+def test_another_order_is_refused(folder, make):
+    run_until(2, folder, items=make([0, 1, 2, 3, 4]))
+    with pytest.raises(tt.TrimtabError, match="another order"):
+        run_until(1, folder, items=make([4, 1, 2, 3, 0]))
+    assert len(run_until(None, folder, items=make([0, 1, 2, 3, 4]))) == 3
+
+
+def test_an_order_that_is_in_the_state_is_restored(folder):
+    first, second = [0, 1, 2], [2, 1, 0]
+    run_until(1, folder, {"order": first}, items=first)
+    assert run_until(None, folder, {"order": second}, items=second) == [1, 2]
 
 
 def test_an_exception_saves_nothing_of_its_iteration_and_frees_the_folder(folder):
@@ -161,6 +189,46 @@ def test_nested_loops_cut_off_anywhere_repeat_nothing(tmp_path, inner):
         assert run(tmp_path / str(stop), None) == (9 - stop, expected)
 
 
+def test_nested_loops_with_no_seed_resume_in_the_first_outer_iteration(folder):
+    def run(stop):
+        random.seed()
+        state = {"seen": [], "weight": random.random()}
+        names = (name for _ in [0] for name in random.sample(range(50), 50))
+        for name in tt.resumable(names, folder, state=state):
+            lines = ((name, line, state["weight"]) for line in range(2))
+            for line in tt.resumable(lines, folder / "lines", 0, {"seen": state["seen"]}):
+                if stop and state["seen"]:
+                    return None
+                state["seen"].append(line)
+            break
+        return state["seen"]
+
+    run(stop=True)
+    (name, _, weight), second = run(stop=False)
+    assert second == (name, 1, weight)
+
+
+def test_an_inner_loop_with_another_order_starts_again(folder, caplog):
+    def run(stop, order):
+        state = {"seen": []}
+        for _ in tt.resumable(range(1), folder, state=state):
+            run_until(stop, folder / "inner", state, state["seen"].append, order)
+            return state["seen"]
+
+    run(2, [0, 1, 2])
+    assert run(None, [2, 0, 1]) == [2, 0, 1] and "starts again" in caplog.text
+
+
+def test_deleting_the_outer_folder_starts_the_inner_loops_again(tmp_path):
+    def run():
+        epochs = tt.resumable(range(2), tmp_path / "epochs")
+        return [run_until(None, tmp_path / f"batches-{n}", items="ab") for n in epochs]
+
+    run()
+    shutil.rmtree(tmp_path / "epochs")
+    assert run() == [["a", "b"]] * 2
+
+
 def test_an_inner_folder_may_be_used_twice_in_an_iteration(folder):
     seen = []
     for _ in tt.resumable(range(2), folder):
@@ -219,6 +287,7 @@ def test_the_body_may_change_directory(tmp_path, monkeypatch):
     ("arguments", "message"),
     [
         ({"iterable": 100}, "range"),
+        ({"iterable": {"a", "b"}}, "sorted"),
         ({"folder": None}, "must be a path"),
         ({"folder": ""}, "must be a path"),
         ({"every": "often"}, "not a duration"),

@@ -223,6 +223,64 @@ def test_an_array_that_the_loop_replaced_is_not_overwritten(folder):
     assert run(4) == run(0) == (3, 1)
 
 
+@pytest.mark.parametrize("wrap", [lambda row: row, torch.from_numpy, tt.data])
+def test_an_array_that_the_loop_moved_is_restored_into_itself(folder, wrap):
+    def run(stop):
+        grid = np.zeros((3, 2))
+        state = {"rows": [wrap(row) for row in grid]}
+
+        def body(step):
+            state["rows"].append(row := state["rows"].pop(0))
+            (row.get() if wrap is tt.data else row)[:] += step + 1
+
+        run_until(stop, folder, state, body)
+        return grid[:, 0].tolist()
+
+    assert (run(1), run(1), run(2)) == ([1, 0, 0], [1, 2, 0], [5, 2, 3])
+
+
+def test_what_the_loop_froze_or_thawed_stays_so(folder):
+    def make():
+        model = torch.nn.Linear(1, 1)
+        model.bias.requires_grad_(False)
+        return {"model": model, "x": torch.ones(1), "y": torch.ones(1, requires_grad=True)}
+
+    def tensors(state):
+        return [*state["model"].parameters(), state["x"], state["y"]]
+
+    saved, fresh = make(), make()
+    run_until(
+        1, folder, saved, lambda _: [t.requires_grad_(not t.requires_grad) for t in tensors(saved)]
+    )
+    run_until(0, folder, fresh)
+    assert [t.requires_grad for t in tensors(fresh)] == [False, True, True, False]
+
+
+def test_an_optimisers_state_keeps_its_dtypes(folder):
+    weights = [torch.ones(1, dtype=torch.bfloat16, requires_grad=True) for _ in range(2)]
+    saved, fresh = (torch.optim.SGD([weight]) for weight in weights)
+    saved.state[weights[0]].update(master=torch.tensor([1.001]), count=torch.tensor(257))
+    round_trip(folder, {"opt": saved}, {"opt": fresh})
+    for name, expected in saved.state[weights[0]].items():
+        assert_same(fresh.state[weights[1]][name], expected)
+
+
+def test_an_object_in_a_modules_extra_state(folder):
+    class Noise(torch.nn.Module):
+        def __init__(self, seed):
+            super().__init__()
+            self.rng = np.random.default_rng(seed)
+
+        def get_extra_state(self):
+            return self.rng
+
+        def set_extra_state(self, state):
+            self.rng = state
+
+    fresh = round_trip(folder, {"it": Noise(1)}, {"it": Noise(2)})
+    assert fresh["it"].rng.random() == Noise(1).rng.random()
+
+
 def test_one_object_under_two_names_stays_one(folder):
     state, fresh = {"a": None, "b": None}, {"a": None, "b": None}
     run_until(1, folder, state, lambda _: state.update(dict.fromkeys("ab", np.ones(2))))
@@ -274,6 +332,20 @@ def test_an_object_that_a_resumed_run_would_lack_is_refused_when_saving(folder):
     state = {"late": None}
     with pytest.raises(tt.TrimtabError, match=r"state\['late'\] .* create it before the loop"):
         run_until(2, folder, state, lambda _: state.update(late=Tally()))
+
+
+def test_an_object_of_another_class_is_refused_when_saving(folder):
+    opt, schedules = base()["opt"], torch.optim.lr_scheduler
+    state = {"lr": schedules.LinearLR(opt)}
+    with pytest.raises(tt.TrimtabError, match=r"state\['lr'\] .* create it before the loop"):
+        run_until(2, folder, state, lambda _: state.update(lr=schedules.StepLR(opt, 5)))
+
+
+def test_a_new_group_of_parameters_is_refused_when_saving(folder):
+    state = base()
+    group = {"params": state["model"].parameters()}
+    with pytest.raises(tt.TrimtabError, match=r"state\['opt'\] has other parameters"):
+        run_until(2, folder, state, lambda _: state["opt"].add_param_group(group))
 
 
 def base():

@@ -11,6 +11,7 @@ SOURCE = """
     import faulthandler, hashlib, json, random, traceback
     import torch
     from torch.utils.data import DataLoader
+    from tqdm import tqdm
 
     faulthandler.enable()
     torch.set_num_threads(1)
@@ -27,7 +28,10 @@ SOURCE = """
             self.stop()
             return torch.randn(4) + index / 48 + random.random()
 
-    def train(workers, epochs, path, how, at):
+    def train(workers, epochs, wrap, path, how, at):
+        # After a fork, torch rebuilds its thread pool at the next use, with no lock. Left to
+        # autograd's threads, one for each card, that is a race that aborts the process.
+        torch.set_num_threads(1)
         torch.manual_seed(0), random.seed(0), np.random.seed(0)
         main, fetched = os.getpid(), 0
 
@@ -49,7 +53,9 @@ SOURCE = """
         every = 0 if how == "kill" else "1h"
         outer = tt.resumable(range(epochs), path, state=state) if epochs > 1 else [0]
         for _ in outer:
-            for batch in tt.resumable(loader, f"{path}/batches", every, state):
+            batches = tqdm(enumerate(loader), disable=True) if wrap else loader
+            for batch in tt.resumable(batches, f"{path}/batches", every, state):
+                batch = batch[1] if wrap else batch
                 step = state["step"]
                 print(step, end=" ", flush=True)
                 loss = (model(batch) - np.random.rand()).square().mean()
@@ -81,10 +87,10 @@ SOURCE = """
             os._exit(1)
         os._exit(0)
 
-    def case(path, workers, epochs, how, at):
+    def case(path, workers, epochs, wrap, how, at):
         sys.stdout = open(f"{path}.txt", "a", buffering=1)
         for run in [(f"{path}-whole", None, None), (path, how, at), (path, None, None)]:
-            pid = fork(train, workers, epochs, *run)
+            pid = fork(train, workers, epochs, wrap, *run)
             print(os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1]))
 
     cases = enumerate(json.loads(sys.argv[2]))
@@ -92,12 +98,13 @@ SOURCE = """
         os.waitpid(pid, 0)
 """
 
-#: Workers, epochs, how it is stopped, and in which step.
+#: Workers, epochs, whether the loader is wrapped, how it is stopped, and in which step.
 CASES = [
-    (0, 1, "kill", 8),
-    (0, 2, "kill", 17),
-    (2, 2, "group", 16),
-    (1, 1, "fetching", 5),
+    (0, 1, False, "kill", 8),
+    (0, 2, False, "kill", 17),
+    (2, 2, False, "group", 16),
+    (1, 1, False, "fetching", 5),
+    (1, 1, True, "fetching", 5),
 ]
 
 

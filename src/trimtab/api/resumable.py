@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any, Generic, TypeVar
 
 from trimtab import units
+from trimtab.checkpoints import items
 from trimtab.checkpoints.loop import Loop
 from trimtab.errors import UsageError
 
@@ -36,6 +37,8 @@ def resumable(
     """
     if not (isinstance(iterable, Iterable) or hasattr(iterable, "__getitem__")):
         raise UsageError(f"{iterable!r} is not iterable; for a number of steps, pass range(steps)")
+    if isinstance(items.source(iterable), set | frozenset):
+        raise UsageError("a set may have another order on the next run; pass sorted(items)")
     if not isinstance(folder, str | os.PathLike) or not os.fspath(folder):
         raise UsageError(f"folder={folder!r} must be a path, such as 'checkpoints/'")
     if state is not None and not isinstance(state, MutableMapping):

@@ -40,8 +40,10 @@ class Snapshot:
         self.nbytes = 0
         #: The objects that it cannot build, but only fill.
         self.objects: dict[Place, objects.Access] = {}
-        #: The arrays and tensors that are not inside such an object.
-        self.exposed: list[Any] = []
+        #: For each of them, what loading cannot change: its class's name and its signature.
+        self.fixed: dict[Place, tuple[str, dict[str, str]]] = {}
+        #: The arrays, tensors and handles outside such objects, with their nodes' types.
+        self.exposed: list[tuple[str, Place, Any]] = []
         self._devices: dict[Any, None] = {}
         self._copies: list[tuple[Node, Any]] = []
         self._offsets: dict[Hashable, int] = {}
@@ -63,6 +65,9 @@ class Snapshot:
     def add(self, value: Any) -> Node:
         """The node for a plain value that is no part of the state."""
         return self._node(value, (), exposed=False)
+
+    def holds(self, value: Any) -> bool:
+        return any((id(value), exposed) in self._seen for exposed in (True, False))
 
     def fill(self, data: Bytes) -> Bytes:
         for node, source in self._copies:
@@ -99,16 +104,16 @@ class Snapshot:
         cls, kind = type(value), tree.kind_of(value)
         name = cls.__name__
         if kind is tree.ARRAY:
-            return self._mark(self._array(value), value, exposed)
+            return self._mark(self._array(value), value, place, exposed)
         if kind is tree.TENSOR:
-            return self._mark(self._tensor(value, place), value, exposed)
+            return self._mark(self._tensor(value, place), value, place, exposed)
         if kind is tree.HANDLE:
             inner = self._node(objects.peek(value), place, exposed=exposed)
-            return {"type": "handle", "value": inner}
+            return self._mark({"type": "handle", "value": inner}, value, place, exposed)
         if MAPPINGS.get(name) is cls and (node := self._mapping(value, place, exposed)):
             return node
         if (SEQUENCES.get(name) is not cls or cls is tuple) and (access := objects.access(value)):
-            return self._object(access, place, exposed)
+            return self._object(name, access, place, exposed)
         if SEQUENCES.get(name) is cls or (kind is tree.TUPLE and hasattr(cls, "_fields")):
             return self._sequence(value, place, exposed)
         return self._leaf(value)
@@ -160,14 +165,10 @@ class Snapshot:
             node["metadata"] = self.add(value._metadata)
         return node
 
-    def _object(self, access: objects.Access, place: Place, exposed: bool) -> Node:
-        if self._start is not None and self._start.objects.get(place) != access.kind:
-            raise UsageError(
-                f"{place_text(place)} is {access.kind} that was not there when the loop began, so a"
-                " resumed run would have nothing to load it into; create it before the loop, or"
-                " keep its contents as plain values"
-            )
-        self.objects[place] = access
+    def _object(self, name: str, access: objects.Access, place: Place, exposed: bool) -> Node:
+        if self._start is not None:
+            self._start.check(name, access, place)
+        self.objects[place], self.fixed[place] = access, (name, access.signature)
         node: Node = {"type": "object", "kind": access.kind, "checked": access.checked}
         node["signature"] = access.signature
         node["value"] = self._node(access.get(), place, exposed=exposed and access.is_container)
@@ -201,15 +202,17 @@ class Snapshot:
         node["offset"] = self._offsets[identity]
         return node
 
-    def _mark(self, node: Node, value: Any, exposed: bool) -> Node:
-        """Note whether the loop edits this array, or has put it in the place of another.
+    def _mark(self, node: Node, value: Any, place: Place, exposed: bool) -> Node:
+        """Note whether the loop edits this array, has moved it, or has put it in another's place.
 
         Restoring does likewise. The array that was replaced may be in use elsewhere, as when the
         best weights so far start out as the model's own.
         """
         if exposed:
-            self.exposed.append(value)
+            self.exposed.append((node["type"], place, value))
             node["in_place"] = self._start is None or self._start.arrays.get(id(value)) is value
+            if self._start and node["in_place"] and self._start.places[id(value)] != place:
+                node["from"] = place_text(self._start.places[id(value)])
         return node
 
 
@@ -217,5 +220,22 @@ class Start:
     """What the state held when the loop began, which is what a resumed run will have."""
 
     def __init__(self, snapshot: Snapshot) -> None:
-        self.objects = {place: access.kind for place, access in snapshot.objects.items()}
-        self.arrays = weakref.WeakValueDictionary({id(a): a for a in snapshot.exposed})
+        self._kinds = {place: access.kind for place, access in snapshot.objects.items()}
+        self._fixed = snapshot.fixed
+        self.arrays = weakref.WeakValueDictionary({id(a): a for _, _, a in snapshot.exposed})
+        self.places = {id(a): place for _, place, a in snapshot.exposed}
+
+    def check(self, name: str, access: objects.Access, place: Place) -> None:
+        """Refuse an object that a resumed run could not load, while that costs little work."""
+        if self._kinds.get(place) != access.kind or self._fixed[place][0] != name:
+            raise UsageError(
+                f"{place_text(place)} is {access.kind} that was not there when the loop began, so a"
+                " resumed run would have nothing to load it into; create it before the loop, or"
+                " keep its contents as plain values"
+            )
+        if self._fixed[place][1] != access.signature:
+            raise UsageError(
+                f"{place_text(place)} has other parameters than when the loop began, so a resumed"
+                " run could not load it; give it all of them before the loop, and hold some back"
+                " with requires_grad_(False)"
+            )

@@ -42,6 +42,8 @@ class Loop(Generic[T]):
         self._position = self._saved = 0
         self._finished = self._guarded = self._forked = False
         self._due = 0.0
+        #: The state as an outermost loop first began, until there is a checkpoint on the disk.
+        self._first: Checkpoint | None = None
         #: See `signals.Stoppable`.
         self.at_rest, self.hurried, self.ending = True, False, False
         self._outer = next((o for o in reversed(_open) if o._thread is self._thread), None)
@@ -49,6 +51,8 @@ class Loop(Generic[T]):
         self._inner: Counter[Path] = Counter()
         #: For each enclosing loop, its position and which use of this folder in it this is.
         self._within: list[list[int]] = []
+        #: Tells the inner loops' checkpoints from those that an earlier outer loop left behind.
+        self._run: str | None = self._outer._run if self._outer else os.urandom(8).hex()
         if (outer := self._outer) is not None:
             self._within = [*outer._within, [outer._position, outer._inner[path]]]
             outer._inner[path] += 1
@@ -97,18 +101,23 @@ class Loop(Generic[T]):
         # This also finds out now whether the state can be saved.
         now = Snapshot(self._state)
         self._start = Start(now)
+        source = items.source(self._iterable)
+        self._sample = None if now.holds(source) else items.sample(source)
         saved = self._load()
         if saved is None:
             self._outline = compare.outline(now.state)
             self._origin = resuming.randomness(now)
             self._folder.tidy()
             self._report()
-            return iter(self._iterable)
+            iterator = iter(self._iterable)
+            if self._outer is None:
+                self._first = self._capture()
+            return iterator
         path, header = self._folder.path, saved.header
-        resuming.check(saved, now, self._length, path)
+        resuming.check(saved, now, self._length, self._sample, path)
         self._report(header["position"])  # Before skipping, which may take a while.
         iterator = resuming.resume(saved, now, self._iterable, self._state, path)
-        self._outline = header["outline"]
+        self._outline, self._run = header["outline"], header.get("run")
         self._origin = Restorer(saved.data).value(header["origin"])
         self._finished = header["finished"]
         self.at_rest = False
@@ -126,13 +135,22 @@ class Loop(Generic[T]):
 
     def _load(self) -> Checkpoint | None:
         saved = self._folder.load()
-        if saved is None or saved.header["within"] == self._within:
-            return saved
+        if saved is None:
+            return None
         ours, theirs = len(self._within), len(saved.header["within"])
-        if self._outer is None or ours != theirs:
+        if ours != theirs:
             difference = f"the loop is inside {ours} resumable loops, but was inside {theirs}"
             raise resuming.refusal(self._folder.path, [difference])
-        # It is from another iteration of the outer loop, whose own checkpoint replaces it.
+        if self._outer is None:
+            return saved
+        if (saved.header.get("run"), saved.header["within"]) == (self._run, self._within):
+            if not resuming.has_other_items(saved, self._sample):
+                return saved
+            log.warning(
+                "the inner loop in %s has other items, or another order, so it starts again",
+                self._folder.path,
+            )
+        # The outer loop's own checkpoint replaces it.
         del saved
         if self._outer._flush():
             self._folder.tidy()
@@ -163,21 +181,38 @@ class Loop(Generic[T]):
             reporting.report("loop", self._position, self._position)
 
     def _save(self) -> None:
+        self._first = None
+        if self._outer is not None:
+            self._outer._anchor()
+        self._writer.start(self._capture())
+        self._saved = self._position
+        self._due = time.monotonic() + self._every
+
+    def _anchor(self) -> None:
+        """An inner loop's checkpoint fits only a run that begins with the same random values."""
+        if self._outer is not None:
+            self._outer._anchor()
+        elif self._first is not None:
+            first, self._first = self._first, None
+            self._writer.start(first)
+            self._writer.wait()
+
+    def _capture(self) -> Checkpoint:
         self._writer.wait()
         snapshot = Snapshot(self._state, self._start)
         header = {
             "position": self._position,
             "length": self._length,
+            "sample": self._sample,
             "finished": self._finished,
+            "run": self._run,
             "within": self._within,
             "outline": self._outline,
             "state": snapshot.state,
             "origin": snapshot.add(self._origin),
             "random": snapshot.add(rng.get(snapshot.gpu)),
         }
-        self._writer.start(Checkpoint(header, snapshot.fill(self._writer.buffer(snapshot.nbytes))))
-        self._saved = self._position
-        self._due = time.monotonic() + self._every
+        return Checkpoint(header, snapshot.fill(self._writer.buffer(snapshot.nbytes)))
 
     def _flush(self) -> bool:
         """Wait for this loop's writes and those of the loops around it. True if all succeeded."""

@@ -96,6 +96,7 @@ def _module_extras(module: Any) -> dict[str, Any]:
     return {
         "gradients": {name: parameter.grad for name, parameter in module.named_parameters()},
         "training": {name: part.training for name, part in module.named_modules()},
+        "learning": {name: each.requires_grad for name, each in module.named_parameters()},
     }
 
 
@@ -105,6 +106,7 @@ def _load_module(module: Any, state: OrderedDict[str, Any], extras: dict[str, An
     module.load_state_dict(state)
     for name, parameter in module.named_parameters():
         tensors.set_grad(parameter, extras["gradients"].get(name))
+        tensors.set_learning(parameter, extras.get("learning", {}).get(name))
     for name, part in module.named_modules():
         part.training = extras["training"].get(name, part.training)
 
@@ -119,6 +121,14 @@ def _load_optimizer(optimizer: Any, state: dict[str, Any], gradients: list[Any])
     for saved, group in zip(state.get("param_groups", ()), optimizer.param_groups, strict=False):
         saved.update({name: group[name] for name in _DEVICE_OPTIONS if name in group})
     optimizer.load_state_dict(state)
+    # That casts each tensor to its parameter's dtype, such as float32 moments to bfloat16.
+    numbers = [number for group in state.get("param_groups", ()) for number in group["params"]]
+    for number, parameter in zip(numbers, _parameters(optimizer), strict=False):
+        loaded = optimizer.state.get(parameter, {})
+        for name, value in state.get("state", {}).get(number, {}).items():
+            are_tensors = tree.kind_of(value) is tree.kind_of(loaded.get(name)) is tree.TENSOR
+            if are_tensors and value.dtype != loaded[name].dtype:
+                loaded[name] = value.to(loaded[name].device)
     for parameter, gradient in zip(_parameters(optimizer), gradients, strict=True):
         tensors.set_grad(parameter, gradient)
 

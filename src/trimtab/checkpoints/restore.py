@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from trimtab.checkpoints import arrays, objects
-from trimtab.checkpoints.capture import FACTORIES, MAPPINGS, SEQUENCES
+from trimtab.checkpoints.capture import FACTORIES, MAPPINGS, SEQUENCES, Snapshot, place_text
 from trimtab.checkpoints.file import Bytes, Node
 from trimtab.runtime import tree
 from trimtab.runtime.context import RUNNING
@@ -19,13 +19,14 @@ from trimtab.runtime.handles import REGISTRY, Handle
 class Restorer:
     """Each `live` argument is what the program has in a value's place, or None.
 
-    With `edit`, it is changed to match. Without, it only says where new tensors go.
+    With `edit`, it is changed to match. Without, it only says where new tensors go. `now` is the
+    program's state. Without it, new tensors stay on the host.
     """
 
-    def __init__(self, data: Bytes, gpu: Any = None) -> None:
-        self._data = data
-        #: For tensors that were on a GPU, and have nothing in their place.
-        self._gpu = gpu
+    def __init__(self, data: Bytes, now: Snapshot | None = None) -> None:
+        self._data, self._now = data, now
+        #: For what the loop has moved to another place.
+        self._homes = {(kind, place_text(p)): a for kind, p, a in (now.exposed if now else ())}
         self._edits: list[Callable[[], object]] = []
         self._edited: set[int] = set()
         self._shared: dict[int, Any] = {}
@@ -52,6 +53,8 @@ class Restorer:
         return self._shared[node["id"]]
 
     def _build(self, node: Node, live: Any, edit: bool) -> Any:
+        if "from" in node:
+            live = self._homes.get((node["type"], node["from"]))
         match node["type"]:
             case "array":
                 return self._array(node, live, edit)
@@ -120,12 +123,15 @@ class Restorer:
 
         stored = tensors.view(node, self._data)
         if edit and node["in_place"] and self._is_free(live) and tensors.can_take(live, node):
+            self._later(live, node["requires_grad"], tensors.set_learning)
             if "grad" in node:
                 self._later(live, self._restore(node["grad"], live, edit=False), tensors.set_grad)
             return self._later(live, stored, tensors.copy)
-        device = self._gpu if node["gpu"] else None
-        if tree.kind_of(live) is tree.TENSOR:
+        device = None
+        if self._now and tree.kind_of(live) is tree.TENSOR:
             device = live.device
+        elif self._now and node["gpu"]:
+            device = self._now.gpu
         new = stored.to(device or "cpu", copy=True)
         if node["requires_grad"]:
             tensors.set_grad(new.requires_grad_(), self._restore(node["grad"], new, edit=False))
@@ -143,8 +149,7 @@ class Restorer:
                 access.set(parts)
             return live
         restorer = Restorer(self._data) if access.takes_host else self
-        guide = None if access.takes_host else access.get()
-        values = [restorer._restore(node["value"], guide, edit=False)]
+        values = [restorer._restore(node["value"], access.get(), edit=False)]
         if "extras" in node:
             values.append(restorer.value(node["extras"]))
         access.set(*values)

@@ -26,7 +26,14 @@ def randomness(snapshot: Snapshot) -> dict[str, Any]:
     return {"global": rng.get(snapshot.gpu), "own": own}
 
 
-def check(saved: Checkpoint, now: Snapshot, length: int | None, folder: Path) -> None:
+def has_other_items(saved: Checkpoint, sample: int | None) -> bool:
+    theirs = saved.header.get("sample")
+    return None not in (sample, theirs) and sample != theirs and not saved.header["finished"]
+
+
+def check(
+    saved: Checkpoint, now: Snapshot, length: int | None, sample: int | None, folder: Path
+) -> None:
     header = saved.header
     outlines = compare.outline(now.state), header["outline"], compare.outline(header["state"])
     found = list(compare.differences(*outlines))
@@ -34,6 +41,8 @@ def check(saved: Checkpoint, now: Snapshot, length: int | None, folder: Path) ->
         found.insert(0, f"the loop has {length} items, but {header['length']} in the checkpoint")
     elif length is not None and header["length"] is None and length < header["position"]:
         found.insert(0, _too_short(length, saved))
+    elif has_other_items(saved, sample):
+        found.insert(0, "the loop has other items, or another order; sort them, or fix the seed")
     if found:
         raise refusal(folder, found)
 
@@ -48,7 +57,7 @@ def resume(
     """The items that are left. If it raises, `state` and the generators are as they were."""
     header, decode = saved.header, Restorer(saved.data).value
     before, backup = randomness(now), now.fill(np.empty(now.nbytes, np.uint8))
-    restorer = Restorer(saved.data, now.gpu)
+    restorer = Restorer(saved.data, now)
     iterator: Iterator[T] = iter(())
     try:
         # First, since making the items that are skipped may draw numbers and edit the state.
@@ -62,7 +71,7 @@ def resume(
         except Exception as error:
             # This can only fail again at the same object, by when those before it are back.
             with suppress(Exception):
-                Restorer(backup, now.gpu).load_objects(now.state, state)
+                Restorer(backup, now).load_objects(now.state, state)
             raise refusal(folder, [f"loading it raised {error!r}"]) from error
     except Exception:
         _put_randomness(before, now)

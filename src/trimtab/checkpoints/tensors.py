@@ -82,6 +82,11 @@ def set_grad(tensor: torch.Tensor, grad: torch.Tensor | None) -> None:
     tensor.grad = None if grad is None else grad.to(tensor.device)
 
 
+def set_learning(tensor: torch.Tensor, requires_grad: bool | None) -> None:
+    if tensor.is_leaf and requires_grad not in (None, tensor.requires_grad):
+        tensor.requires_grad_(bool(requires_grad))
+
+
 def sparse(indices: torch.Tensor, values: torch.Tensor, node: Node) -> torch.Tensor:
     return torch.sparse_coo_tensor(
         indices, values, node["shape"], is_coalesced=node["coalesced"], check_invariants=True
