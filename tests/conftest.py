@@ -5,6 +5,7 @@ GPU tests expect two cards of 64 MiB, which `make test` emulates. A race fails t
 
 import gc
 import os
+import signal
 
 import pytest
 import torch
@@ -18,6 +19,9 @@ from trimtab.core.scheduler import Scheduler
 from trimtab.core.validate import validate
 from trimtab.devices import system
 from trimtab.runtime import learning
+
+# A shell's `&` makes Ctrl-C ignored, which the tests' processes would inherit.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 #: Validating takes time in proportion to the unfinished tasks.
 MOST_VALIDATED = 300

@@ -1,4 +1,4 @@
-"""What a program tells the launcher of its job, through files. Outside a job, nothing happens."""
+"""What a program tells the launcher of its job. Outside a job, nothing happens."""
 
 import os
 import re
@@ -8,8 +8,6 @@ from typing import Final, Literal
 
 #: Names the job's own folder, whose name is the job's id.
 JOB_VARIABLE: Final = "TRIMTAB_JOB"
-#: In that folder: the job leases GPU memory through the library, as it needs it.
-LEASES_FILE: Final = "leases"
 
 #: Names the file that a program in any language may write `DONE TOTAL` to.
 VARIABLE: Final = "TRIMTAB_PROGRESS"
@@ -39,8 +37,9 @@ def report(source: Source, done: float, total: float | None) -> None:
 
 
 def leases_for_itself() -> None:
-    if folder := os.environ.get(JOB_VARIABLE):
-        _write(os.path.join(folder, LEASES_FILE), "")
+    """Spare this process the wait for a card to itself that a job with no reservation has."""
+    if os.environ.get("TRIMTAB_GPU_LIMIT") == "ask":
+        del os.environ["TRIMTAB_GPU_LIMIT"]
 
 
 def _write(path: str, text: str) -> None:

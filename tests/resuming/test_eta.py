@@ -51,6 +51,7 @@ def test_with_no_basis_it_is_unknown():
 
 def test_one_of_many_calls_does_not_speak_for_the_job():
     assert fed([(0, 0), (1, 5)], 10, source="call").forecast(1).expected == 1
+    assert fed([(0, 0), (1, 10)], 10, source="call").fraction is None
     later = fed([(0, 0), (1, 10), (2, 0), (3, 5)], 10, source="call")
     assert later.fraction is None and later.forecast(3) is None
 

@@ -10,6 +10,7 @@ from pathlib import Path
 import pytest
 import torch
 from launch import (
+    HOLD,
     TRIMTAB,
     entries,
     finish,
@@ -67,8 +68,9 @@ def test_a_job_that_was_cut_off_goes_on_as_it_was_started(start, tmp_path):
 def test_only_jobs_that_were_cut_off_are_resumed(start, tmp_path):
     output("run", "--name=finished", "true")
     trimtab("run", "--name=failed", "sh", "-c", "kill -9 $$")
+    leaves_politely = "trap 'exit 0' TERM; echo up; sleep 60 & wait"
     for name, number in (("terminated", signal.SIGTERM), ("interrupted", signal.SIGINT)):
-        job = start.running(f"--name {name} --gpus 0", ["sh", "-c", "echo up; exec cat"])
+        job = start.running(f"--name {name} --gpus 0", ["sh", "-c", leaves_politely])
         job.send_signal(number)
         job.wait()
     cut_off(start.running("--name dropped"))
@@ -102,6 +104,23 @@ def test_what_cannot_be_resumed_is_said_and_kept(start, tmp_path):
     assert done.returncode == 1 and "(fine)" in done.stdout
     assert "cannot read the job record" in done.stderr and str(work) in done.stderr
     assert job_named("moved", "ended")["state"] == "interrupted"
+
+
+def test_a_missing_program_or_a_long_wait_loses_no_job(start, tmp_path):
+    (program := tmp_path / "program").write_text("#!/bin/sh\necho up; cat")
+    program.chmod(0o755)
+    cut_off(start.running("--name job --max-concurrent 1 --wait 0", [str(program)]))
+    program.rename(tmp_path / "away")
+    assert "not found" in trimtab("resume").stderr
+    (tmp_path / "away").rename(program)
+    start.running("--name job")
+    output("resume")
+    assert "gave up" in log_of("job", "interrupted")
+
+
+def test_an_inner_job_is_left_to_the_outer_one(start):
+    cut_off(start.running("--name outer", [TRIMTAB, "run", "--name=inner", *HOLD]))
+    assert [job["name"] for job in json.loads(output("resume", "--json"))["resumed"]] == ["outer"]
 
 
 def test_a_detached_job_has_a_log_and_its_secrets(start):

@@ -126,8 +126,34 @@ def test_a_job_that_named_no_gpu_waits_when_it_starts_cuda(start):
     )
     assert "(holder) holds 60 MiB" in job.stderr.readline()
     assert job_named("late")["state"] == "queued"
+    output("run", f"--cpus={len(os.sched_getaffinity(0))}", "--gpus=0", "--wait=0", "true")
     finish(holder)
-    assert "40 MiB of GPU 0 (64 MiB reserved)" in finish(job)
+    summary = finish(job)
+    assert "40 MiB of GPU 0 (64 MiB reserved)" in summary and "(1 reserved)" in summary
+
+
+def test_memory_that_leases_and_inner_jobs_cover_is_not_reserved_twice(start):
+    program = """
+        import sys, torch, trimtab as tt
+        with tt.reserve("30MiB") as lease:
+            held = torch.empty(30 << 20, dtype=torch.uint8, device=lease.device)
+            print("leased", flush=True)
+            sys.stdin.readline()
+        sys.stdin.read()
+    """
+
+    def reserved():
+        return sum(sum(entry.grant.cards.values()) for entry in entries() if entry.job)
+
+    job = start.running("--name mixed --cpus 1", python(program))
+    reports = set()
+    eventually(lambda: reports.update(e.report for e in entries() if e.job) or len(reports) > 1)
+    assert reserved() == 0
+    print(file=job.stdin, flush=True)  # The tensor outlives its block.
+    eventually(lambda: reserved() == 64 * MiB)
+    finish(job)
+    start.running("--name mixed")
+    assert reserved() == 36 * MiB
 
 
 def test_pytorch_is_held_to_the_reservation_and_its_waits_sleep(tmp_path):
@@ -227,4 +253,13 @@ class TestLearning:
 
     def test_a_job_that_leases_for_itself_is_left_to(self):
         plan = self.plan(self.ran(40, leases=True))
-        assert (plan.request.gpu_memory, plan.gated) == (0, False)
+        assert (plan.request.gpu_memory, plan.gated) == (0, True)
+        assert self.plan(self.ran(40, leases=True), self.ran(40)).request.gpu_memory == 48 * MiB
+
+    def test_a_margin_gives_way_to_outsiders_but_the_peak_does_not(self):
+        request, claim = self.plan(self.ran(53)).request, Claim("job", "x")
+        emulator.occupy(0, 12 * MiB)
+        assert claim.wait(request, 0, print) is None
+        emulator.occupy(0, 2 * MiB)
+        assert list(claim.wait(request, 0, print).cards.values()) == [62 * MiB]
+        claim.release()

@@ -7,7 +7,7 @@ import threading
 import pytest
 import torch
 from launch import entries, finish, output, python, seconds_until, status
-from support import Counters, MiB, floats, scratch
+from support import Counters, MiB, emulate, floats, run, scratch
 
 import trimtab as tt
 from trimtab.ledger.claim import Claim
@@ -112,15 +112,15 @@ class TestRuntime:
         assert future.result() == "cuda:0" and counters.ooms == 0
 
     def test_a_lease_is_taken_in_chunks_and_not_for_each_task(self, monkeypatch):
-        x = floats(1)
+        task, x = where.options(on="gpu"), floats(1)
         for _ in range(3):
-            where(x)
+            task(x)
         seconds_until(lambda: reserved() <= 8 * MiB)
-        where(x)
+        task(x)
         taken, take = [], Claim.take_up_to
         monkeypatch.setattr(Claim, "take_up_to", lambda *a: taken.append(a) or take(*a))
         for _ in range(20):
-            where(x)
+            task(x)
         assert not taken and 0 < reserved() <= 12 * MiB
 
     def test_its_cache_and_replicas_go_to_a_waiter(self, start, monkeypatch):
@@ -138,7 +138,7 @@ class TestRuntime:
         with monkeypatch.context() as patch, caplog.at_level(logging.WARNING):
             patch.setenv("TRIMTAB_LEDGER", str(tmp_path / "file" / "below"))
             with tt.Runtime(gpus=1):
-                assert [where(floats(1)) for _ in range(3)] == ["cuda:0"] * 3
+                assert [where.options(on="gpu")(floats(1)) for _ in "ab"] == ["cuda:0"] * 2
         assert caplog.text.count("without reservations") == 1
 
 
@@ -177,3 +177,43 @@ def test_processes_take_turns_at_a_card_that_holds_one(start):
         worker.stdin.close()
     assert [worker.stdout.readline() for worker in workers] == ["8\n"] * 2
     assert counters.ooms == 0
+
+
+def test_contexts_neither_trespass_nor_deadlock(tmp_path):
+    """One process is forked three ways, since importing torch is what takes the time."""
+    program = """
+        import os, time, torch, trimtab as tt, trimtab_emulator as emulator
+        from trimtab.devices import nvml
+        from trimtab.ledger.claim import Claim
+        from trimtab.ledger.entries import Request
+
+        def forked(function):
+            if not (pid := os.fork()):
+                os.write(1, f"{function()} ".encode())
+                os._exit(0)
+            return pid
+
+        def small():
+            return tt.task(lambda x: tt.device())(torch.ones(1))
+
+        def small_then_big():
+            small()
+            while len(nvml.holders(*nvml.cards())) < 2:
+                time.sleep(0.01)
+            try:
+                return tt.task(lambda x: "ran", on="gpu", gpu_memory="58MiB")(torch.ones(1))
+            except tt.DoesNotFit:
+                return "refused"
+
+        job = Claim("job", "late")
+        job.attempt(Request(gpus=1, cards=tuple(nvml.cards()), gpu_memory=62 << 20))
+        os.waitpid(forked(small), 0)
+        job.release()
+        emulator.occupy(0, 62 << 20)
+        os.waitpid(forked(small), 0)
+        emulator.occupy(0, 0)
+        for pid in [forked(small_then_big), forked(small_then_big)]:
+            os.waitpid(pid, 0)
+    """
+    machine = [*emulate("64MiB")[:-1], "--context-memory=4MiB", "--"]
+    assert run(machine + python(program), 40).stdout.split() == ["cpu", "cpu", "refused", "ran"]

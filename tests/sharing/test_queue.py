@@ -120,6 +120,14 @@ class TestOrder:
         block = holds(1, 30, kind="reserve", pid=7)
         assert is_granted(wants(3, 30, kind="reserve", pid=7), block, wants(2, 90))
 
+    def test_a_job_around_a_request_lets_it_pass_only_those_that_it_holds_up(self):
+        sweep = entry(3, grant=Grant(cores=(0,), slot="sweep"))
+        inner = wants(4, 20, parent="j3")
+        assert not is_granted(inner, holds(1, 20), wants(2, 90), sweep)
+        request = Request(cpus=1, cores=(0,), gpus=1, cards=("a",), gpu_memory=90)
+        both = entry(2, request=request, short=frozenset(["gpu", "cores"]))
+        assert is_granted(inner, holds(1, 20), both, sweep)
+
     def test_leases_go_on_until_a_waiter_waits_for_them_alone(self):
         lease = wants(4, 40, kind="runtime")
         assert is_granted(lease, holds(1, 50), wants(2, 90))

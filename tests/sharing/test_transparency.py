@@ -48,6 +48,13 @@ def test_arguments_input_output_and_status_pass_through():
     assert "failed with status 7: queued" in done.stderr
 
 
+def test_pythons_own_locale_setting_does_not_leak():
+    given = {name: os.environ[name] for name in ("PATH", "TRIMTAB_HOME", "TRIMTAB_LEDGER")}
+    lines = subprocess.run([TRIMTAB, "run", "env"], env=given, capture_output=True).stdout.split()
+    added = {line.decode().partition("=")[0] for line in lines} - set(given)
+    assert "TRIMTAB_JOB" in added and "LC_CTYPE" not in added
+
+
 def test_a_fatal_signal_is_the_launchers_too():
     assert trimtab("run", "sh", "-c", "kill -SEGV $$").returncode == -signal.SIGSEGV
 

@@ -6,6 +6,8 @@ import signal
 import sys
 from argparse import Namespace
 
+import psutil
+
 from trimtab.cli import options
 from trimtab.errors import TrimtabError
 from trimtab.jobs import cancelling, launching, signals
@@ -16,7 +18,10 @@ def main() -> int:
     try:
         given = options.parse(sys.argv[1:])
         actions = {"run": _run, "status": _status, "cancel": _cancel, "resume": _resume}
+        _undo_locale_coercion()
         status = actions[given.action](given)
+        if sys.stdout is not None:
+            sys.stdout.flush()
     except TrimtabError as error:
         _say(str(error))
         return error.status if isinstance(error, launching.CannotRun) else 2
@@ -24,6 +29,9 @@ def main() -> int:
         status = -signal.SIGINT
     except BrokenPipeError:
         status = -signal.SIGPIPE
+    except OSError as error:
+        _say(str(error))
+        os._exit(2)  # Python would try again to write what it could not.
     if status < 0:
         signals.die_of(-status)
     return status
@@ -72,6 +80,12 @@ def _resume(given: Namespace) -> int:
     elif not resumed and not failed:
         print("nothing to resume")
     return 1 if failed else 0
+
+
+def _undo_locale_coercion() -> None:
+    """In the C locale, Python sets a variable for itself that the command should not inherit."""
+    if "LC_CTYPE" in os.environ and "LC_CTYPE" not in psutil.Process().environ():
+        del os.environ["LC_CTYPE"]
 
 
 def _say(text: str) -> None:

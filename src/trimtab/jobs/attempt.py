@@ -7,7 +7,7 @@ from contextlib import suppress
 
 import msgspec
 
-from trimtab import reporting
+from trimtab.devices import nvml
 from trimtab.devices.errors import tells_of_gpu_memory
 from trimtab.history import Usage
 from trimtab.jobs import environment, progress
@@ -15,7 +15,7 @@ from trimtab.jobs.boot import _trimtab_child as child
 from trimtab.jobs.eta import Estimator
 from trimtab.jobs.monitor import Monitor
 from trimtab.jobs.planning import Plan
-from trimtab.jobs.records import Record
+from trimtab.jobs.records import Record, State
 from trimtab.jobs.signals import Inbox
 from trimtab.jobs.tree import Ending, Launch, Tree
 from trimtab.ledger.claim import Claim
@@ -25,6 +25,7 @@ from trimtab.ledger.files import LedgerError
 #: How often progress is read, and a job that has yet to reserve a card is heard.
 _LISTEN_S = 0.25
 _LONGEST_S = 1e11
+_CONTEXT_BYTES = 1 << 30
 
 
 class LastWords(msgspec.Struct, frozen=True):
@@ -48,9 +49,15 @@ class Attempt:
         self.record, self.plan = record, plan
         self.last_words: list[LastWords] = []
         self.seconds = 0.0
+        #: When the launcher last got each signal.
+        self.signalled: dict[int, float] = {}
         self._claim, self._say = claim, say
         self._is_gated = plan.gated
         self._told = ""
+        #: Leases or jobs have been seen inside it; and GPU memory that none of them covers.
+        self._has_members = self._uses_card_itself = False
+        #: What it has given up while it waits for its card.
+        self._lent = Grant()
         # Until the job reports again, it is taken to be where it was.
         self._restored = claim.entry.report.progress
         self._estimator = Estimator(() if self._restored else durations, time.monotonic())
@@ -75,15 +82,17 @@ class Attempt:
     def finish(self) -> None:
         monitor = self.monitor
         while (ending := self.tree.wait(min(_LISTEN_S, monitor.due - time.monotonic()))) is None:
+            self._note_signals()
             is_first_news = self._listen()
             if time.monotonic() >= monitor.due:
-                monitor.sample(self.tree.root)
+                self._sample()
                 self._publish()
             elif is_first_news:
                 self._publish()
             if self._is_gated:
                 with suppress(LedgerError):
                     self._mind_gate()
+        self._note_signals()
         self.ending: Ending = ending
         self.seconds = time.monotonic() - monitor.began
         for path in self.record.folder.glob(f"{child.REPORT_PREFIX}*"):
@@ -96,13 +105,14 @@ class Attempt:
 
     @property
     def ran_out(self) -> bool:
-        """Whether it died of GPU memory. A program may catch the error and exit by itself."""
-        if self.ending.status <= 0 or self.tree.signals:
+        """Whether it died of GPU memory. Some frameworks print the error and exit with 1."""
+        if self.ending.status <= 0 or self.signalled:
             return False
-        caught = any(words.ooms for words in self.last_words) and not self.errors
+        is_silent = self.ending.status == 1 and not self.errors
+        caught = is_silent and any(words.ooms for words in self.last_words)
         return caught or any(map(tells_of_gpu_memory, self.errors))
 
-    def usage(self) -> Usage:
+    def usage(self, state: State) -> Usage:
         monitor, ending = self.monitor, self.ending
         return Usage(
             seconds=self.seconds,
@@ -110,14 +120,35 @@ class Attempt:
             memory=max(monitor.peak_memory, ending.biggest_process - monitor.peak_mapped),
             gpus=len(self.grant.cards),
             gpu_memory=max([monitor.peak_gpu_memory, *(words.peak for words in self.last_words)]),
-            succeeded=ending.status == 0 and not self.record.cancel_file.exists(),
+            succeeded=state == "finished",
             from_start=not (self.record.resumes or self._estimator.began_midway),
-            leases=self._leases(),
+            leases=self._has_members and not self._uses_card_itself,
             ran_out_at=min(self.grant.cards.values(), default=0) if self.ran_out else None,
         )
 
-    def _leases(self) -> bool:
-        return (self.record.folder / reporting.LEASES_FILE).exists()
+    def _note_signals(self) -> None:
+        while self.tree.signals:
+            self.signalled[self.tree.signals.pop(0)] = time.monotonic()
+
+    def _sample(self) -> None:
+        monitor = self.monitor
+        if self._uses_card_itself or not self.grant.cards:
+            monitor.sample(self.tree.root)
+            return
+        covered = self._covered()
+        monitor.sample(self.tree.root)
+        total = min(nvml.cards()[uuid].total for uuid in self.grant.cards)
+        # A context outlasts a lease.
+        beyond = monitor.gpu_memory - min(_CONTEXT_BYTES, total // 8)
+        self._uses_card_itself = beyond > covered and beyond > self._covered()
+
+    def _covered(self) -> int:
+        """The GPU memory that leases and jobs inside this one have reserved."""
+        with suppress(LedgerError):
+            members = [entry for entry in self._claim.others() if entry.parent == self.record.id]
+            self._has_members |= bool(members)
+            return sum(sum(e.grant.cards.values()) + sum(e.base.values()) for e in members)
+        return 0
 
     def _listen(self) -> bool:
         """Take in the job's progress. True if it is the first of this run."""
@@ -152,23 +183,28 @@ class Attempt:
 
     def _mind_gate(self) -> None:
         """Reserve its card for a job that was not expected to use it, but does."""
-        folder = self.record.folder
-        if not (self.monitor.gpu_memory or (folder / child.ASK_FILE).exists()):
+        folder, claim = self.record.folder, self._claim
+        is_blocked = (folder / child.ASK_FILE).exists()
+        if not (is_blocked or self._uses_card_itself):
             return
-        if self._leases():
-            self._is_gated = False
-            self._claim.stop_waiting()
-            return
-        cards = tuple(self.grant.cards)
-        outcome = self._claim.attempt(Request(gpus=len(cards), cards=cards, gpu_memory=None))
+        self._uses_card_itself = True
+        cards, lent = tuple(self.grant.cards), self._lent
+        outcome = claim.attempt(
+            Request(len(lent.cores), lent.cores, lent.memory, len(cards), cards, gpu_memory=None)
+        )
         if isinstance(outcome, Grant):
             self._is_gated = False
             self.monitor.grant = self.grant
             draft = folder / f"{child.ANSWER_FILE}.new"
             draft.write_text(str(min(outcome.cards.values())))
             draft.replace(folder / child.ANSWER_FILE)
-        elif not self._told:
-            self._told = self._claim.entry.reason
+            return
+        if is_blocked and (self.grant.cores or self.grant.memory):
+            # Whoever has the card may be waiting for these.
+            self._lent = self.grant
+            claim.publish(grant=Grant(cards=self.grant.cards, slot=self.grant.slot))
+        if not self._told:
+            self._told = claim.entry.reason
             self._say(f"it has begun to use a GPU, and is waiting for {self._told}")
 
 

@@ -39,9 +39,11 @@ class Estimator:
 
     @property
     def fraction(self) -> float | None:
-        if self.latest is None or (self.latest.source == "call" and self._has_many_calls):
+        latest = self.latest
+        if latest is None:
             return None
-        return self.latest.fraction
+        is_over = self._has_many_calls or latest.fraction == 1
+        return None if latest.source == "call" and is_over else latest.fraction
 
     @property
     def began_midway(self) -> bool:

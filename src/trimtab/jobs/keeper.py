@@ -24,7 +24,7 @@ from trimtab.jobs import tree
 from trimtab.jobs.signals import Canary, Inbox
 from trimtab.jobs.tree import Ending, Launch
 
-_PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
+_PR_SET_PDEATHSIG, _PR_SET_NAME, _PR_SET_CHILD_SUBREAPER = 1, 15, 36
 _CANCEL_POLL_S = 0.25
 #: Added to a signal's number if the launcher's whole group has had it.
 _TO_GROUP = 128
@@ -124,6 +124,7 @@ class _Keeper(_Reaper):
     def run(self) -> None:
         inbox, launch = Inbox(), self._launch
         _prctl(_PR_SET_CHILD_SUBREAPER, 1)
+        _prctl(_PR_SET_NAME, b"job-keeper")  # So that it survives `killall -9 trimtab`.
         try:
             # Inherited descriptors, such as make's job server, stay open for the command.
             process = subprocess.Popen(
@@ -183,6 +184,6 @@ class _Keeper(_Reaper):
 _libc = ctypes.CDLL(None)
 
 
-def _prctl(option: int, value: int) -> None:
+def _prctl(option: int, value: int | bytes) -> None:
     if sys.platform == "linux":
-        _libc.prctl(option, ctypes.c_ulong(value), 0, 0, 0)
+        _libc.prctl(option, ctypes.c_ulong(value) if isinstance(value, int) else value, 0, 0, 0)

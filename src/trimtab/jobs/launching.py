@@ -8,6 +8,7 @@ import time
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 
+from trimtab import reporting
 from trimtab.devices import processes
 from trimtab.errors import TrimtabError, UsageError
 from trimtab.jobs import environment, limits, records
@@ -29,6 +30,12 @@ class CannotRun(TrimtabError):
         super().__init__(f"cannot run {program!r}: {'not executable' if exists else 'not found'}")
 
 
+def check_program(program: str) -> None:
+    """Now, rather than after hours in the queue."""
+    if shutil.which(program) is None:
+        raise CannotRun(program)
+
+
 def describe(command: list[str], name: str | None, flags: Mapping[str, object]) -> Record:
     """A new job's record, which has no id or folder yet."""
     if not command:
@@ -42,8 +49,8 @@ def describe(command: list[str], name: str | None, flags: Mapping[str, object]) 
     # Never an argument, since other users see the name.
     known_as = os.path.basename(command[0]) if name is None else name
     asked = limits.resolve(flags, known_as, Path(cwd))
-    if shutil.which(command[0]) is None:
-        raise CannotRun(command[0])  # Now, rather than after hours in the queue.
+    check_program(command[0])
+    outer = reporting.job_id()
     kept, withheld = environment.to_keep(os.environ)
     return Record(
         id="",
@@ -55,6 +62,7 @@ def describe(command: list[str], name: str | None, flags: Mapping[str, object]) 
         environment=kept,
         withheld=withheld,
         ledger=str(files.location()),
+        nested=bool(outer) and any(e.job == outer for e in files.read_all(files.location())),
         submitted=time.time(),
     )
 

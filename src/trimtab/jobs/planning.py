@@ -38,7 +38,7 @@ class Plan(Struct):
     hint: str = ""
 
     def on_cpu(self) -> "Plan":
-        request = replace(self.request, gpus=0, cards=(), gpu_memory=0)
+        request = replace(self.request, gpus=0, cards=(), gpu_memory=0, gpu_least=None)
         return Plan(request, hides_cards=True)
 
 
@@ -83,7 +83,7 @@ def after_running_out(made: Plan, had: int, limits: Limits, tries_left: int) -> 
         return made.on_cpu() if limits.fallback else None
     is_last_on_gpu = tries_left <= (2 if limits.fallback else 1)
     more = made.most_gpu_memory if is_last_on_gpu or not had else min(2 * had, made.most_gpu_memory)
-    request = replace(made.request, gpu_memory=more)
+    request = replace(made.request, gpu_memory=more, gpu_least=min(more, int(_MARGIN * had) + 1))
     return Plan(request, most_gpu_memory=made.most_gpu_memory, patience=made.patience)
 
 
@@ -141,13 +141,12 @@ def _plan_cards(
     usable = (a.total - max(0, a.outside - sum(p.nbytes for p in a.strangers)) for a in accounts)
     made.most_gpu_memory = sorted(usable, reverse=True)[gpus - 1]
 
-    nbytes = limits.gpu_memory
+    nbytes, least = limits.gpu_memory, None
     if nbytes is None:
-        nbytes = _learned(lessons, made.most_gpu_memory)
-        expects_gpu = bool(limits.gpus or limits.fallback)
+        nbytes, least = _learned(lessons, made.most_gpu_memory)
+        expects_gpu = bool(limits.gpus or limits.fallback) and not (lessons and lessons[0].leases)
         is_described = bool(limits.cpus or limits.memory or limits.max_concurrent)
-        is_unlikely = (nbytes == 0 and not lessons[0].leases) or (nbytes is None and is_described)
-        if is_unlikely:
+        if nbytes == 0 or (nbytes is None and is_described):
             nbytes, made.gated = (None, False) if expects_gpu else (0, True)
         if nbytes is None:
             made.hint = "its need is not known yet; --gpu-memory SIZE or --gpus 0 would tell"
@@ -158,18 +157,18 @@ def _plan_cards(
             f"--gpu-memory {format_size(nbytes)} is more than the {format_size(biggest)} of {where}"
         )
     cards = tuple(card.uuid for card in seen.cards)
-    made.request = replace(made.request, gpus=gpus, cards=cards, gpu_memory=nbytes)
+    made.request = replace(made.request, gpus=gpus, cards=cards, gpu_memory=nbytes, gpu_least=least)
 
 
-def _learned(lessons: Sequence[Usage], most: int) -> int | None:
-    if not lessons:
-        return None
-    if lessons[0].ran_out_at is not None:
-        return min(most, 2 * lessons[0].ran_out_at) or None
-    if lessons[0].leases:
-        return 0
-    peak = max(run.gpu_memory for run in lessons[:_RUNS] if run.succeeded)
-    return min(most, int(_MARGIN * peak))
+def _learned(lessons: Sequence[Usage], most: int) -> tuple[int | None, int | None]:
+    """What to ask for, and the least that will do."""
+    if not lessons or lessons[0].ran_out_at == 0:
+        return None, None
+    if (had := lessons[0].ran_out_at) is not None:
+        return min(most, 2 * had), min(most, had)
+    recent = [run for run in lessons[:_RUNS] if run.succeeded]
+    peak = 0 if all(run.leases for run in recent) else max(run.gpu_memory for run in recent)
+    return min(most, int(_MARGIN * peak)), min(most, peak)
 
 
 def _how_few(seen: visible.Visible) -> str:

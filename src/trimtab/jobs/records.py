@@ -44,6 +44,8 @@ class Record(msgspec.Struct, kw_only=True):
     withheld: list[str]
     #: The ledger that it was last in.
     ledger: str
+    #: It was started inside another job, which would start it again.
+    nested: bool = False
     state: State = "open"
     submitted: float
     resumes: int = 0
@@ -64,7 +66,7 @@ class Record(msgspec.Struct, kw_only=True):
 
     @property
     def is_resumable(self) -> bool:
-        return self.state == "open" and not self.cancel_file.exists()
+        return self.state == "open" and not (self.nested or self.cancel_file.exists())
 
     @property
     def key(self) -> str:

@@ -27,6 +27,8 @@ WAITED_TOO_LONG, CANNOT_RUN, NOT_FOUND = 75, 126, 127
 _RUNS_READ = 20
 #: A reason for waiting that keeps changing is repeated this seldom.
 _RETELL_S = 30.0
+#: A job that ends this soon after a signal is taken to have ended of it. systemd allows as much.
+_OBEYS_S = 90.0
 #: These come of a shutdown or a lost connection, so the job can be resumed.
 _CUTTING_OFF = {signal.SIGTERM, getattr(signal, "SIGHUP", signal.SIGTERM)}
 
@@ -45,7 +47,7 @@ class Supervisor:
         self._runs = self._history.load_runs(record.key, _RUNS_READ)
         slot = claim.entry.name if record.named or record.limits.max_concurrent else ""
         self._plan = planning.plan(record.limits, slot, self._runs, claim, environment)
-        self._queued = 0.0
+        self._queued, self._has_run = 0.0, False
 
     def run(self, inbox: Inbox, in_line: Callable[[], None] = lambda: None) -> int:
         """The exit status, negative for a signal. `in_line` is called once it has its place."""
@@ -58,6 +60,8 @@ class Supervisor:
         except TrimtabError as error:
             record.state, record.exit_status = "failed", 2
             self._say(str(error))
+        if record.state == "failed" and record.resumes and not self._has_run:
+            record.state = "open"  # It is no less cut off than before.
         if record.state != "open":
             record.environment = {}
         try:
@@ -76,7 +80,7 @@ class Supervisor:
         tries_left = record.limits.retries or 0
         while True:
             attempt = self._attempt(self._queue(plan))
-            usage, state = attempt.usage(), self._outcome(attempt)
+            usage = attempt.usage(state := self._outcome(attempt))
             self._history.save_run(record.key, usage)
             verdict = "was cut off" if state == "open" else state
             for line in summary.lines(attempt, usage, verdict, self._queued):
@@ -144,21 +148,23 @@ class Supervisor:
             cause = "it or its interpreter is missing" if status == NOT_FOUND else error.strerror
             why = f"cannot run {self._record.command[0]!r}: {cause}"
             raise _Stopped("failed", status, why) from None
+        self._has_run = True
         attempt.finish()
         return attempt
 
     def _outcome(self, attempt: Attempt) -> State:
-        status, received = attempt.ending.status, attempt.tree.signals
+        status, now = attempt.ending.status, time.monotonic()
+        received = [number for number, when in attempt.signalled.items() if now - when < _OBEYS_S]
         if self._record.cancel_file.exists():
             return "cancelled"
-        if status == 0:
-            return "finished"
         if not received and {-status, status - 128} & _CUTTING_OFF:
             time.sleep(SPREAD_S)  # In a shutdown, the launcher's turn may be yet to come.
             received += self._inbox.take()
         if _CUTTING_OFF.intersection(received):
-            return "open"
-        return "cancelled" if signal.SIGINT in received else "failed"
+            return "open"  # Even with status 0, as from a program that saves and leaves.
+        if signal.SIGINT in received and status:
+            return "cancelled"
+        return "failed" if status else "finished"
 
     def _durations(self, plan: Plan) -> list[float]:
         return planning.durations(self._runs, on_gpu=bool(plan.request.gpus))

@@ -38,7 +38,7 @@ class Tree(Protocol):
 
     #: The process whose descendants are the job.
     root: int
-    #: Signals that the launcher has been sent meanwhile.
+    #: Signals that the launcher has been sent, for the caller to take.
     signals: list[int]
 
     def wait(self, seconds: float) -> Ending | None:

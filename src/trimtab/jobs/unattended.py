@@ -34,9 +34,11 @@ def main(how: str, job: str) -> None:
     try:
         record = records.load(job)
         claim = Claim("job", record.name, job=job)
-        if not _is_alone(record, claim) or not (record := records.load(job)).is_resumable:
+        is_alone, record = _is_alone(record, claim), records.load(job)
+        if not is_alone or record.state != "open" or record.cancel_file.exists():
             answer(launching.TAKEN)
             return
+        launching.check_program(record.command[0])
         supervisor = Supervisor(record, claim, dict(os.environ))
         record.resumes += how == "resume"
         record.ledger, record.exit_status = str(claim.folder), None

@@ -42,6 +42,8 @@ class Account(Struct):
     #: For a process with `reserve` blocks: what it used before them, and that plus the blocks.
     bases: dict[str, int] = field(default_factory=dict)
     floors: dict[str, int] = field(default_factory=dict)
+    #: For a job that asks for more: what the entries inside it hold, which would become its own.
+    members: Counter[str] = field(default_factory=Counter)
 
     def claim(self, holder: str) -> int:
         return max(self.used[holder], self.reserved[holder])
@@ -54,7 +56,7 @@ class Account(Struct):
         claim = self.claim(entry.holder)
         if entry.kind == "reserve":
             return claim - self.floors.get(entry.holder, self.used[entry.holder])
-        return claim
+        return claim + self.members[entry.holder]
 
 
 def reconcile(
@@ -89,6 +91,9 @@ def reconcile(
         before = min(peer.outside.get(uuid, 0) for peer in unseen)
         theirs = sum(account.reserved[holder] for holder in {peer.holder for peer in unseen})
         account.outside -= max(0, min(theirs, account.outside - before))
+    for job_entry in (peer for peer in peers if peer.job and peer.request):
+        inside = {p.holder for p in peers if (p.uid, p.parent) == (job_entry.uid, job_entry.job)}
+        account.members[job_entry.holder] = sum(map(account.claim, inside))
     claims = sum(map(account.claim, {*account.used, *account.reserved}))
     account.available = min(free, total - claims - account.outside)
     return account

@@ -95,12 +95,24 @@ class Books:
         ]
         return sorted(found, key=lambda entry: (entry.asked, entry.file))
 
-    def holds_something(self) -> bool:
-        """Whether an earlier waiter may be waiting for the asker, or its job, to end."""
-        mine = (e for e in (self.asker, *self.others) if e.holder == self.asker.holder)
-        job = self.provider(self.asker, lambda grant: not grant.is_empty)
-        beside_job = job is not None and job not in self.card_jobs.values()
-        return beside_job or any(not entry.grant.is_empty for entry in mine)
+    def holds_up(self, waiter: Entry) -> bool:
+        """Whether the asker, or a job around it, holds something that `waiter` is short of."""
+        request, mine = waiter.request, self.asker.holder
+        assert request is not None
+
+        def is_wanted(grant: Grant) -> bool:
+            held = {
+                "gpu": any(grant.cards.get(uuid) for uuid in request.cards),
+                "cores": request.cpus and not set(grant.cores).isdisjoint(request.cores),
+                "memory": request.memory and grant.memory,
+                "slot": request.max_concurrent and grant.slot == request.slot,
+            }
+            return any(held[resource] for resource in waiter.short)
+
+        job = self.provider(self.asker, is_wanted)
+        if job is not None and job is not self.provider(waiter, is_wanted):
+            return True
+        return any(is_wanted(e.grant) for e in (self.asker, *self.others) if e.holder == mine)
 
     def _peers(self, test: Test) -> list[Entry]:
         mine = self.provider(self.asker, test)

@@ -28,6 +28,8 @@ class Request(Struct, frozen=True, omit_defaults=True):
     gpus: Count = 0
     cards: tuple[Name, ...] = ()
     gpu_memory: Bytes | None = 0
+    #: If that is a guess: the least that will do, where outsiders leave no room for all of it.
+    gpu_least: Bytes | None = None
     #: It waits while this many hold a slot of the same name. Zero is no limit.
     slot: Name = ""
     max_concurrent: Count = 0

@@ -34,6 +34,7 @@ def share(books: Books) -> tuple[Room, list[Entry]]:
     asker = books.asker
     place_in_line = (asker.asked if asker.request else books.now, asker.file)
     ahead = [w for w in books.waiters() if (w.asked, w.file) < place_in_line]
+    # What is left for the asker, and for a waiter that holds nothing.
     left = books.room()
     fair = left.copy()
     for waiter in ahead:
@@ -42,8 +43,10 @@ def share(books: Books) -> tuple[Room, list[Entry]]:
             take(books, waiter, grant, fair)
         elif asker.kind != "runtime" or waits_for_leases(books, waiter):
             _set_aside(books, waiter, fair)
-    # One that a waiter is waiting for must not wait for that waiter in turn.
-    return left if books.holds_something() else fair, ahead
+            # One that a waiter is waiting for must not wait for that waiter in turn.
+            if not books.holds_up(waiter):
+                _set_aside(books, waiter, left)
+    return left, ahead
 
 
 def allowance(books: Books, uuid: str) -> int:
@@ -77,7 +80,7 @@ def place(books: Books, entry: Entry, room: Room) -> Grant | Shortage:
     if any(lacks.values()):
         return Shortage(tuple(resource for resource, lacked in lacks.items() if lacked))
     cards = {
-        uuid: fitting[uuid] if request.gpu_memory is None else request.gpu_memory
+        uuid: fitting[uuid] if request.gpu_memory is None else needed(books, request, uuid)
         for uuid in dict.fromkeys(request.cards)
         if uuid in chosen
     }
@@ -107,9 +110,12 @@ def still_fits(books: Books, grant: Grant) -> bool:
 
 def needed(books: Books, request: Request, uuid: str) -> int:
     """The least that `request` takes of a card."""
+    account = books.accounts[uuid]
     if request.gpu_memory is None:
-        return int(books.accounts[uuid].total * _WHOLE)
-    return request.gpu_memory
+        return int(account.total * _WHOLE)
+    if request.gpu_least is None:
+        return request.gpu_memory
+    return max(request.gpu_least, min(request.gpu_memory, account.total - account.outside))
 
 
 def _card_room(books: Books, entry: Entry, room: Room) -> dict[str, int]:

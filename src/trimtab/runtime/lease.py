@@ -15,6 +15,7 @@ from typing import TYPE_CHECKING
 
 from trimtab.devices import nvml, processes
 from trimtab.ledger import files, queue, words
+from trimtab.ledger.books import Books
 from trimtab.ledger.claim import Claim
 from trimtab.ledger.entries import Grant
 from trimtab.runtime.reports import log
@@ -45,7 +46,7 @@ class Lease:
         self._claim = Claim("runtime", os.path.basename(sys.argv[0]) or "python")
         self._usable = card.uuid in nvml.cards()
         self._context = 0
-        self._alone = True
+        self._alone, self._in_job = True, False
         self._stamp, self._looked_at = -1, 0.0
 
     @property
@@ -64,7 +65,7 @@ class Lease:
             self._stamp, self._looked_at = files.stamp(claim.folder), time.monotonic()
             self._alone = not (self._usable and claim.others())
             self.allowed = self.most = card.total
-            self.shared = self.lent = False
+            self.shared = self.lent = self._in_job = False
             self.waiters = set()
             if not self._alone:
                 self._read_books()
@@ -113,8 +114,7 @@ class Lease:
             if not self._alone:
                 books = self._claim.look([self._card.uuid])
                 held = words.card_holders(books, books.accounts[self._card.uuid])
-                in_job = self.most < self._card.total
-                return [f"its job has reserved {format_size(self.most)}"] * in_job + held
+                return [f"its job has reserved {format_size(self.most)}"] * self._in_job + held
         others = self._card.other_holders()
         return [f"{processes.describe(h.pid)} holds {format_size(h.nbytes)}" for h in others]
 
@@ -124,11 +124,14 @@ class Lease:
         claim.own = {card.uuid: before}
         books = claim.look([card.uuid])
         account, me = books.accounts[card.uuid], claim.entry.holder
-        self._context = max(0, account.used[me] - max(before, card.usage().reserved))
-        self.allowed = max(0, queue.allowance(books, card.uuid) - self._context)
-        if books.card_jobs[card.uuid] is not None:
-            self.most = max(0, account.total - self._context)
         rivals = [e for e in books.others if e.holder != me and account.reserved[e.holder]]
+        self._context = max(0, account.used[me] - max(before, card.usage().reserved))
+        if rivals and not self._has_context():
+            self._context = self._context_guess()
+        self.allowed = max(0, queue.allowance(books, card.uuid) - self._context)
+        self._in_job = books.card_jobs[card.uuid] is not None
+        if (stuck := self._held_by_the_stuck(books)) or self._in_job:
+            self.most = max(0, account.total - stuck - self._context)
         self.lent = any(entry.kind == "runtime" for entry in rivals)
         self.waiters = {
             (waiter.file, waiter.asked)
@@ -138,10 +141,28 @@ class Lease:
         }
         self.shared = bool(rivals or self.waiters)
 
+    def _held_by_the_stuck(self, books: Books) -> int:
+        """The contexts of earlier waiters that wait for this process's, and so will never go."""
+        account, asker = books.accounts[self._card.uuid], books.asker
+        return sum(
+            account.used[waiter.holder]
+            for waiter in books.waiters()
+            if waiter.request is not None and waiter.request.cards == (self._card.uuid,)
+            if waiter.grant.is_empty and waiter.holder != asker.holder
+            if asker.request is None or waiter.asked < asker.asked
+            if (waiter.request.gpu_memory or 0) > account.total - self._context - self.foreign
+        )
+
+    def _has_context(self) -> bool:
+        is_listed = any(holder.pid == os.getpid() for holder in nvml.holders(self._card.uuid))
+        return is_listed or self._card.has_context()
+
+    def _context_guess(self) -> int:
+        return min(_CONTEXT_BYTES, self._card.total // _CHUNKS)
+
     def _in_all(self, nbytes: int) -> int:
-        has_one = self._context or (not self._alone and self._card.has_context())
-        context = self._context if has_one else min(_CONTEXT_BYTES, self._card.total // _CHUNKS)
-        return context + self.foreign + nbytes
+        is_known = self._context or not self._alone
+        return (self._context if is_known else self._context_guess()) + self.foreign + nbytes
 
     def _leave_if_done(self) -> None:
         if self._claim.entry.grant.is_empty and self._claim.entry.request is None:
@@ -149,7 +170,7 @@ class Lease:
 
     def _fence(self) -> None:
         """A run that needs more than was expected must fail, rather than its neighbour."""
-        is_needed = self.is_in_ledger and (self.shared or self.most < self._card.total)
+        is_needed = self.is_in_ledger and (self.shared or self._in_job)
         self._card.set_fence(self, self.allowed if is_needed else None)
 
     @contextmanager

@@ -58,8 +58,6 @@ def _limit() -> int:
         return int(given)
     answer = os.path.join(_folder, ANSWER_FILE)
     while not os.path.exists(answer):
-        if os.path.exists(os.path.join(_folder, "leases")):
-            return 0  # The library reserves for it.
         open(os.path.join(_folder, ASK_FILE), "a").close()
         time.sleep(0.05)
     with open(answer) as file:
@@ -68,6 +66,8 @@ def _limit() -> int:
 
 def _prepare_torch() -> None:
     """PyTorch calls this as it starts CUDA, before its first allocation."""
+    if LIMIT_VARIABLE not in os.environ:
+        return  # trimtab's library has taken over, and makes a context only under a lease.
     torch, limit = sys.modules["torch"], _limit()
     devices = list(range(torch.cuda.device_count()))
     rank = os.environ.get("LOCAL_RANK", "")

@@ -144,4 +144,9 @@ extern "C" int cudaSetDeviceFlags(unsigned flags) {
   return status;
 }
 
+// A caller clears a failure of the call above with this. Here no failure lingers.
+extern "C" int cudaGetLastError() {
+  return kSuccess;
+}
+
 }  // namespace emulator
