@@ -49,7 +49,10 @@ demo-real: .venv-cuda/ready
 
 bench: setup
 	@$(BIN)/python benchmarks/overhead.py
+	@$(BIN)/python benchmarks/granularity.py
 	@$(BIN)/python benchmarks/cholesky.py
+	@$(BIN)/python benchmarks/scheduling.py
+	@$(EMULATED) $(BIN)/python benchmarks/live_graphs.py
 	@$(BIN)/trimtab-emulate --gpus 1 --memory 64MiB -- $(BIN)/python benchmarks/waiting.py
 	@$(BIN)/trimtab-emulate --gpus 1 --memory 64MiB -- $(BIN)/python benchmarks/fitting.py
 	@$(BIN)/trimtab-emulate --gpus 4 --memory 16MiB -- $(BIN)/python benchmarks/streaming.py

@@ -1,9 +1,10 @@
-"""The Cholesky example on the CPU, beside SciPy's threaded LAPACK."""
+"""Tiled Cholesky on the CPU, beside SciPy's threaded LAPACK."""
 
 import time
 from collections.abc import Callable
 from functools import partial
 
+import blas
 import numpy as np
 import scipy.linalg
 import threadpoolctl
@@ -12,7 +13,7 @@ from harness import WORKERS, Result, alternate, example
 import trimtab as tt
 
 SIZE = 6144
-TILE = 768
+TILE, BLAS_TILE = 768, 1024
 
 tiled = example("cholesky")
 original = tiled.positive_definite(SIZE)
@@ -34,6 +35,12 @@ def with_trimtab(matrix: np.ndarray) -> np.ndarray:
     return matrix
 
 
+def with_blas_kernels(matrix: np.ndarray) -> np.ndarray:
+    with tt.Runtime(cpus=WORKERS, gpus=0):
+        blas.cholesky(tiled.lower_tiles(matrix, BLAS_TILE))
+    return matrix
+
+
 def with_scipy(matrix: np.ndarray) -> np.ndarray:
     """As it is usually called, which copies the matrix and clears the other triangle."""
     with threadpoolctl.threadpool_limits(WORKERS):
@@ -48,9 +55,11 @@ def with_dpotrf(matrix: np.ndarray) -> np.ndarray:
 
 
 if __name__ == "__main__":
-    timers = (partial(timed, factor) for factor in (with_trimtab, with_scipy, with_dpotrf))
-    ours, *peers = alternate(*timers, rounds=9)
+    ways = (with_trimtab, with_blas_kernels, with_scipy, with_dpotrf)
+    times = alternate(*(partial(timed, way) for way in ways), rounds=7)
     work = SIZE**3 / 3 / 1e9
-    for name, theirs in zip(("linalg.cholesky", "bare dpotrf"), peers, strict=True):
-        speeds = f"{work / ours:.1f} GFlop/s", f"{name}: {work / theirs:.1f}"
-        print(Result(f"tiled Cholesky, n = {SIZE}", *speeds, figure=theirs / ours, at_least=1.0))
+    for kernels, ours in zip(("NumPy", "BLAS"), times[:2], strict=True):
+        for peer, theirs in zip(("linalg.cholesky", "bare dpotrf"), times[2:], strict=True):
+            speeds = f"{work / ours:.1f} GFlop/s", f"{peer}: {work / theirs:.1f}"
+            name = f"Cholesky, n = {SIZE}, {kernels} kernels"
+            print(Result(name, *speeds, figure=theirs / ours, at_least=1.1))

@@ -11,7 +11,7 @@ import trimtab as tt
 
 TASKS = 20_000
 WIDTH = 8
-TARGET = 0.5
+TARGET = 0.25
 
 #: For each task, the earlier tasks whose results it takes.
 Graph = list[tuple[int, ...]]

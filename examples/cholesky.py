@@ -90,26 +90,20 @@ def cholesky(lower: list[list[Matrix]], checkpoints: str | None = None, every: s
     """
     tiles = [[tt.data(tile) for tile in row] for row in lower]
 
-    def factor_column(j: int) -> None:
-        inverse = tt.data(np.zeros(lower[j][j].shape))
-        potrf.submit(tiles[j][j], inverse)
-        for i in range(j + 1, len(tiles)):
-            trsm.submit(inverse, tiles[i][j])
-
     columns: Iterable[int] = range(len(tiles))
     if checkpoints is not None:
         columns = tt.resumable(columns, checkpoints, every, state={"tiles": tiles})
     skipped = len(tiles)
     for k in columns:
         skipped = min(skipped, k)
-        if k == 0:
-            factor_column(0)
+        inverse = tt.data(np.zeros(lower[k][k].shape))
+        potrf.submit(tiles[k][k], inverse)
+        for i in range(k + 1, len(tiles)):
+            trsm.submit(inverse, tiles[i][k])
         for j in range(k + 1, len(tiles)):
             syrk.submit(tiles[j][k], tiles[j][j])
             for i in range(j + 1, len(tiles)):
                 gemm.submit(tiles[i][k], tiles[j][k], tiles[i][j])
-            if j == k + 1:
-                factor_column(j)  # As soon as it can be: earlier tasks go first.
     for row in tiles:
         for handle in row:
             handle.get()

@@ -3,6 +3,7 @@
 GPU tests expect two cards of 64 MiB, which `make test` emulates. A race fails the test.
 """
 
+import functools
 import gc
 import os
 import signal
@@ -49,6 +50,7 @@ def isolated(tmp_path, monkeypatch):
     faults = []
     submit, decide = Scheduler.submit, Scheduler.decide
 
+    @functools.wraps(submit)
     def recording_submit(core, task):
         vars(core).setdefault("tasks", []).append(task)
         submit(core, task)

@@ -163,8 +163,8 @@ class Machine:
             self.core.abort(victim, KeyboardInterrupt())
 
 
-def play(seed):
-    machine = Machine(seed)
+def play(seed, kind=Machine):
+    machine = kind(seed)
     rng = machine.random
     machine.submit()
     for _ in range(120):
@@ -197,3 +197,23 @@ def play(seed):
 def test_no_stale_read_lost_update_leak_or_deadlock(seed, monkeypatch):
     monkeypatch.setattr(pipeline, "_SMALL_BYTES", 50)  # In scale with these sizes.
     play(seed)
+
+
+class GraphMachine(Machine):
+    """Mostly whole tasks on handles that can run anywhere, as in a factorisation."""
+
+    def submit(self, parent=None):
+        rng = self.random
+        if parent or rng.random() < 0.1:
+            return super().submit(parent)
+        for family in self.families:
+            family.ran_out &= rng.random() < 0.5
+        data = rng.sample(self.data, rng.randint(1, min(3, len(self.data))))
+        uses = tuple(Use(datum, rng.random() < 0.4, True) for datum in data)
+        devices = rng.choice([1, 1, 1, 0]) | sum(1 << g for g in self.gpus) or 1
+        self.add(Task(Work(devices, rng.choice(self.families)), (), uses))
+
+
+@pytest.mark.parametrize("seed", range(200))
+def test_nor_in_a_graph(seed):
+    play(seed, GraphMachine)

@@ -1,6 +1,7 @@
 """Nested tasks, the budget of threads, and bounded memory."""
 
 import concurrent.futures as cf
+import gc
 import threading
 import time
 import weakref
@@ -12,6 +13,8 @@ import torch
 from support import MiB
 
 import trimtab as tt
+from trimtab.core.model import Task
+from trimtab.core.scheduler import Scheduler
 from trimtab.devices import system
 
 
@@ -246,3 +249,16 @@ def test_headroom_follows_the_cgroup_and_counts_cached_files_as_free(tmp_path, f
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(text)
     assert system.memory_headroom(tmp_path) == 400
+
+
+def test_a_long_program_forgets_its_finished_tasks(monkeypatch):
+    monkeypatch.setattr("trimtab.runtime.submission.MAX_UNFINISHED", 50)
+    monkeypatch.setattr(Scheduler, "submit", Scheduler.submit.__wrapped__)
+    plain, bump = tt.task(lambda x: None), tt.task(lambda x: x.fill(1), updates="x")
+    with tt.Runtime(cpus=2):
+        last, handle = None, tt.data(np.zeros(1))
+        for _ in range(5000):
+            last = plain.submit(last)
+            bump.submit(handle)
+        gc.collect()
+        assert sum(type(thing) is Task for thing in gc.get_objects()) < 1000

@@ -1,6 +1,7 @@
 """Placement by learned costs, and the history that keeps them."""
 
 import sqlite3
+import threading
 import time
 
 import numpy as np
@@ -169,3 +170,27 @@ class TestHistoryFile:
         with tt.Runtime():
             assert tt.task(torch.sum)(torch.ones(2)) == 2
         assert "without the history" in caplog.text
+
+
+def test_a_graph_runs_its_longest_chain_first():
+    order = []
+
+    @tt.task(updates="x", on="gpu")
+    def step(x, name):
+        order.append((name, tt.device()))
+        busy(0.005)
+        x += 1
+
+    with tt.Runtime(gpus=2):
+        chain, singles = tt.data(torch.zeros(MiB)), [tt.data(torch.zeros(MiB)) for _ in range(12)]
+        hold = tt.task(lambda handles, go: go.wait() and None, updates="handles", on="cpu")
+        for _ in range(2):
+            hold.submit([chain, *singles], go := threading.Event())
+            order.clear()
+            futures = [step.submit(x, "single") for x in singles]
+            futures += [step.submit(chain, "chain") for _ in range(12)]
+            go.set()
+            [future.result() for future in futures]
+        assert "chain" in [name for name, _ in order[:4]]
+        assert len({device for _, device in order}) == 2
+        assert (chain.get() == 24).all()

@@ -17,7 +17,13 @@ from trimtab.units import printable
 def main() -> int:
     try:
         given = options.parse(sys.argv[1:])
-        actions = {"run": _run, "status": _status, "cancel": _cancel, "resume": _resume}
+        actions = {
+            "run": _run,
+            "status": _status,
+            "cancel": _cancel,
+            "resume": _resume,
+            "simulate": _simulate,
+        }
         _undo_locale_coercion()
         status = actions[given.action](given)
         if sys.stdout is not None:
@@ -80,6 +86,14 @@ def _resume(given: Namespace) -> int:
     elif not resumed and not failed:
         print("nothing to resume")
     return 1 if failed else 0
+
+
+def _simulate(given: Namespace) -> int:
+    from trimtab.simulator import report
+
+    outcome = report.simulate(given.workload, given.machine, given.schedule)
+    print(json.dumps(outcome, indent=2) if given.json else report.in_words(outcome))
+    return 0
 
 
 def _undo_locale_coercion() -> None:

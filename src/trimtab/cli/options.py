@@ -46,7 +46,13 @@ def parse(arguments: list[str]) -> argparse.Namespace:
     cancel = add("cancel", "end jobs, with all their processes")
     cancel.add_argument("jobs", nargs="+", metavar="JOB", help="an id, or a name")
     resume = add("resume", "queue again your jobs that were cut off")
-    for report in (status, resume):
+    simulate = add("simulate", "predict how a graph of tasks would run on some machine")
+    simulate.add_argument("workload", metavar="WORKLOAD", help="a JSON file")
+    simulate.add_argument(
+        "--machine", required=True, help="a JSON file, or mirage, laptop, workstation or server"
+    )
+    simulate.add_argument("--schedule", metavar="OUT", help="write the schedule to this file")
+    for report in (status, resume, simulate):
         report.add_argument("--json", action="store_true", help="print JSON")
 
     options = parser.parse_args(arguments or ["--help"])

@@ -3,7 +3,7 @@
 from heapq import heapify, heappop, heappush
 
 from trimtab.core.commands import Command
-from trimtab.core.model import DONE, HOST, Run, Task
+from trimtab.core.model import DONE, HOST, OVER, Run, Task
 from trimtab.core.throttle import Throttle
 
 #: About how long OpenBLAS's threads keep spinning after a call.
@@ -18,7 +18,7 @@ class Cores:
         #: Cores that runs hold only because nothing else wanted them when they started.
         self.lent = 0
         #: Tasks whose data is on the host, by priority. Finished ones are skipped.
-        self.ready: list[tuple[int, Task]] = []
+        self.ready: list[tuple[float, Task]] = []
         #: The runs that hold cores: all but those waiting for their children.
         self.active: set[Run] = set()
         #: The name that costs are kept under, by number of threads.
@@ -42,6 +42,11 @@ class Cores:
 
     def push(self, task: Task) -> None:
         heappush(self.ready, (task.priority, task))
+
+    def reorder(self) -> None:
+        """Priorities have changed."""
+        self.ready[:] = [(task.priority, task) for _, task in self.ready]
+        heapify(self.ready)
 
     def start(self) -> None:
         ready, throttle = self.ready, self._throttle
@@ -76,6 +81,24 @@ class Cores:
                 run.lent = extra
             self.free -= extra * len(flexible)
             self.lent += extra * len(flexible)
+
+    def pass_on(self, run: Run) -> Run | None:
+        """End `run` and start the next task on its cores, if `start` would do no more than that."""
+        ready = self.ready
+        if self.free or not ready or run.threads != 1 + run.lent or (run.lent and len(ready) > 1):
+            return None
+        task = ready[0][1]
+        if task.work.cpus or task.progress or task.state is DONE or task.cause is not None:
+            return None
+        if run.lent and task.work.family is not None:
+            return None
+        heappop(ready)
+        task.runs, run.task.runs, run.state = 1, 0, OVER
+        following = Run(task, HOST, 0, task.work.rows)
+        following.threads, following.lent = run.threads, run.lent
+        self.active.remove(run)
+        self.active.add(following)
+        return following
 
     def overdraw(self, task: Task) -> None:
         if (task.priority, task) in self.ready and task.cause is None:

@@ -10,6 +10,8 @@ _POINTS = 256
 #: A time is extrapolated by at most this factor in size. Further out, which device is faster
 #: may well have changed, so the work counts as unmeasured.
 _REACH = 4
+#: A link's present speed is the mean of about this many copies. Later ones are only sampled.
+_RECENT = 20
 #: What a link is taken to do before it has been measured: PCIe 3.0 x16, roughly.
 _LATENCY_S = 50e-6
 _BYTES_PER_S = 10e9
@@ -171,17 +173,37 @@ class Family:
 class Link:
     """The time that copies take in one direction, over one card's bus."""
 
-    __slots__ = ("_curve", "_warm")
+    __slots__ = ("_bytes", "_count", "_curve", "_priced", "_seconds", "_warm", "per_byte")
 
     def __init__(self, curve: Curve) -> None:
         self._curve = curve
         self._warm = False
+        sizes = curve.sizes()
+        #: Running means of the latest copies, and how many have gone into them.
+        self._bytes = float(sizes[-1] if sizes else 1 << 20)
+        self._seconds = self.seconds(int(self._bytes))
+        self._count = _SAMPLES if sizes else 0
+        #: What a byte has taken of late, contention for the bus included.
+        self.per_byte = self._priced = self._seconds / self._bytes
 
-    def record(self, nbytes: int, seconds: float) -> None:
-        if nbytes:
+    def record(self, nbytes: int, seconds: float) -> bool:
+        """True if its speed has changed much since that was last so."""
+        if not nbytes:
+            return False
+        is_first, self._warm = not self._warm, True
+        self._count += not is_first
+        if self._count < _RECENT or not self._count % _SAMPLES:
             size = _bucket(nbytes)
-            self._curve.add(str(size), size, seconds * size / nbytes, first=not self._warm)
-            self._warm = True
+            self._curve.add(str(size), size, seconds * size / nbytes, first=is_first)
+        if not (is_first and self._count):
+            weight = 1 / min(self._count or 1, _RECENT)
+            self._bytes += weight * (nbytes - self._bytes)
+            self._seconds += weight * (seconds - self._seconds)
+            self.per_byte = self._seconds / self._bytes
+        if self._priced / 2 < self.per_byte < self._priced * 2:
+            return False
+        self._priced = self.per_byte
+        return True
 
     def seconds(self, nbytes: int) -> float:
         if not nbytes:

@@ -15,6 +15,8 @@ _DEPTH = 2
 _IN_FLIGHT = 4
 #: One part in this many is not planned for, since an allocator rounds and fragments.
 _SLACK = 32
+#: How often data is missing is the mean of about this many runs.
+_MISSES = 50
 #: How long work that could use the CPU gives another runtime to hand memory back, and how seldom.
 _REPRIEVE_S, _REPRIEVE_EVERY_S = 0.4, 3.0
 
@@ -28,6 +30,8 @@ class Gpu:
     #: What the runtime may use now, and what it could if other processes left.
     capacity: int = 0
     ceiling: int = 0
+    #: The part of the capacity that is planned for.
+    budget: int = 0
     #: How much of the capacity is promised to the runtime, and whether more has been asked for.
     leased: float = math.inf
     asking: bool = False
@@ -42,11 +46,20 @@ class Gpu:
     stored: int = 0
     #: How many runs depend on each replica staying.
     pins: dict[Datum, int] = field(default_factory=dict)
+    #: Replicas that have been chosen for eviction, in order. Some may be in use again.
+    victims: list[Datum] = field(default_factory=list)
     runs: list[Run] = field(default_factory=list)
+    #: Something has happened that may let one of its runs move on.
+    stirred: bool = False
+    #: Some run of it has waited for data to reach the host.
+    borrows: bool = False
+    #: When it last finished a run, and the share of its recent runs' data that it lacked.
+    last_end: float = 0.0
+    missed: float = 0.3
 
-    @property
-    def budget(self) -> int:
-        return self.capacity - self.capacity // _SLACK
+    def resize(self, capacity: int, ceiling: int) -> None:
+        self.capacity, self.ceiling = capacity, ceiling
+        self.budget = capacity - capacity // _SLACK
 
     @property
     def has_turn(self) -> bool:
@@ -62,9 +75,12 @@ class Gpu:
 
     def room(self, uses: Iterable[Use]) -> int:
         """The most that a run with these uses could get, if it waited for every other run."""
-        parents = self.parents()
-        if not parents:
+        for run in self.runs:
+            if run.children:
+                break
+        else:
             return self.capacity
+        parents = self.parents()
         # A parent keeps its arguments until its children are done.
         held = {use.datum for run in parents for use in run.plan.resident}
         held.difference_update(use.datum for use in uses)
@@ -73,26 +89,29 @@ class Gpu:
 
     def held(self) -> int:
         """Memory that is taken, or about to be, when no body is executing."""
-        total = self.stored
-        for run in self.runs:
-            if run.state is not QUEUED:
-                total += run.plan.upload_bytes
-            if run.state is DRAINING:
-                total += run.plan.working_bytes
-        return total
+        return self._taken()[0]
 
     def committed(self, extra: Run | None = None) -> int:
         """The peak to plan for. Bodies take turns, so they share their working memory."""
-        working = [
-            run.plan.working_bytes
-            for run in self.runs
-            if run.state not in (QUEUED, DRAINING) and not run.children
-        ]
-        total = self.held()
-        if extra is not None:
-            working.append(extra.plan.working_bytes)
-            total += extra.plan.upload_bytes + self.missing(extra.plan.resident)
-        return total + max(working, default=0)
+        total, working = self._taken()
+        if extra is None:
+            return total + working
+        plan = extra.plan
+        for use in plan.resident:
+            if use.datum not in self.replicas:
+                total += use.datum.size_on(self.device)
+        return total + plan.upload_bytes + max(working, plan.working_bytes)
+
+    def _taken(self) -> tuple[int, int]:
+        total, working = self.stored, 0
+        for run in self.runs:
+            if run.state is DRAINING:
+                total += run.plan.upload_bytes + run.plan.working_bytes
+            elif run.state is not QUEUED:
+                total += run.plan.upload_bytes
+                if run.plan.working_bytes > working and not run.children:
+                    working = run.plan.working_bytes
+        return total, working
 
     def to_lease(self, extra: Run | None = None) -> int:
         """What its runs must be sure of. One whose peak is unknown may need all there is."""
@@ -108,28 +127,31 @@ class Gpu:
             self.reprieved_until = now + _REPRIEVE_S
         return self.reprieved_until
 
-    def missing(self, uses: Iterable[Use]) -> int:
-        return sum(u.datum.size_on(self.device) for u in uses if u.datum not in self.replicas)
-
     def store(self, datum: Datum) -> None:
         """Book a replica at its current size, as the most recently used."""
-        size = datum.size_on(self.device)
+        size = datum.size_on(self.device) if datum.native else datum.size
         self.stored += size - self.replicas.pop(datum, 0)
         self.replicas[datum] = size
 
     def forget(self, datum: Datum) -> None:
         self.stored -= self.replicas.pop(datum)
+        if datum in self.victims:
+            self.victims.remove(datum)
 
-    def pin(self, run: Run) -> None:
-        for use in run.plan.resident:
-            self.pins[use.datum] = self.pins.get(use.datum, 0) + 1
-            self.store(use.datum)
+    def note_miss(self, share: float) -> None:
+        self.missed += (share - self.missed) / _MISSES
 
-    def unpin(self, run: Run) -> None:
-        for use in run.plan.resident:
-            self.pins[use.datum] -= 1
-            if not self.pins[use.datum]:
-                del self.pins[use.datum]
+    def backlog(self, now: float) -> float:
+        """How long its kernels will take; infinite if that is unknown."""
+        total = 0.0
+        for run in self.runs:
+            if (seconds := run.plan.seconds) is None:
+                return math.inf
+            if not total and run.state is DRAINING:
+                # A run that is overdue is taken to need as long again as it is late.
+                seconds = abs(seconds - (now - max(run.plan.started, self.last_end)))
+            total += seconds
+        return total
 
     def wait_seconds(self, now: float) -> float:
         """How long the runs that it has are expected to take."""

@@ -7,9 +7,13 @@ from typing import TYPE_CHECKING, Final, NamedTuple
 
 if TYPE_CHECKING:
     from trimtab.core.costs import Family
+    from trimtab.core.sorts import Sort
 
 HOST: Final = 0
 ON_HOST: Final = 1 << HOST
+
+#: A program that is this far ahead of its tasks waits to submit more.
+MAX_UNFINISHED: Final = 65_536
 
 # A task's states.
 WAITING: Final = "waiting"  # for earlier tasks
@@ -42,6 +46,8 @@ class Datum:
     writer: Task | None = None
     #: Unfinished tasks that read it since `writer`. A dict, for its order.
     readers: dict[Task, None] = field(default_factory=dict)
+    #: The ready tasks of a graph that use it, and have no device yet.
+    wanted_by: dict[Task, Sort] = field(default_factory=dict)
     #: Unfinished tasks that use it.
     pending: int = 0
     #: Tasks that have used it since it last moved.
@@ -50,7 +56,7 @@ class Datum:
     cause: BaseException | None = None
 
     def size_on(self, device: int) -> int:
-        return max(0, self.size - self.native.get(device, 0))
+        return max(0, self.size - self.native.get(device, 0)) if self.native else self.size
 
 
 class Use(NamedTuple):
@@ -164,13 +170,16 @@ class Task:
         "cause",
         "consumers",
         "inputs",
+        "level",
         "opaque",
         "order",
         "parent",
+        "path",
         "priority",
         "progress",
         "result_bytes",
         "runs",
+        "sort",
         "state",
         "successors",
         "uses",
@@ -192,7 +201,12 @@ class Task:
         self.parent = parent
         self.state = WAITING
         #: Its place in the program, and its place in queues, where lower goes first.
-        self.order = self.priority = 0
+        self.order = 0
+        self.priority: float = 0
+        #: For a task that uses handles: its sort, and the longest chain of work that begins with
+        #: it, on the likeliest devices and on the fastest. The level is negative for other tasks.
+        self.sort: Sort | None = None
+        self.level, self.path = -1.0, 0.0
         self.blockers = 0
         self.successors: list[Task] = []
         #: Unfinished tasks that take its result.
@@ -209,6 +223,10 @@ class Task:
         self.progress: Progress | None = None
         #: Why it failed or will fail.
         self.cause: BaseException | None = None
+
+    def __lt__(self, other: Task) -> bool:
+        """Breaks ties in queues."""
+        return self.order < other.order
 
     def track(self) -> Progress:
         if self.progress is None:

@@ -7,10 +7,9 @@ from trimtab.core.cores import Cores
 from trimtab.core.costs import Curve
 from trimtab.core.memory import Gpu
 from trimtab.core.model import HOST, ON_HOST, Datum, Task
+from trimtab.core.sorts import CPU_SLOWDOWN
 
-#: How much slower than a GPU the CPU is taken to be, until it has been measured.
-_CPU_SLOWDOWN = 10
-#: Finding that out may cost this many seconds, plus a share of the time spent on such work.
+#: Timing the CPU may cost this many seconds, plus a share of the time spent on such work.
 _EXPLORE_S = 1.0
 _EXPLORE_SHARE = 0.05
 #: The GPU has had this many timed runs before the CPU is tried for no other reason.
@@ -116,7 +115,7 @@ def cpu_piece(
     while rows:
         # Each GPU's threads need a core to feed it.
         offer = from_cpu(task, cores, rows, cores.spare - len(on_gpus), gpus)
-        guess = _CPU_SLOWDOWN * (best.body or 0.0) * rows / best.rows
+        guess = CPU_SLOWDOWN * (best.body or 0.0) * rows / best.rows
         if offer.copies + (guess if offer.body is None else offer.body) <= drain / 2:
             return offer
         rows //= 2
@@ -170,10 +169,10 @@ def _worth_trying_cpu(
     work = task.work
     timed = [other for other in offers if other.body is not None]
     if not timed or work.family is None:
-        return backlog > _CPU_SLOWDOWN * (len(offers) - 1) * work.rows
+        return backlog > CPU_SLOWDOWN * (len(offers) - 1) * work.rows
     best = min(timed, key=lambda other: other.seconds)
     first = offer.curve.first_call(work.shape) if offer.curve else None
-    guess = offer.copies + (_CPU_SLOWDOWN * (best.body or 0.0) if first is None else first)
+    guess = offer.copies + (CPU_SLOWDOWN * (best.body or 0.0) if first is None else first)
     settled = best.curve is not None and best.curve.count(work.shape) >= _SETTLED
     return guess <= drain or (settled and guess <= _EXPLORE_S + _EXPLORE_SHARE * work.family.spent)
 

@@ -14,6 +14,7 @@ from trimtab.core.model import (
     STAGING,
     Run,
 )
+from trimtab.core.ready import Ready
 from trimtab.core.replicas import Replicas
 
 #: Arguments this small are not worth a trip through another thread. Their run uploads them.
@@ -21,61 +22,102 @@ _SMALL_BYTES = 64 << 10
 
 
 class Pipeline:
-    def __init__(self, replicas: Replicas, out: list[Command]) -> None:
+    def __init__(self, replicas: Replicas, ready: Ready, out: list[Command]) -> None:
+        self._ready = ready
         self._replicas = replicas
         self._out = out
 
     def advance(self, gpu: Gpu, now: float) -> list[Run]:
         """Move each run on as far as it can go. Returns those that must be placed again."""
         misfits = []
-        admitting = True
+        admitting, gpu.stirred = True, False
         for run in gpu.runs:
-            if run.state in (QUEUED, FETCHING, STAGED) and (gpu.lost or recovery.is_outdated(run)):
+            state = run.state
+            if state is DRAINING or state is RUNNING or state is STAGING:
+                continue
+            if gpu.lost or (run.task.progress is not None and recovery.is_outdated(run)):
                 misfits.append(run)
                 continue
-            if run.state is QUEUED and admitting and not self._admit(gpu, run):
-                if _needs(gpu, run) > gpu.room(run.task.uses):
+            if state is QUEUED:
+                if not admitting:
+                    continue
+                verdict = self._admit(gpu, run)
+                if verdict is None:
                     misfits.append(run)
-                else:
+                elif not verdict:
                     admitting = False  # In order, so that small runs cannot starve a big one.
-            if run.state is FETCHING and self._fetch(run):
-                run.state = STAGING if run.plan.upload_bytes > _SMALL_BYTES else STAGED
-                if run.state is STAGING:
+                if not verdict:
+                    continue
+            if run.state is FETCHING:
+                plan = run.plan
+                is_there = self._replicas.fetch(plan.resident, run.device)
+                if plan.borrowed and not self._replicas.fetch(plan.borrowed, HOST):
+                    gpu.borrows, is_there = True, False
+                if not is_there:
+                    continue
+                if plan.upload_bytes > _SMALL_BYTES:
+                    run.state = STAGING
                     self._out.append(Stage(run))
-            if run.state is STAGED and self._may_start(gpu):
+                    continue
+                run.state = STAGED
+            if self._may_start(gpu):
                 self._start(gpu, run, now)
         return misfits
 
     def remove(self, gpu: Gpu, run: Run) -> None:
         gpu.runs.remove(run)
+        gpu.stirred = True
         if run.state is STAGED:
             self._out.append(Unstage(run))
-        if run.state is not QUEUED:
-            gpu.unpin(run)
-            for use in run.plan.resident:
-                datum = use.datum
-                # The space of a replica that was never fetched.
-                there = (datum.valid | datum.arriving) >> gpu.device & 1
-                if not there and datum not in gpu.pins:
-                    gpu.forget(datum)
+        pins = gpu.pins
+        for use in run.plan.resident if run.state is not QUEUED else ():
+            datum = use.datum
+            if pins[datum] > 1:
+                pins[datum] -= 1
+                continue
+            del pins[datum]
+            if not (datum.valid | datum.arriving) >> gpu.device & 1:
+                gpu.forget(datum)  # The space of a replica that was never fetched.
         run.state = OVER
 
-    def _admit(self, gpu: Gpu, run: Run) -> bool:
-        """Reserve everything that `run` needs, or nothing."""
-        plan = run.plan
-        plan.room = gpu.room(run.task.uses)
-        if _needs(gpu, run) > plan.room:
+    def _admit(self, gpu: Gpu, run: Run) -> bool | None:
+        """Reserve everything that `run` needs, or nothing. None if waiting cannot help."""
+        plan, replicas, others = run.plan, gpu.replicas, False
+        plan.room = gpu.capacity
+        # What `Gpu.committed` gives, in the same pass as the rest, since this is the hottest path.
+        own, missing = plan.upload_bytes, 0
+        for use in plan.resident:
+            datum = use.datum
+            own += (size := datum.size_on(gpu.device) if datum.native else datum.size)
+            if datum not in replicas:
+                missing += size
+        taken, working = gpu.stored + missing + plan.upload_bytes, plan.working_bytes
+        for other in gpu.runs:
+            state, its = other.state, other.plan
+            if state is QUEUED:
+                continue
+            taken += its.upload_bytes
+            if state is DRAINING:
+                taken += its.working_bytes
+            elif other.children:
+                plan.room = gpu.room(run.task.uses)
+                continue
+            elif its.alone:
+                return False
+            elif its.working_bytes > working:
+                working = its.working_bytes
+            others = True
+        if own > plan.room:
+            return None
+        if others and plan.alone:
             return False
-        parents = gpu.parents()
-        others = [r for r in gpu.runs if r.state is not QUEUED and r not in parents]
-        if others and (plan.alone or any(r.plan.alone and r.state != DRAINING for r in others)):
-            return False
-        excess = gpu.stored + 1 if plan.sole else gpu.committed(run) - gpu.budget
+        excess = gpu.stored + 1 if plan.sole else taken + working - gpu.budget
         if excess > 0:
-            if self._replicas.evict(gpu, excess, {use.datum for use in plan.resident}):
+            stored = gpu.stored
+            if self._replicas.evict(gpu, excess, plan.resident):
                 return False
             # An estimate that is too big for an empty card still gets its try.
-            if others and gpu.committed(run) > gpu.budget:
+            if others and stored - gpu.stored < excess:
                 return False
         if gpu.leased < gpu.capacity and (wanted := gpu.to_lease(run)) > gpu.leased:
             if not gpu.asking:
@@ -85,36 +127,38 @@ class Pipeline:
         for other in gpu.runs:
             if other.state is RUNNING:
                 other.plan.measure = False  # Peaks are per card, so this run would spoil them.
-        gpu.pin(run)
+        pins = gpu.pins
+        for use in plan.resident:
+            datum = use.datum
+            pins[datum] = pins[datum] + 1 if datum in pins else 1
+            is_new = datum not in replicas
+            gpu.store(datum)
+            if is_new and datum.wanted_by:
+                self._ready.arriving(datum, gpu)
         run.state = FETCHING
         return True
 
-    def _fetch(self, run: Run) -> bool:
-        resident = self._replicas.fetch(run.plan.resident, run.device)
-        return self._replicas.fetch(run.plan.borrowed, HOST) and resident
-
     def _may_start(self, gpu: Gpu) -> bool:
-        if any(run.state is RUNNING and not run.children for run in gpu.runs):
-            return False
+        draining = False
+        for run in gpu.runs:
+            if run.state is RUNNING and not run.children:
+                return False
+            if run.state is DRAINING and run.plan.working_bytes:
+                draining = True
         # Results may have turned out bigger than was planned for.
-        draining = any(run.state is DRAINING for run in gpu.runs)
         return not draining or gpu.committed() <= gpu.budget
 
     def _start(self, gpu: Gpu, run: Run, now: float) -> None:
-        plan = run.plan
-        for uses, device in ((plan.resident, run.device), (plan.borrowed, HOST)):
-            for use in uses:
-                if use.writes:
-                    self._replicas.claim(use.datum, device)
-        here = 1 << run.device
-        plan.only_copies = tuple(use.datum for use in plan.resident if use.datum.valid == here)
+        plan, here = run.plan, 1 << run.device
+        for use in plan.borrowed:
+            if use.writes:
+                self._replicas.claim(use.datum, HOST)
+        for use in plan.resident:
+            if use.writes:
+                self._replicas.claim(use.datum, run.device)
+            if use.datum.valid == here:
+                plan.only_copies += (use.datum,)
         plan.started = now
         plan.measure &= plan.alone or len(gpu.runs) == 1
         run.state = RUNNING
         self._out.append(run)
-
-
-def _needs(gpu: Gpu, run: Run) -> int:
-    """What `run` cannot start without."""
-    resident = sum(use.datum.size_on(gpu.device) for use in run.plan.resident)
-    return resident + run.plan.upload_bytes

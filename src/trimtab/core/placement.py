@@ -14,7 +14,7 @@ from trimtab.core.throttle import Throttle
 
 _EXILE_PIECES = 16
 
-Queue = list[tuple[int, Task]]
+Queue = list[tuple[float, Task]]
 
 
 class Placement:
@@ -133,6 +133,7 @@ class Placement:
             task.work.family.note(task.work.numbers)
         task.runs += 1
         gpu.runs.append(run)
+        gpu.stirred = True
 
     def _no_room(self, task: Task, allowed: list[Gpu], now: float) -> bool:
         progress = task.track()

@@ -4,11 +4,14 @@ Data goes from one GPU to another by way of the host. So whenever there are two 
 host has one, and a replica can be dropped for free unless it is the only one.
 """
 
-from collections.abc import Container, Iterator
+from itertools import filterfalse, islice
 
 from trimtab.core.commands import Command, Copy, Drop
 from trimtab.core.memory import Gpu
 from trimtab.core.model import HOST, ON_HOST, Datum, Use
+
+#: Of this many replicas, this many are chosen for eviction at a time.
+_WEIGHED, _CHOSEN = 16, 4
 
 
 class Replicas:
@@ -26,7 +29,8 @@ class Replicas:
             datum = use.datum
             if not datum.valid >> device & 1:
                 there = False
-                self._copy_toward(datum, device)
+                if not datum.arriving >> device & 1:
+                    self._copy_toward(datum, device)
             elif use.writes and datum.arriving:
                 there = False  # An eviction, or a cancelled task's upload, is still reading it.
         return there
@@ -71,32 +75,22 @@ class Replicas:
                 datum.valid |= ON_HOST  # What the host has is all there is.
             self.drop(datum, gpu)
 
-    def evict(self, gpu: Gpu, nbytes: int, keep: Container[Datum]) -> bool:
+    def evict(self, gpu: Gpu, nbytes: int, keep: tuple[Use, ...]) -> bool:
         """Work towards freeing `nbytes`. True if copies must end before more can be freed."""
-        clean, waiting = [], False
-        for datum in self._victims(gpu, keep):
-            if nbytes <= 0:
-                break
-            nbytes -= gpu.replicas[datum]
+        victims, replicas, kept = gpu.victims, gpu.replicas, [use.datum for use in keep]
+        index, is_waiting = 0, False
+        while nbytes > 0 and (index < len(victims) or _add_victims(gpu, kept)):
+            datum = victims[index]
+            if datum in gpu.pins or datum in kept:
+                del victims[index]
+                continue
+            nbytes -= replicas[datum]
             if datum.valid & ON_HOST and not datum.arriving >> gpu.device & 1:
-                clean.append(datum)
+                self.drop(datum, gpu)
             else:
-                waiting = True
+                index, is_waiting = index + 1, True
                 self._copy_toward(datum, HOST)
-        for datum in clean:
-            self.drop(datum, gpu)
-        return waiting
-
-    def _victims(self, gpu: Gpu, keep: Container[Datum]) -> Iterator[Datum]:
-        """Least recently used first, but what no submitted task needs before what one does."""
-        needed = []
-        for datum in gpu.replicas:
-            if datum not in gpu.pins and datum not in keep:
-                if datum.pending:
-                    needed.append(datum)
-                else:
-                    yield datum
-        yield from needed
+        return is_waiting
 
     def _copy_toward(self, datum: Datum, device: int) -> None:
         if datum.valid & ON_HOST:
@@ -107,3 +101,23 @@ class Replicas:
             datum.arriving |= 1 << target
             self.in_flight += 1
             self._out.append(Copy(datum, source, target))
+
+
+def _add_victims(gpu: Gpu, kept: list[Datum]) -> bool:
+    """Choose among the least recently used, so that a big card costs no more than a small one."""
+    spared = {*gpu.pins, *gpu.victims, *kept}
+    batch = list(islice(filterfalse(spared.__contains__, gpu.replicas), _WEIGHED))
+    batch.sort(key=_urgency)
+    gpu.victims += batch[:_CHOSEN]
+    return bool(batch)
+
+
+def _urgency(datum: Datum) -> float:
+    """Higher if it is needed sooner. Tasks run in about the order of their levels."""
+    if not datum.pending:
+        return -2.0
+    for task in datum.wanted_by:
+        return 2 * task.level
+    for task in datum.readers:
+        return task.level
+    return -1.0 if datum.writer is None else datum.writer.level

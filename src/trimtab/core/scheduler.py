@@ -5,6 +5,7 @@ from collections.abc import Callable
 from trimtab.core import graph, recovery, sizing
 from trimtab.core.commands import Command, Copy, Detour
 from trimtab.core.cores import Cores
+from trimtab.core.dispatch import Dispatch
 from trimtab.core.memory import Gpu
 from trimtab.core.model import (
     DONE,
@@ -23,6 +24,7 @@ from trimtab.core.model import (
     Use,
     Work,
 )
+from trimtab.core.outlook import Outlook
 from trimtab.core.pipeline import Pipeline
 from trimtab.core.placement import Placement
 from trimtab.core.replicas import Replicas
@@ -32,6 +34,8 @@ from trimtab.core.throttle import Throttle
 #: The uses name the task's data again, and may add private data.
 Describe = Callable[[Task], tuple[Work, tuple[Use, ...]]]
 
+#: Of the tasks of a sort that is timed already, one in this many goes into the history.
+_SAMPLED = 5
 _UNSTARTED = (QUEUED, FETCHING, STAGED)
 
 
@@ -51,7 +55,11 @@ class Scheduler:
         self.cores = Cores(cpus, cpu_kind, self.throttle, self._out)
         self.replicas = Replicas(self.gpus, self._out)
         self.placement = Placement(self.cores, self.gpus, self.throttle, self._to_cpu, self._out)
-        self._pipeline = Pipeline(self.replicas, self._out)
+        self.outlook = Outlook(self.cores, self.gpus)
+        self.dispatch = Dispatch(self.outlook, self.cores, self.gpus, self._to_cpu)
+        self._pipeline = Pipeline(self.replicas, self.dispatch.ready, self._out)
+        #: The GPUs that have finished a run since the last decision.
+        self._ended: list[Gpu] = []
 
     # Events from the program.
 
@@ -64,12 +72,15 @@ class Scheduler:
             # The newest parent's children first, so that few parents wait at once.
             task.priority = task.order - (parent.task.order << 48)
             parent.children += 1
+            self._stir()
             if parent in self.cores.active:
                 self.cores.recall(parent)
                 self.cores.release(parent)
         if task.inputs or task.uses:
             graph.link(task)
             self.throttle.added(task)
+            if task.uses:
+                self.outlook.add(task)
         if not task.blockers:
             self._unblocked.append(task)
 
@@ -96,11 +107,15 @@ class Scheduler:
     def add_gpu(self, gpu: Gpu) -> None:
         self.gpus[gpu.device] = gpu
         self.throttle.workers += 1
+        self.outlook.hurry(at_once=True)
 
     def resize(self, device: int, capacity: int, ceiling: int) -> None:
         gpu = self.gpus[device]
         if (capacity, ceiling) != (gpu.capacity, gpu.ceiling):
-            gpu.capacity, gpu.ceiling = capacity, ceiling
+            if abs(capacity - gpu.capacity) > capacity // 8:
+                self.outlook.hurry()
+            gpu.resize(capacity, ceiling)
+            gpu.stirred = self.dispatch.stirred = True
             self.placement.wake()
 
     def vacate(self, device: int) -> None:
@@ -111,7 +126,8 @@ class Scheduler:
     def lose(self, device: int, error: BaseException) -> None:
         """A card has broken for good. Each run that was on it answers with `displaced`."""
         gpu = self.gpus[device]
-        gpu.lost = gpu.lost or error
+        gpu.lost, gpu.stirred = gpu.lost or error, True
+        self.outlook.hurry(at_once=True)
         self.placement.wake()
 
     def lent_cores_idle(self) -> None:
@@ -128,7 +144,7 @@ class Scheduler:
     def leased(self, device: int, nbytes: int) -> None:
         """If that is less than was asked for, the card has been resized to match."""
         gpu = self.gpus[device]
-        gpu.leased, gpu.asking = nbytes, False
+        gpu.leased, gpu.asking, gpu.stirred = nbytes, False, True
         for run in [r for r in gpu.runs if r.state is QUEUED and r.plan.room > gpu.capacity]:
             if run.state is QUEUED:
                 self._undo(run)
@@ -136,13 +152,19 @@ class Scheduler:
 
     def copied(self, copy: Copy, seconds: float) -> None:
         gpu = self.gpus[copy.source or copy.target]
-        link = gpu.download if copy.target == HOST else gpu.upload
-        link.record(copy.datum.size_on(gpu.device), seconds)
+        datum, link = copy.datum, gpu.download if copy.target == HOST else gpu.upload
+        if link.record(datum.size_on(gpu.device), seconds):
+            self.outlook.hurry()
         self.replicas.arrived(copy, ok=True)
+        gpu.stirred = True
+        for other in self.gpus.values() if datum.pending else ():
+            if datum in other.pins or other.borrows:
+                other.stirred = True
 
     def copy_failed(self, copy: Copy, error: BaseException, *, no_memory: bool) -> None:
         datum = copy.datum
         self.replicas.arrived(copy, ok=False)
+        self._stir()
         if copy.target == HOST:
             self.damage(datum, error)
             datum.valid |= ON_HOST  # What the host has is all there is.
@@ -168,6 +190,7 @@ class Scheduler:
 
     def staged(self, run: Run) -> None:
         run.state = STAGED
+        self.gpus[run.device].stirred = True
 
     def uploaded(self, run: Run, seconds: float) -> None:
         """How long a run's plain arguments took to arrive."""
@@ -177,9 +200,9 @@ class Scheduler:
         """A GPU body has returned, so the next can start while its kernels run."""
         run.state = DRAINING
         run.plan.working_bytes = result_bytes
-        work = run.task.work
+        work, gpu = run.task.work, self.gpus[run.device]
+        gpu.stirred = True
         if peak is not None and run.plan.measure and work.family is not None:
-            gpu = self.gpus[run.device]
             work.family.peaks(gpu.kind).add(*run.plan.point, peak)
             if run.rows == 1:
                 total = sizing.arguments(run.task, gpu, 1) + peak
@@ -188,20 +211,51 @@ class Scheduler:
     def finished(self, run: Run, seconds: float, result_bytes: int) -> None:
         task = run.task
         work = task.work
-        if work.family is not None and run.rows:
+        sort = task.sort if run.rows == work.rows and task.sort and task.sort.pace else None
+        is_routine = sort is not None and sort.left % _SAMPLED and sort.known >> run.device & 1
+        if work.family is not None and run.rows and (not is_routine or run.threads > 1):
             kind = self.gpus[run.device].kind if run.device else self.cores.kinds[run.threads]
             work.family.record(run.device, kind, *work.point(run.rows), seconds)
+        for changed in self.outlook.sorts.observe(sort, run.device, seconds) if sort else ():
+            self.outlook.reprice(changed)
         if run.device:
             self._commit_writes(run)
+            self._ended.append(self.gpus[run.device])
         self._end(run)
         if task.cause is None and task.uses:
             # Data can be damaged under a task that has already been let through.
             task.cause = graph.inherited_failure(task)
-        if task.cause is None and run.rows and not run.whole:
+        if task.cause is None and 0 < run.rows < work.rows:
             self._piece_finished(run)
         elif not task.runs:
             task.result_bytes = result_bytes
             self._retire(task)
+
+    def hand_over(self, run: Run) -> Run | None:
+        """`finished`, for a CPU run of no family whose result is small.
+
+        If all that follows is that its cores go to another task, that run is returned. Then this
+        task is over with no command to say so, and there is nothing to decide. Small tasks cost a
+        third less this way.
+        """
+        task, cores = run.task, self.cores
+        is_plain = not (
+            task.uses or task.progress or task.parent or run.children or self._unblocked
+        )
+        if not is_plain or task.cause is not None or self.throttle.stock or self.throttle.held:
+            self.finished(run, 0.0, 0)
+            return None
+        graph.unlink(task, self._unblocked)
+        while self._unblocked:
+            self._open(self._unblocked.pop())
+        is_all = not (
+            self._out or self.homing or self.placement.queues or self.dispatch.ready.tasks
+        )
+        if is_all and (following := cores.pass_on(run)) is not None:
+            return following
+        self._end(run)
+        self._out.append(task)
+        return None
 
     def failed(self, run: Run, cause: BaseException) -> None:
         task = run.task
@@ -251,6 +305,12 @@ class Scheduler:
 
     def decide(self, now: float) -> list[Command]:
         """Do everything that the events so far allow, and return the commands for it."""
+        while self._ended:
+            self._ended.pop().last_end = now
+        if self.outlook.is_due and self.outlook.unfinished > 1:
+            for task in self.dispatch.survey():
+                self.placement.push(task)
+            self.cores.reorder()
         while True:
             while self._unblocked:
                 unblocked, self._unblocked = self._unblocked, []
@@ -264,9 +324,12 @@ class Scheduler:
                 continue
             if self.cores.ready:
                 self.cores.start()
-            if not self.throttle.held or self._busy():
+            if not (self.throttle.held or self.dispatch.ready.tasks) or self._busy():
                 break
-            self._enqueue(self.throttle.force())
+            if self.dispatch.ready.tasks:
+                self.dispatch.force()
+            else:
+                self._enqueue(self.throttle.force())
         commands = self._out[:]
         self._out.clear()
         return commands
@@ -282,9 +345,11 @@ class Scheduler:
             self.placement.wake(now)
         if self.placement.queues:
             self.placement.place(now)
+        if self.dispatch.stirred and self.dispatch.ready.tasks:
+            self.dispatch.place(now, self.cores.spare - len(self.homing))
         again = False
         for gpu in self.gpus.values():
-            for run in self._pipeline.advance(gpu, now):
+            for run in self._pipeline.advance(gpu, now) if gpu.stirred else ():
                 if run.state is not OVER:
                     self._undo(run)
                     self._place_again(run.task)
@@ -293,10 +358,15 @@ class Scheduler:
                 self.replicas.write_off(gpu)
         return again
 
+    def _stir(self) -> None:
+        for gpu in self.gpus.values():
+            gpu.stirred = True
+
     def _busy(self) -> bool:
         """Whether some command's answer is sure to come."""
-        on_gpus = any(len(gpu.runs) > len(gpu.parents()) for gpu in self.gpus.values())
-        return on_gpus or bool(self.cores.active or self.replicas.in_flight)
+        if self.cores.active or self.replicas.in_flight:
+            return True
+        return any(len(gpu.runs) > len(gpu.parents()) for gpu in self.gpus.values())
 
     def _open(self, task: Task) -> None:
         task.state = READY
@@ -310,7 +380,8 @@ class Scheduler:
         if task.cause is not None:
             self._retire(task)
         elif task.work.devices != ON_HOST:
-            self.placement.push(task)
+            if not (task.level >= 0 and self.dispatch.take(task)):
+                self.placement.push(task)
         elif task.uses:
             self._to_cpu(task)
         else:
@@ -392,6 +463,7 @@ class Scheduler:
         """End a run that has had no effect, and give its rows back."""
         started = run.state in (RUNNING, DRAINING)
         self._end(run)
+        self._stir()  # Its task's other runs may now be out of date.
         for use in run.plan.resident if started else ():
             if use.writes and use.datum not in run.plan.only_copies:
                 self.replicas.drop(use.datum, self.gpus[run.device])
@@ -404,6 +476,9 @@ class Scheduler:
 
     def _end(self, run: Run) -> None:
         run.task.runs -= 1
+        self.dispatch.stirred = True
+        if run.task.sort is not None:
+            run.task.sort.trying &= ~(1 << run.device)
         if run.device:
             self._pipeline.remove(self.gpus[run.device], run)
             return
@@ -417,12 +492,17 @@ class Scheduler:
                 self.replicas.discard(use.datum)
         if self.throttle.stock or task.result_bytes:
             self.throttle.finishing(task)
+        if task.level >= 0:
+            if task in self.dispatch.ready.tasks:
+                self.dispatch.ready.remove(task)
+            self.outlook.remove(task)
         graph.unlink(task, self._unblocked)
         if self.placement.waiting:
             self.placement.waiting.pop(task, None)
         parent, task.parent = task.parent, None
         if parent is not None:
             parent.children -= 1
+            self._stir()
             if not parent.children and parent.device == HOST and parent.state is RUNNING:
                 self.cores.hold(parent)
         self._out.append(task)

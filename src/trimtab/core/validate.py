@@ -24,6 +24,7 @@ def validate(core: Scheduler, tasks: Collection[Task]) -> None:
     _graph(live)
     _cores(core)
     _throttle(core, live)
+    _outlook(core, live)
     for gpu in core.gpus.values():
         _gpu(gpu)
     _nothing_is_lost(core, live)
@@ -63,6 +64,18 @@ def _throttle(core: Scheduler, live: list[Task]) -> None:
     assert core.throttle.bytes == sum(task.result_bytes for task in stock), "stock bytes"
 
 
+def _outlook(core: Scheduler, live: list[Task]) -> None:
+    assert core.outlook.unfinished == sum(task.level >= 0 for task in live), "unfinished"
+    left = Counter(task.sort for task in live)
+    assert all(sort.left == left[sort] for sort in core.outlook.sorts.all.values()), "left"
+    ready = core.dispatch.ready
+    assert sorted(item[2] for group in ready.groups for item in group) == sorted(ready.tasks)
+    for datum in {use.datum for task in live for use in task.uses}:
+        wanting = {task for task in ready.tasks if any(use.datum is datum for use in task.uses)}
+        assert datum.wanted_by.keys() == wanting, "wanted by"
+    assert all(task.state is READY and not task.runs for task in ready.tasks), "ready twice"
+
+
 def _gpu(gpu: Gpu) -> None:
     bit = 1 << gpu.device
     assert gpu.stored == sum(gpu.replicas.values()), "stored bytes"
@@ -90,6 +103,7 @@ def _nothing_is_lost(core: Scheduler, live: list[Task]) -> None:
         *(task for queue in core.placement.queues.values() for _, task in queue),
         *(task for held in core.throttle.held.values() for _, _, task in held),
         *core.placement.waiting,
+        *core.dispatch.ready.tasks,
         *core.homing,
     }
     counts = Counter(run.task for run in runs)

@@ -35,7 +35,10 @@ def empty_numpy(like: Array) -> np.ndarray[Any, Any]:
 
 
 def copy_all(pairs: Sequence[tuple[Array, Array]], *, await_uploads: bool = True) -> None:
-    """Copy each (target, source), and wait. All kernels that use either must have ended."""
+    """Copy each (target, source), and wait. All kernels that use either must have ended.
+
+    Without `await_uploads`, what goes to a card is only queued, and its stream gives the order.
+    """
     within: set[int] = set()
     uploads: dict[int, list[tuple[torch.Tensor, Array]]] = defaultdict(list)
     downloads: dict[int, list[tuple[torch.Tensor, Array]]] = defaultdict(list)
@@ -55,7 +58,7 @@ def copy_all(pairs: Sequence[tuple[Array, Array]], *, await_uploads: bool = True
             else:
                 to_card.copy_(from_card)
                 within.add(to_card.device.index)
-        for index in within:
+        for index in within if await_uploads else ():
             cuda.mark(cuda.current_stream(index)).synchronize()
         for index, batch in downloads.items():
             cuda.card(index).streams().copy_out.download(batch)

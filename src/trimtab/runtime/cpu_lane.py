@@ -31,13 +31,15 @@ _GUESS = 4
 _WORST = 10_000
 
 
-def execute(engine: Engine, run: Run) -> Event:
-    """Returns the event that says how it went."""
-    core, call = engine.core, engine.calls[run.task]
-    trial = None
+def execute(engine: Engine, call: Call, run: Run) -> Event | None:
+    """Returns the event that says how it went; None for a plain run that finished."""
+    core, trial = engine.core, None
     try:
         call.start()
         LIMITS.limit_this_thread(run.threads)
+        if call.arguments is None and run.task.work.family is None:
+            size = attempt.run_simple(call, run)
+            return (core.finished, (run, 0.0, size)) if size else None
         start = time.perf_counter()
         if call.arguments is None:
             size = attempt.run_simple(call, run)

@@ -132,11 +132,7 @@ class Engine:
             finally:
                 self._lock.release()
             for task in retired:
-                call = self.calls[task]
-                if call.future._done_callbacks:
-                    self.helpers.run(self._settle, call)  # A callback may take any time.
-                else:
-                    self._settle(call)
+                self._settle(self.calls[task])
         if inbox and mine is not None and self._bell.empty():
             self.ring()
         return mine
@@ -264,7 +260,7 @@ class Engine:
                 self._bell.get(timeout=self._chores.timeout())
             self._chores.post_due()
             if self.broken is not None:
-                self.post(lambda: None)
+                self.post(_nothing)
             self.step(None)
 
     def _work(self) -> None:
@@ -276,12 +272,48 @@ class Engine:
                     run = self._unclaimed.popleft()
                 except IndexError:
                     return
-            self._inbox.append(cpu_lane.execute(self, run))
+            call = self.calls[run.task]
+            event = cpu_lane.execute(self, call, run)
+            if event is not None:
+                self._inbox.append(event)
+            elif self._inbox or not self._lock.acquire(False):
+                self._inbox.append((self.core.finished, (run, 0.0, 0)))
+            elif (following := self._hand_over(call, run)) is not None:
+                run = following
+                continue
+            del call, event
             run = self.step(HOST)
 
-    def _settle(self, call: Call) -> None:
+    def _hand_over(self, call: Call, run: Run) -> Run | None:
+        """The step after a plain run, with the lock held. It is released here."""
+        try:
+            if self.broken is not None:
+                following = None
+                self._inbox.append((self.core.finished, (run, 0.0, 0)))
+            elif (following := self.core.hand_over(run)) is None:
+                self._inbox.append((_nothing, ()))  # The rest takes a whole step.
+            else:
+                self._unretired -= 1
+        finally:
+            self._lock.release()
+        if following is not None:
+            if self._inbox and self._bell.empty():
+                self.ring()
+            self._settle(call)
+        return following
+
+    def _settle(self, call: Call, *, is_helper: bool = False) -> None:
+        watchers = call.future._watchers
+        if watchers and watchers[1] and not (is_helper or self.broken):
+            # A callback may take any time.
+            self.helpers.run(lambda: self._settle(call, is_helper=True))
+            return
         call.settle()
         self.calls.pop(call.task, None)
         if self.watchers:
             with self.progress:
                 self.progress.notify_all()
+
+
+def _nothing() -> None:
+    """An event that only causes a step."""

@@ -38,14 +38,28 @@ class Future(concurrent.futures.Future[Any]):
     """A standard future that can also be passed to a task."""
 
     def __init__(self, submitter: Submitter, task: Task) -> None:
-        # As the base class does, but for the condition.
+        # As the base class does, but for the condition and the lists.
         self._condition: Any = _LazyCondition()
         self._state = PENDING
         self._result = self._exception = None
-        self._waiters = []
-        self._done_callbacks: list[Any] = []
+        #: Its waiters and callbacks, once it has any. Two lists for every task would keep the
+        #: garbage collector busy.
+        self._watchers: tuple[list[Any], list[Any]] | None = None
         self._submitter = submitter
         self._task = task
+
+    @property
+    def _waiters(self) -> list[Any]:  # type: ignore[override]
+        return self._watched()[0]
+
+    @property
+    def _done_callbacks(self) -> list[Any]:
+        return self._watched()[1]
+
+    def _watched(self) -> tuple[list[Any], list[Any]]:
+        with self._condition:
+            self._watchers = self._watchers or ([], [])
+            return self._watchers
 
     def cancel(self) -> bool:
         if not super().cancel():
@@ -60,6 +74,8 @@ class Future(concurrent.futures.Future[Any]):
     def result(self, timeout: float | None = None) -> Any:
         if self._state != FINISHED:
             self._step_aside()
+        elif self._exception is None:
+            return self._result
         try:
             return super().result(timeout)
         finally:
@@ -89,9 +105,18 @@ class Future(concurrent.futures.Future[Any]):
 
     def _finish(self, cause: BaseException | None) -> None:
         """The result is already in place, since the tasks that take it may have started."""
-        if self._state == STARTED or self._start():
-            if cause is None:
-                self.set_result(self._result)
-            else:
-                self._result = None
-                self.set_exception(cause)
+        if self._state != STARTED and not self._start():
+            return
+        if cause is not None:
+            self._result = None
+            self.set_exception(cause)
+            return
+        # As `set_result` does, in half the time.
+        with self._condition:
+            self._state = FINISHED
+            for waiter in self._watchers[0] if self._watchers else ():
+                waiter.add_result(self)
+            if self._condition._real is not None:
+                self._condition._real.notify_all()
+        if self._watchers:
+            self._invoke_callbacks()  # type: ignore[attr-defined]

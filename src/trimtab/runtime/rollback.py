@@ -39,7 +39,8 @@ class Rollback:
             return
         # A sole run is a retry, for which every byte of the card may count.
         place = gpu if cheap and not run.plan.sole else HOST
-        rules = Rules(place, "copy", lift=False, alias=False)
+        # Waiting for a copy on the compute stream would be waiting for the run before.
+        rules = Rules(place, "copy", lift=False, alias=False, await_uploads=place is HOST)
         self._snapshot = Mirror(exposed, rules, Rules(gpu, "copy", lift=False, alias=False))
 
     def after(self, error: BaseException, *, retry: bool, broken: bool) -> BaseException:

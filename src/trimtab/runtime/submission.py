@@ -8,7 +8,7 @@ import threading
 from collections.abc import Callable, Iterable
 from typing import Any
 
-from trimtab.core.model import FENCE, ON_HOST, Task, Use, Work
+from trimtab.core.model import FENCE, MAX_UNFINISHED, ON_HOST, Task, Use, Work
 from trimtab.devices.threads import LIMITS
 from trimtab.errors import DoesNotFit, TrimtabError, UsageError
 from trimtab.runtime import attempt, describe, tree
@@ -18,8 +18,6 @@ from trimtab.runtime.definition import PLAIN, Definition, Function
 from trimtab.runtime.engine import Engine
 from trimtab.runtime.future import Future
 from trimtab.runtime.handles import Handle, Store
-
-MAX_UNFINISHED = 65_536
 
 _FAMILIAR = 4096
 _ANY_CORE = Work(ON_HOST)
@@ -34,7 +32,7 @@ class Submitter:
         self._closed = threading.Event()
         #: Held while a call gets its number and its place in the inbox, and never while waiting.
         self._gate = threading.RLock()
-        self._count = 0
+        self._count = self._check_at = 0
         self._familiar: dict[tuple[Any, ...] | None, Work] = {}
         # Closing has a thread of its own, so that Ctrl-C cannot cut it short. It is started now,
         # since Python starts none while the program exits.
@@ -56,15 +54,19 @@ class Submitter:
             raise TrimtabError("a body that calls tasks cannot be traced")
         outer = RUNNING.call
         if outer is None:
-            LIMITS.note_caller()
-            if self._unfinished() >= MAX_UNFINISHED:
-                self._wait_until(lambda: self._unfinished() < MAX_UNFINISHED)
+            if self._count >= self._check_at:
+                self._keep_pace()
         elif outer.future._submitter is not self:
             outer = None
         values = (*args, *kwargs.values()) if kwargs else args
-        task = Task(_ANY_CORE, parent=None if outer is None else RUNNING.run)
+        task = Task(_ANY_CORE, (), (), None if outer is None else RUNNING.run)
         task.awaited = blocking
-        call = Call(self, task, definition, function, values, tuple(kwargs), capture_modes())
+        modes = None
+        if "torch" in sys.modules:
+            modes = capture_modes()
+            if outer is None and RUNNING.call is None:
+                LIMITS.note_caller()
+        call = Call(self, task, definition, function, values, tuple(kwargs), modes)
         simple = not (options.split or options.updates or options.cpus or definition.wants_gpu)
         inputs: dict[Task, None] = {}
         for value in values:
@@ -79,7 +81,8 @@ class Submitter:
         if inputs:
             task.inputs = tuple(inputs)
         with self._gate:
-            self._check_open(outer)
+            if self.closing or self.engine.broken is not None:
+                self._check_open(outer)
             self._send(call, outer)
         return call.future
 
@@ -357,6 +360,12 @@ class Submitter:
             raise self.engine.broken
         if self.closing and outer is None:
             raise TrimtabError("cannot schedule new futures after shutdown")
+
+    def _keep_pace(self) -> None:
+        """Wait if the program is too far ahead, and work out when it next could be."""
+        if self._unfinished() >= MAX_UNFINISHED:
+            self._wait_until(lambda: self._unfinished() < MAX_UNFINISHED)
+        self._check_at = self._count + MAX_UNFINISHED - self._unfinished()
 
     def _unfinished(self) -> int:
         # In this order, a call that the engine accepts meanwhile is counted twice, not missed.

@@ -1,0 +1,180 @@
+"""The workload and machine files, and the checks that make them safe to simulate."""
+
+import json
+import re
+from collections import Counter
+from collections.abc import Iterable
+from importlib import resources
+from pathlib import Path
+from typing import Annotated, Any, Final, TypeVar, get_type_hints
+
+import msgspec
+from msgspec import Meta, Struct
+
+from trimtab.errors import UsageError
+from trimtab.units import format_size
+
+CPU: Final = "cpu"
+#: In a workload's `seconds`, this stands for each GPU that is not named.
+ANY_GPU: Final = "cuda"
+FORMAT: Final = 1
+
+_MAX_FILE_BYTES = 512 << 20
+_MAX_GPUS = 64
+
+T = TypeVar("T")
+Bytes = Annotated[int, Meta(ge=0, le=1 << 60)]
+Seconds = Annotated[float, Meta(ge=0, le=1e9)]
+Rate = Annotated[float, Meta(ge=1, le=1e30)]
+
+
+class Step(Struct, frozen=True, forbid_unknown_fields=True):
+    kind: str
+    reads: tuple[str, ...] = ()
+    updates: tuple[str, ...] = ()
+
+
+class Workload(Struct, frozen=True):
+    data_bytes: dict[str, Bytes]
+    #: By kind, and then by device. A kind cannot run where it has no time.
+    seconds: dict[str, dict[str, Seconds | None]]
+    tasks: list[Step]
+
+    def time(self, kind: str, device: str) -> float | None:
+        times = self.seconds[kind]
+        return times.get(device, None if device == CPU else times.get(ANY_GPU))
+
+
+class Route(Struct, frozen=True):
+    src: str
+    dst: str
+    bytes_per_s: Rate
+    latency_s: Seconds = 0.0
+    #: A bus that is listed twice is crossed twice.
+    buses: tuple[str, ...] = ()
+
+
+class Machine(Struct, frozen=True):
+    cpu_workers: Annotated[int, Meta(ge=0, le=1 << 16)]
+    gpu_memory_bytes: dict[str, Bytes] = {}
+    bus_bytes_per_s: dict[str, Rate] = {}
+    routes: list[Route] = []
+
+    @property
+    def devices(self) -> list[str]:
+        """In the core's numbering."""
+        return [CPU, *self.gpu_memory_bytes]
+
+    def route(self, source: str, target: str) -> Route | None:
+        return next((r for r in self.routes if (r.src, r.dst) == (source, target)), None)
+
+
+def shipped_machines() -> list[str]:
+    return sorted(path.name.removesuffix(".json") for path in _shipped().iterdir())
+
+
+def load_machine(name: str) -> Machine:
+    """From a file, or else one of those that come with trimtab."""
+    path = Path(name)
+    if not path.exists():
+        if name not in shipped_machines():
+            known = ", ".join(shipped_machines())
+            raise UsageError(f"{name!r} is neither a file nor one of the machines {known}")
+        path = Path(str(_shipped() / f"{name}.json"))
+    machine = _load(path, Machine)
+    _report(path, _machine_faults(machine))
+    return machine
+
+
+def load_workload(name: str, machine: Machine) -> Workload:
+    workload = _load(Path(name), Workload)
+    _report(Path(name), _workload_faults(workload, machine))
+    return workload
+
+
+def places(workload: Workload, machine: Machine, step: Step) -> list[str]:
+    """The devices that can run `step`."""
+    size = sum(workload.data_bytes[name] for name in {*step.reads, *step.updates})
+    able = [name for name, room in machine.gpu_memory_bytes.items() if size <= room]
+    able += [CPU] * bool(machine.cpu_workers)
+    return [device for device in able if workload.time(step.kind, device) is not None]
+
+
+def _shipped() -> Any:
+    return resources.files(__package__) / "machines"
+
+
+def _load(path: Path, schema: type[T]) -> T:
+    try:
+        if path.stat().st_size > _MAX_FILE_BYTES:
+            raise ValueError(f"it is bigger than {format_size(_MAX_FILE_BYTES)}")
+        data = json.loads(path.read_bytes(), object_pairs_hook=_without_repeats)
+        if isinstance(data, dict) and data.get("format", FORMAT) != FORMAT:
+            raise ValueError(f"it has format {data['format']!r}, and this trimtab reads {FORMAT}")
+    except OSError as error:
+        raise UsageError(f"cannot read {str(path)!r}: {error.strerror}") from None
+    except RecursionError:
+        raise UsageError(f"in {str(path)!r}: it is nested too deeply") from None
+    except ValueError as error:
+        raise UsageError(f"in {str(path)!r}: {error}") from None
+    try:
+        # Not strictly, since people write sizes as 6e9.
+        return msgspec.convert(data, schema, strict=False)
+    except msgspec.ValidationError as error:
+        raise UsageError(f"in {str(path)!r}: {_with_key(str(error), data, schema)}") from None
+
+
+def _with_key(message: str, data: Any, schema: type) -> str:
+    """msgspec gives the place in a table as `[...]`. This finds the key."""
+    if match := re.search(r"`\$\.(\w+)\[\.\.\.\]", message):
+        table = get_type_hints(schema, include_extras=True)[match[1]]
+        for key, value in data[match[1]].items():
+            try:
+                msgspec.convert({key: value}, table, strict=False)
+            except msgspec.ValidationError:
+                return message.replace("[...]", f"[{key!r}]", 1).replace("[...]", "")
+    return message
+
+
+def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    table = dict(pairs)
+    if len(table) < len(pairs):
+        [(repeated, _)] = Counter(key for key, _ in pairs).most_common(1)
+        raise ValueError(f"the key {repeated!r} is there twice")
+    return table
+
+
+def _report(path: Path, faults: Iterable[str]) -> None:
+    for fault in faults:
+        raise UsageError(f"in {str(path)!r}: {fault}")
+
+
+def _machine_faults(machine: Machine) -> Iterable[str]:
+    if len(machine.gpu_memory_bytes) > _MAX_GPUS:
+        yield f"gpu_memory_bytes has more than {_MAX_GPUS} GPUs"
+    if CPU in machine.gpu_memory_bytes:
+        yield f"gpu_memory_bytes names a GPU {CPU!r}"
+    for index, route in enumerate(machine.routes):
+        for end in (route.src, route.dst):
+            if end not in machine.devices:
+                yield f"routes[{index}] names {end!r}, which is not in gpu_memory_bytes"
+        for bus in route.buses:
+            if bus not in machine.bus_bytes_per_s:
+                yield f"routes[{index}] names the bus {bus!r}, which is not in bus_bytes_per_s"
+        if machine.route(route.src, route.dst) is not route:
+            yield f"routes[{index}] is a second route from {route.src!r} to {route.dst!r}"
+    for gpu in machine.gpu_memory_bytes:
+        for source, target in ((CPU, gpu), (gpu, CPU)):
+            if machine.route(source, target) is None:
+                yield f"routes has none from {source!r} to {target!r}"
+
+
+def _workload_faults(workload: Workload, machine: Machine) -> Iterable[str]:
+    for index, step in enumerate(workload.tasks):
+        if step.kind not in workload.seconds:
+            yield f"tasks[{index}] is of the kind {step.kind!r}, which is not in seconds"
+        for name in (*step.reads, *step.updates):
+            if name not in workload.data_bytes:
+                yield f"tasks[{index}] uses {name!r}, which is not in data_bytes"
+        if not places(workload, machine, step):
+            yield f"tasks[{index}] can run nowhere: no device has both room and a time for it"

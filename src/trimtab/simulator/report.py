@@ -1,0 +1,63 @@
+"""`trimtab simulate`: from the files to the figures."""
+
+import json
+from collections import Counter
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from trimtab.errors import UsageError
+from trimtab.simulator import bounds, files
+from trimtab.simulator.driver import Simulation
+from trimtab.units import format_size, printable
+
+
+def simulate(workload_file: str, machine_file: str, schedule_file: str | None) -> dict[str, Any]:
+    for given in (workload_file, machine_file):
+        if schedule_file is not None and Path(schedule_file).resolve() == Path(given).resolve():
+            raise UsageError(f"--schedule would overwrite {given!r}")
+    machine = files.load_machine(machine_file)
+    workload = files.load_workload(workload_file, machine)
+    schedule = Simulation(workload, machine).run()
+    if schedule_file is not None:
+        document = {"format": files.FORMAT, **msgspec.structs.asdict(schedule)}
+        try:
+            Path(schedule_file).write_text(json.dumps(document))
+        except OSError as error:
+            raise UsageError(f"cannot write {schedule_file!r}: {error.strerror}") from None
+    makespan, busy = schedule.makespan, dict.fromkeys(machine.devices, 0.0)
+    for run in schedule.tasks:
+        busy[run["device"]] += run["end"] - run["start"]
+    counts = Counter(run["device"] for run in schedule.tasks)
+    received: Counter[str] = Counter()
+    for copy in schedule.copies:
+        received[copy["dst"]] += workload.data_bytes[copy["data"]]
+    widths = {name: machine.cpu_workers if name == files.CPU else 1 for name in machine.devices}
+    return {
+        "makespan_s": makespan,
+        "lower_bound_s": bounds.lower_bound(workload, machine),
+        "devices": [
+            {
+                "device": name,
+                "tasks": counts[name],
+                "use": busy[name] / (width * makespan) if makespan else 0.0,
+                "received_bytes": received[name],
+            }
+            for name, width in widths.items()
+            if width
+        ],
+    }
+
+
+def in_words(outcome: dict[str, Any]) -> str:
+    lines = [
+        f"makespan     {outcome['makespan_s']:.4g} s (simulated)",
+        f"lower bound  {outcome['lower_bound_s']:.4g} s, ignoring copies",
+    ]
+    lines += [
+        f"{printable(device['device']):12} {device['use']:4.0%} busy, {device['tasks']} tasks,"
+        f" {format_size(device['received_bytes'])} copied in"
+        for device in outcome["devices"]
+    ]
+    return "\n".join(lines)
