@@ -55,6 +55,7 @@ def isolated(tmp_path, monkeypatch):
         vars(core).setdefault("tasks", []).append(task)
         submit(core, task)
 
+    @functools.wraps(decide)
     def validating_decide(core, now):
         commands = decide(core, now)
         tasks = vars(core).get("tasks", [])

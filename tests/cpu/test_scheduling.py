@@ -253,7 +253,8 @@ def test_headroom_follows_the_cgroup_and_counts_cached_files_as_free(tmp_path, f
 
 def test_a_long_program_forgets_its_finished_tasks(monkeypatch):
     monkeypatch.setattr("trimtab.runtime.submission.MAX_UNFINISHED", 50)
-    monkeypatch.setattr(Scheduler, "submit", Scheduler.submit.__wrapped__)
+    for name in ("submit", "decide"):  # Validation keeps a list of its own.
+        monkeypatch.setattr(Scheduler, name, getattr(Scheduler, name).__wrapped__)
     plain, bump = tt.task(lambda x: None), tt.task(lambda x: x.fill(1), updates="x")
     with tt.Runtime(cpus=2):
         last, handle = None, tt.data(np.zeros(1))
