@@ -213,6 +213,11 @@ class GraphMachine(Machine):
         devices = rng.choice([1, 1, 1, 0]) | sum(1 << g for g in self.gpus) or 1
         self.add(Task(Work(devices, rng.choice(self.families)), (), uses))
 
+    def disturb(self):
+        super().disturb()
+        if self.gpus:
+            self.core.resize(self.random.choice(self.gpus), self.random.choice([50, 900]), 1000)
+
 
 @pytest.mark.parametrize("seed", range(200))
 def test_nor_in_a_graph(seed):

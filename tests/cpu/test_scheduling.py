@@ -263,3 +263,16 @@ def test_a_long_program_forgets_its_finished_tasks(monkeypatch):
             bump.submit(handle)
         gc.collect()
         assert sum(type(thing) is Task for thing in gc.get_objects()) < 1000
+
+
+def test_a_graph_does_not_go_ahead_of_earlier_tasks():
+    order, go = [], threading.Event()
+    step = tt.task(lambda x: order.append(time.sleep(0.001)), updates="x")
+    with tt.Runtime(cpus=1) as runtime:
+        runtime.submit(go.wait)
+        runtime.submit(order.append, "earlier")
+        handle = tt.data(np.zeros(1))
+        for _ in range(30):
+            step.submit(handle)
+        go.set()
+    assert order[0] == "earlier"

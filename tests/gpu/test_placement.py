@@ -178,7 +178,7 @@ def test_a_graph_runs_its_longest_chain_first():
     @tt.task(updates="x", on="gpu")
     def step(x, name):
         order.append((name, tt.device()))
-        busy(0.005)
+        busy(0.04)
         x += 1
 
     with tt.Runtime(gpus=2):
@@ -194,3 +194,10 @@ def test_a_graph_runs_its_longest_chain_first():
         assert "chain" in [name for name, _ in order[:4]]
         assert len({device for _, device in order}) == 2
         assert (chain.get() == 24).all()
+
+
+def test_the_gpus_may_first_be_needed_by_a_task_that_awaits_a_future():
+    add = tt.task(lambda total, x: total.add_(x).sum().item(), updates="total")
+    with tt.Runtime():
+        total, later = tt.data(torch.zeros(4)), tt.task(lambda: time.sleep(0.05) or 1).submit()
+        assert [f.result() for f in [add.submit(total, later) for _ in range(3)]] == [4, 8, 12]

@@ -119,6 +119,9 @@ def test_ctrl_z_and_fg_in_a_shell(start):
     terminal = Terminal(["bash", "--norc", "-i"], start)
     terminal.type(f"{TRIMTAB} run sh -c 'echo $((6*7)); read x; echo $x$x'\n", "42")
     terminal.type("\x1a", "Stopped")
+    shell = psutil.Process(terminal.process.pid)
+    (command,) = [child for child in shell.children(recursive=True) if child.name() == "sh"]
+    seconds_until(lambda: command.status() == psutil.STATUS_STOPPED)
     terminal.type("fg\n", "trimtab run")
     assert "abab" in terminal.type("ab\n", "finished")
 

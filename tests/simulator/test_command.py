@@ -90,12 +90,13 @@ def test_files_as_windows_saves_them(encoding, tmp_path):
         ({"tasks": [{"kind": "log"}, {"kind": "lag"}]}, {}, r"tasks\[1\].*'lag'"),
         ({"tasks": [{"kind": "log", "reads": ["c"]}]}, {}, r"tasks\[0\] uses 'c'"),
         ({"tasks": [{"kind": "log", "writes": ["b"]}]}, {}, r"`writes`.*tasks\[0\]"),
+        ({"seconds": {"scale": {"gpu": 1}}}, {}, r"seconds\['scale'\] names 'gpu'"),
         ({}, {"cpu_workers": 0}, r"tasks\[2\] can run nowhere"),
         ({}, {"routes": MACHINE["routes"][:1]}, "none from 'cuda:0' to 'cpu'"),
         ({}, {"routes": MACHINE["routes"] * 2}, r"routes\[2\] is a second"),
         ({}, {"bus_bytes_per_s": {}}, r"routes\[0\] names the bus 'host'"),
     ],
-    ids=range(13),
+    ids=range(14),
 )
 def test_a_fault_is_named_with_its_place(workload, machine, place, tmp_path):
     workload = workload if isinstance(workload, bytes) else WORKLOAD | workload

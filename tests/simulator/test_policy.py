@@ -13,7 +13,7 @@ from referee import check
 from trimtab.simulator import driver
 from trimtab.simulator.bounds import lower_bound
 from trimtab.simulator.driver import Simulation, scattered
-from trimtab.simulator.files import Machine, Route
+from trimtab.simulator.files import Machine, Route, Step, Workload
 
 
 @pytest.fixture(autouse=True)
@@ -109,6 +109,31 @@ def test_what_is_needed_again_stays_though_it_is_the_oldest():
         program.call("work", reads, ["total"])
     schedule = run(program.timed(work=(1e6, 3)), mirage(1, 1, 8))
     assert sum(copy["data"] == "table" for copy in schedule.copies) == 1
+
+
+@pytest.mark.parametrize("tiles", [15, 100])
+def test_data_that_is_updated_again_and_again_moves_to_the_faster_device(tiles):
+    program = Program()
+    for _ in range(500):
+        program.call("update", [], ["state"], tiles * TILE)
+    assert run(program.timed(update=(5, 0.1)), mirage(2, 1)).makespan < 0.15
+
+
+def test_many_gpus_on_one_slow_bus_are_no_slower_than_none():
+    workload, machine = graphs.cholesky(12), replace(mirage(8, 0), bus_bytes_per_s={"host": 3e8})
+    alone = run(workload, machine).makespan
+    for _ in range(8):
+        machine = with_card(machine, 6e9)
+    assert run(workload, machine).makespan < alone
+
+
+@pytest.mark.parametrize("seed", range(60))
+def test_no_task_waits_for_an_unrelated_long_one(seed):
+    workload, machine = random_case(random.Random(seed))
+    steps = [Step("long", (), ("apart",)), *workload.tasks]
+    seconds, sizes = workload.seconds | {"long": {"cpu": 1000}}, workload.data_bytes | {"apart": 1}
+    schedule = run(Workload(sizes, seconds, steps), replace(machine, cpu_workers=4))
+    assert max(each["start"] for each in schedule.tasks) < 1000
 
 
 def test_blocks_that_are_dear_to_move_stay_where_they_are():

@@ -173,7 +173,7 @@ class Family:
 class Link:
     """The time that copies take in one direction, over one card's bus."""
 
-    __slots__ = ("_bytes", "_count", "_curve", "_priced", "_seconds", "_warm", "per_byte")
+    __slots__ = ("_bytes", "_count", "_curve", "_least", "_priced", "_seconds", "_warm", "per_byte")
 
     def __init__(self, curve: Curve) -> None:
         self._curve = curve
@@ -185,6 +185,11 @@ class Link:
         self._count = _SAMPLES if sizes else 0
         #: What a byte has taken of late, contention for the bus included.
         self.per_byte = self._priced = self._seconds / self._bytes
+        self._least = self.per_byte if sizes else math.inf
+
+    @property
+    def slowdown(self) -> float:
+        return self.per_byte / self._least if self._least else 1.0
 
     def record(self, nbytes: int, seconds: float) -> bool:
         """True if its speed has changed much since that was last so."""
@@ -200,6 +205,8 @@ class Link:
             self._bytes += weight * (nbytes - self._bytes)
             self._seconds += weight * (seconds - self._seconds)
             self.per_byte = self._seconds / self._bytes
+            if self.per_byte < self._least:
+                self._least = self.per_byte
         if self._priced / 2 < self.per_byte < self._priced * 2:
             return False
         self._priced = self.per_byte

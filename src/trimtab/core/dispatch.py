@@ -36,6 +36,8 @@ _TRIAL, _SLACK_TRIAL, _CRITICAL_TRIAL = 0.02, 0.25, 0.2
 _RETRIAL = 0.05
 #: Each other user of a datum bears this share of its copy.
 _SHARING = 0.3
+#: This share of what a datum's later updates would save may go on moving it.
+_REPAID = 0.1
 #: An idle GPU may spend this share of the waiting work's time on copies, to take some of it over.
 _RELIEF = 0.1
 
@@ -48,6 +50,9 @@ class Copies(NamedTuple):
     after: float
     #: Its own part of `before`.
     own: float
+    #: The part of that which is for what it writes, and the fewest updates that any of that awaits.
+    written: float
+    updates: int
 
 
 class Dispatch:
@@ -108,9 +113,11 @@ class Dispatch:
             self._begin(task, HOST, 0.0)
             self._to_cpu(task)
             spare_cores -= task.work.cpus or 1
+        if spare_cores > 0 and ready.tasks and not any(gpu.runs for gpu in self._gpus.values()):
+            self.force()
 
     def force(self) -> None:
-        """Each device has left the work to another, and nothing runs. Start the most urgent."""
+        """Each device has left the work to another. Start the most urgent."""
         _, _, task, sort = max(group[-1] for group in self.ready.groups if group)
         able = (device for device in range(len(sort.pace)) if sort.able >> device & 1)
         device = min(able, key=lambda d: sort.seconds[d] + self._copies(task, d).before)
@@ -185,9 +192,9 @@ class Dispatch:
         if sort.front & bit:
             return True
         is_faster_free = sort.front & ON_HOST and len(self.ready.tasks) <= self._spare_cores
-        if is_faster_free and sort.known & bit:
+        if is_faster_free and sort.known & bit and self._is_worth_moving(task, sort, HOST, 0.0):
             return False
-        before, after, _ = self._copies(task, device)
+        before, after, *_ = self._copies(task, device)
         seconds = max(wait, before) + sort.seconds[device] + after
         has_slack = seconds + (task.path - sort.quickest) * _STRETCH <= horizon
         rates = sort.rates(self._cores.total)
@@ -221,17 +228,22 @@ class Dispatch:
 
     def _is_worth_moving(self, task: Task, sort: Sort, device: int, relief: float) -> bool:
         """Whether no other device could run it in less time than it takes to copy for it."""
-        mine = self._copies(task, device).own - relief
-        if mine <= min(sort.seconds):
+        _, _, own, written, updates = self._copies(task, device)
+        if own - relief <= min(sort.seconds):
             return True
+        rivals = sort.known & ~sort.barred & ~(1 << device)
         for other, seconds in enumerate(sort.seconds):
-            is_rival = other != device and mine > seconds and sort.known >> other & 1
-            if is_rival and mine > seconds + self._copies(task, other).own:
-                return False
+            if own - relief > seconds and rivals >> other & 1:
+                # What is updated again and again pays for its move by what each update saves.
+                saved = max(0.0, seconds - sort.seconds[device]) * (updates - 1) * _REPAID
+                delay = max(0.0, self._wait(self._gpus.get(other)) - _DEPTH * seconds)
+                theirs = delay + seconds + self._copies(task, other).own
+                if own - relief - min(written, saved) > theirs:
+                    return False
         return True
 
     def _copies(self, task: Task, device: int) -> Copies:
-        gpus, before, after, own = self._gpus, 0.0, 0.0, 0.0
+        gpus, before, after, own, written, updates = self._gpus, 0.0, 0.0, 0.0, 0.0, 0
         gpu = gpus.get(device)
         for use in task.uses:
             datum, there, back = use.datum, 0.0, 0.0
@@ -245,10 +257,11 @@ class Dispatch:
             before += there * datum.size
             if use.writes:
                 after += back * datum.size
-                own += there * datum.size
+                written += there * datum.size
+                updates = min(updates or datum.updates, datum.updates)
             else:
                 own += there * datum.size / (1 + _SHARING * (datum.pending - 1))
-        return Copies(before, after, own)
+        return Copies(before, after, own + written, written, updates)
 
     def _wait(self, gpu: Gpu | None) -> float:
         return 0.0 if gpu is None else gpu.backlog(self._now)

@@ -24,6 +24,7 @@ def link(task: Task) -> None:
             task.blockers += 1
         if use.writes:
             datum.writer = task
+            datum.updates += 1
         else:
             datum.readers[task] = None
 
@@ -40,6 +41,7 @@ def unlink(task: Task, ready: list[Task]) -> None:
         if not use.writes:
             datum.readers.pop(task, None)
             continue
+        datum.updates -= 1
         if datum.writer is task:
             datum.writer = None
         if datum.cause is None and not task.awaited:

@@ -50,6 +50,8 @@ class Datum:
     wanted_by: dict[Task, Sort] = field(default_factory=dict)
     #: Unfinished tasks that use it.
     pending: int = 0
+    #: Those of them that update it.
+    updates: int = 0
     #: Tasks that have used it since it last moved.
     served: int = 0
     #: Why it misses an update, if it does. Every later task on it fails with this.

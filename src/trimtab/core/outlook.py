@@ -7,6 +7,7 @@ enough has changed to pay for it, so that its cost for each task is constant.
 from __future__ import annotations
 
 import math
+from operator import attrgetter
 
 from trimtab.core.cores import Cores
 from trimtab.core.memory import Gpu
@@ -20,6 +21,8 @@ _MOST_GAIN = 1e6
 #: fifty times what one takes.
 _WORK_PER_SURVEY_S, _WORK_PER_TASK_S = 5e-3, 1e-4
 _IDLE_SORTS = 64
+#: Reuse is judged from this many tasks, and each datum is uploaded at most this many times.
+_SAMPLE, _RELOADS = 32, 20
 
 
 class Outlook:
@@ -65,8 +68,9 @@ class Outlook:
                 self._share_out()
 
     def reprice(self, sort: Sort) -> None:
+        able = sort.able
         self.sorts.price(sort, self.unfinished)
-        self.hurry()
+        self.hurry(at_once=bool(able & ~sort.able))
 
     def hurry(self, *, at_once: bool = False) -> None:
         """Costs or devices have changed, so the next survey comes soon."""
@@ -78,6 +82,7 @@ class Outlook:
         tasks = self._forget_finished()
         self._tasks_to_go, self.is_due = len(tasks) // 2, False
         self._seconds_to_go = _WORK_PER_SURVEY_S + _WORK_PER_TASK_S * len(tasks)
+        self._expect_reuse(tasks[:_SAMPLE])
         self.sorts.price_all(len(tasks))
         if self._gpus:
             self._rank(self._share_out())
@@ -89,11 +94,23 @@ class Outlook:
                 if successor.path > path:
                     path = successor.path
             sort = task.sort
-            task.level = level = level + (TINY_S if sort is None else sort.usual)
+            task.level = level + (TINY_S if sort is None else sort.usual)
             task.path = path if sort is None else path + sort.quickest
-            # Results that await consumers take memory, so their tasks keep to program order.
-            if task.parent is None and not task.consumers:
-                task.priority = -level
+        # They trade places in line among themselves, so that other tasks keep theirs. Results
+        # that await consumers take memory, so those tasks keep to program order.
+        movable = [task for task in tasks if task.parent is None and not task.consumers]
+        by_level = sorted(movable, key=attrgetter("level"), reverse=True)
+        for task, place in zip(by_level, movable, strict=True):
+            task.priority = place.order
+
+    def _expect_reuse(self, tasks: list[Task]) -> None:
+        """An idle GPU has no recent misses to go by, and would seldom lack data that is reused."""
+        idle = [gpu for gpu in self._gpus.values() if not gpu.runs]
+        data = [use.datum for task in tasks for use in task.uses] if idle else []
+        if total := sum(datum.size for datum in data):
+            once = sum(datum.size / max(1, datum.pending) for datum in data) / total
+            for gpu in idle:
+                gpu.missed = min(gpu.missed, _RELOADS * once)
 
     def _count(self, sort: Sort) -> None:
         self._tasks_to_go -= 1

@@ -30,6 +30,9 @@ class Ready:
         #: For each GPU, the tasks that suit it, by score. An item may be out of date.
         self._heaps: dict[Gpu, list[Item]] = {}
 
+    def add_gpu(self, gpu: Gpu) -> None:
+        self._heaps[gpu] = []
+
     def add(self, task: Task, sort: Sort) -> None:
         ranks = self._ranks
         index = bisect_left(ranks, sort.rank)

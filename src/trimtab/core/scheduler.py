@@ -1,65 +1,28 @@
 """The core's one entry point: events go in through its methods, and commands come out."""
 
-from collections.abc import Callable
-
 from trimtab.core import graph, recovery, sizing
-from trimtab.core.commands import Command, Copy, Detour
-from trimtab.core.cores import Cores
-from trimtab.core.dispatch import Dispatch
+from trimtab.core.commands import Copy, Detour
+from trimtab.core.decisions import Decisions
 from trimtab.core.memory import Gpu
 from trimtab.core.model import (
-    DONE,
     DRAINING,
     FETCHING,
     HOST,
     ON_HOST,
-    OVER,
     QUEUED,
-    READY,
     RUNNING,
     STAGED,
     Datum,
     Run,
     Task,
-    Use,
-    Work,
 )
-from trimtab.core.outlook import Outlook
-from trimtab.core.pipeline import Pipeline
-from trimtab.core.placement import Placement
-from trimtab.core.replicas import Replicas
-from trimtab.core.throttle import Throttle
-
-#: Says what a task is, once the results that it takes are known. It may raise to fail the task.
-#: The uses name the task's data again, and may add private data.
-Describe = Callable[[Task], tuple[Work, tuple[Use, ...]]]
 
 #: Of the tasks of a sort that is timed already, one in this many goes into the history.
 _SAMPLED = 5
-_UNSTARTED = (QUEUED, FETCHING, STAGED)
 
 
-class Scheduler:
+class Scheduler(Decisions):
     """Report any number of events, then call `decide` once."""
-
-    def __init__(self, cpus: int, cpu_kind: str, describe: Describe) -> None:
-        self._describe = describe
-        self._out: list[Command] = []
-        self._submitted = 0
-        #: Tasks whose blockers have just gone.
-        self._unblocked: list[Task] = []
-        #: Tasks bound for the CPU, and fences, whose data is on its way to the host.
-        self.homing: list[Task] = []
-        self.gpus: dict[int, Gpu] = {}
-        self.throttle = Throttle(cpus)
-        self.cores = Cores(cpus, cpu_kind, self.throttle, self._out)
-        self.replicas = Replicas(self.gpus, self._out)
-        self.placement = Placement(self.cores, self.gpus, self.throttle, self._to_cpu, self._out)
-        self.outlook = Outlook(self.cores, self.gpus)
-        self.dispatch = Dispatch(self.outlook, self.cores, self.gpus, self._to_cpu)
-        self._pipeline = Pipeline(self.replicas, self.dispatch.ready, self._out)
-        #: The GPUs that have finished a run since the last decision.
-        self._ended: list[Gpu] = []
 
     # Events from the program.
 
@@ -91,30 +54,22 @@ class Scheduler:
         task.blockers -= 1
         self._unblocked.append(task)
 
-    def abort(self, task: Task, cause: BaseException) -> None:
-        """Fail a task. It keeps its place in the order, and bodies that have started go on."""
-        if task.state is DONE or task.cause is not None:
-            return
-        task.cause = cause
-        for gpu in self.gpus.values():
-            for run in [r for r in gpu.runs if r.task is task and r.state in _UNSTARTED]:
-                self._end(run)
-        if task.state is READY and not task.runs:
-            self._retire(task)
-
     # Events from the machine.
 
     def add_gpu(self, gpu: Gpu) -> None:
         self.gpus[gpu.device] = gpu
         self.throttle.workers += 1
+        self.dispatch.ready.add_gpu(gpu)
+        self.outlook.sorts.price_all(self.outlook.unfinished)
         self.outlook.hurry(at_once=True)
 
     def resize(self, device: int, capacity: int, ceiling: int) -> None:
         gpu = self.gpus[device]
         if (capacity, ceiling) != (gpu.capacity, gpu.ceiling):
-            if abs(capacity - gpu.capacity) > capacity // 8:
-                self.outlook.hurry()
+            is_far = abs(capacity - gpu.capacity) > capacity // 8
             gpu.resize(capacity, ceiling)
+            if (is_crucial := self.outlook.sorts.are_misjudged(device)) or is_far:
+                self.outlook.hurry(at_once=is_crucial)
             gpu.stirred = self.dispatch.stirred = True
             self.placement.wake()
 
@@ -300,209 +255,3 @@ class Scheduler:
         self._undo(run)
         run.task.track().uncut = True
         self._place_again(run.task)
-
-    # Decisions.
-
-    def decide(self, now: float) -> list[Command]:
-        """Do everything that the events so far allow, and return the commands for it."""
-        while self._ended:
-            self._ended.pop().last_end = now
-        if self.outlook.is_due and self.outlook.unfinished > 1:
-            for task in self.dispatch.survey():
-                self.placement.push(task)
-            self.cores.reorder()
-        while True:
-            while self._unblocked:
-                unblocked, self._unblocked = self._unblocked, []
-                for task in unblocked:
-                    self._open(task)
-            if self.throttle.held:
-                for task in self.throttle.release():
-                    self._enqueue(task)
-            again = bool(self.gpus) and self._decide_gpus(now)
-            if again or self._unblocked:
-                continue
-            if self.cores.ready:
-                self.cores.start()
-            if not (self.throttle.held or self.dispatch.ready.tasks) or self._busy():
-                break
-            if self.dispatch.ready.tasks:
-                self.dispatch.force()
-            else:
-                self._enqueue(self.throttle.force())
-        commands = self._out[:]
-        self._out.clear()
-        return commands
-
-    def _decide_gpus(self, now: float) -> bool:
-        """True if it is worth going round again."""
-        if self.homing:
-            homing, self.homing = self.homing, []
-            for task in homing:
-                if task.state is not DONE:
-                    self._to_cpu(task)
-        if self.placement.waiting:
-            self.placement.wake(now)
-        if self.placement.queues:
-            self.placement.place(now)
-        if self.dispatch.stirred and self.dispatch.ready.tasks:
-            self.dispatch.place(now, self.cores.spare - len(self.homing))
-        again = False
-        for gpu in self.gpus.values():
-            for run in self._pipeline.advance(gpu, now) if gpu.stirred else ():
-                if run.state is not OVER:
-                    self._undo(run)
-                    self._place_again(run.task)
-                again = True
-            if gpu.lost:
-                self.replicas.write_off(gpu)
-        return again
-
-    def _stir(self) -> None:
-        for gpu in self.gpus.values():
-            gpu.stirred = True
-
-    def _busy(self) -> bool:
-        """Whether some command's answer is sure to come."""
-        if self.cores.active or self.replicas.in_flight:
-            return True
-        return any(len(gpu.runs) > len(gpu.parents()) for gpu in self.gpus.values())
-
-    def _open(self, task: Task) -> None:
-        task.state = READY
-        if not task.work.devices:
-            self._to_cpu(task)
-            return
-        if task.cause is None and (task.inputs or task.uses):
-            task.cause = graph.inherited_failure(task)
-            if task.cause is None and task.inputs:
-                self._complete_description(task)
-        if task.cause is not None:
-            self._retire(task)
-        elif task.work.devices != ON_HOST:
-            if not (task.level >= 0 and self.dispatch.take(task)):
-                self.placement.push(task)
-        elif task.uses:
-            self._to_cpu(task)
-        else:
-            self.cores.push(task)
-
-    def _complete_description(self, task: Task) -> None:
-        if not task.opaque:
-            for producer in task.inputs:
-                if producer.result_bytes:
-                    break
-            else:
-                return  # Scalars change nothing.
-        try:
-            task.work, task.uses = self._describe(task)
-        except Exception as error:
-            task.cause = error
-        for use in task.uses:
-            use.datum.pending += use.private
-
-    def _enqueue(self, task: Task) -> None:
-        if task.state is DONE:
-            return
-        if task.work.devices == ON_HOST:
-            self._to_cpu(task)
-        else:
-            self.placement.push(task)
-
-    def _to_cpu(self, task: Task) -> None:
-        if self.gpus and task.uses:
-            if not self.replicas.fetch(task.uses, HOST):
-                self.homing.append(task)
-                return
-            for use in task.uses:
-                if use.writes:
-                    self.replicas.claim(use.datum, HOST)
-            if (cause := graph.inherited_failure(task)) is not None:
-                self.abort(task, cause)
-        if task.state is DONE:
-            return
-        if task.work.devices:
-            self.cores.push(task)
-        else:
-            task.cause = task.cause or graph.inherited_failure(task)
-            self._retire(task)
-
-    def _piece_finished(self, run: Run) -> None:
-        task = run.task
-        progress = task.track()
-        if run.device:
-            if not progress.rows_done:
-                gpu, rows = self.gpus[run.device], task.work.rows
-                needed = sizing.arguments(task, gpu, rows) + (sizing.working(task, gpu, rows) or 0)
-                self._out.append(Detour(task, "split", run.device, needed, run.plan.room))
-            if not recovery.is_outdated(run):
-                progress.successes += 1
-                progress.sole = False
-        else:
-            progress.cpu_helps = False
-        progress.rows_done += run.rows
-        if progress.rows_done == task.work.rows:
-            self.cores.push(task)  # With no rows left, its next run joins the pieces.
-        else:
-            self._place_again(task)
-
-    def _place_again(self, task: Task) -> None:
-        progress = task.progress
-        idle = not task.runs and not (progress and progress.cpu_helps)
-        if task.cause is not None:
-            if not task.runs:
-                self._retire(task)
-        elif progress is not None and progress.uncut:
-            if idle:
-                recovery.start_again_whole(task)
-                self._enqueue(task)
-        elif (progress is None or progress.todo) and (idle or task.work.devices != ON_HOST):
-            self._enqueue(task)
-
-    def _undo(self, run: Run) -> None:
-        """End a run that has had no effect, and give its rows back."""
-        started = run.state in (RUNNING, DRAINING)
-        self._end(run)
-        self._stir()  # Its task's other runs may now be out of date.
-        for use in run.plan.resident if started else ():
-            if use.writes and use.datum not in run.plan.only_copies:
-                self.replicas.drop(use.datum, self.gpus[run.device])
-        recovery.give_back(run)
-
-    def _commit_writes(self, run: Run) -> None:
-        for use in run.plan.resident:
-            if use.writes:
-                use.datum.valid = 1 << run.device
-
-    def _end(self, run: Run) -> None:
-        run.task.runs -= 1
-        self.dispatch.stirred = True
-        if run.task.sort is not None:
-            run.task.sort.trying &= ~(1 << run.device)
-        if run.device:
-            self._pipeline.remove(self.gpus[run.device], run)
-            return
-        if not run.children:
-            self.cores.release(run)
-        run.state = OVER
-
-    def _retire(self, task: Task) -> None:
-        for use in task.uses:
-            if use.private:
-                self.replicas.discard(use.datum)
-        if self.throttle.stock or task.result_bytes:
-            self.throttle.finishing(task)
-        if task.level >= 0:
-            if task in self.dispatch.ready.tasks:
-                self.dispatch.ready.remove(task)
-            self.outlook.remove(task)
-        graph.unlink(task, self._unblocked)
-        if self.placement.waiting:
-            self.placement.waiting.pop(task, None)
-        parent, task.parent = task.parent, None
-        if parent is not None:
-            parent.children -= 1
-            self._stir()
-            if not parent.children and parent.device == HOST and parent.state is RUNNING:
-                self.cores.hold(parent)
-        self._out.append(task)

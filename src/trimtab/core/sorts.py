@@ -25,6 +25,8 @@ _FRONT = 1.5
 #: A new time moves an estimate by this share, unless it is off by more than this factor.
 _WEIGHT, _OUTLIER = 0.15, 2.5
 _NOISE_S = 1e-4
+#: A bus is crowded if copies take this many times as long as at best, and as their kernels.
+_CROWDED, _COPY_BOUND = 1.8, 8
 #: A sort is rare if it is less than one task in this many.
 _RARE = 30
 
@@ -51,7 +53,7 @@ class Sort:
     front: int = 0
     #: Where it has had only its first call.
     tried: int = 0
-    #: Where it is not to be tried until more is known of the device.
+    #: Where it is not to be tried: too little is known of the device, or its bus is crowded.
     barred: int = 0
     #: Its pace where it is fastest, and where it is likely to run.
     quickest: float = 0.0
@@ -126,6 +128,11 @@ class Sorts:
             other.seconds[device] *= ratio if other is sort and ratio < 1 else factor
         return changed
 
+    def are_misjudged(self, device: int) -> bool:
+        """Whether some sort has come to fit on a GPU, or no longer does."""
+        priced = (sort for sort in self.all.values() if sort.pace)
+        return any(self._can_run(sort, device) != sort.able >> device & 1 for sort in priced)
+
     def is_unsettled(self, device: int) -> bool:
         return self._surprises.get(device, 1.0) < 1
 
@@ -157,6 +164,12 @@ class Sorts:
             copies = gpu.upload.per_byte * sort.nbytes * gpu.missed
             copies += gpu.upload.seconds(sort.work.plain_bytes)
             sort.pace[device] = max(sort.seconds[device], copies)
+            # Where copies set the pace and slow each other, more GPUs only mean more copies.
+            if copies > _COPY_BOUND * sort.seconds[device] and gpu.upload.slowdown > _CROWDED:
+                fullest = max(self._gpus.values(), key=lambda each: each.stored)
+                if gpu is not fullest and (sort.able & ~sort.barred) >> fullest.device & 1:
+                    sort.pace[device] *= CPU_SLOWDOWN
+                    sort.barred |= 1 << device
         sort.quickest = sort.usual = max(min(sort.pace), TINY_S) if sort.able else TINY_S
         sort.front = sum(1 << d for d in devices if sort.pace[d] <= _FRONT * sort.quickest)
 

@@ -34,6 +34,7 @@ def _graph(live: list[Task]) -> None:
     blockers = Counter(successor for task in live for successor in task.successors)
     consumers = Counter(producer for task in live for producer in task.inputs)
     pending = Counter(use.datum for task in live for use in task.uses)
+    updates = Counter(use.datum for task in live for use in task.uses if use.writes)
     for task in live:
         if task.work.devices or task.uses:  # Otherwise it waits for something outside.
             assert task.blockers == blockers[task], "blockers"
@@ -42,6 +43,7 @@ def _graph(live: list[Task]) -> None:
         assert task.consumers == consumers[task], "consumers"
     for datum, count in pending.items():
         assert datum.pending == count, "pending uses"
+        assert datum.updates == updates[datum], "pending updates"
         assert datum.valid & ON_HOST or datum.valid.bit_count() == 1, "valid copies"
     ready = [use for task in live if task.state is READY for use in task.uses]
     users = Counter(use.datum for use in ready)

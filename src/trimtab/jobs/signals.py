@@ -77,11 +77,14 @@ class Canary:
 
     def _hatch(self) -> None:
         nothing = subprocess.DEVNULL
+        # Ctrl-Z between vfork and exec would leave the launcher neither running nor stopped.
+        mask = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTSTP])
         with suppress(OSError):
             self._process = subprocess.Popen(
                 ["cat"], stdin=subprocess.PIPE, stdout=nothing, stderr=nothing
             )
             _dump_no_core(self._process.pid)
+        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
 
 
 def die_of(number: int) -> NoReturn:

@@ -170,6 +170,10 @@ def _machine_faults(machine: Machine) -> Iterable[str]:
 
 
 def _workload_faults(workload: Workload, machine: Machine) -> Iterable[str]:
+    for kind, times in workload.seconds.items():
+        for device in times:
+            if device not in machine.devices and not re.fullmatch(rf"{ANY_GPU}(:[0-9]+)?", device):
+                yield f"seconds[{kind!r}] names {device!r}; write {CPU!r}, {ANY_GPU!r} or 'cuda:N'"
     for index, step in enumerate(workload.tasks):
         if step.kind not in workload.seconds:
             yield f"tasks[{index}] is of the kind {step.kind!r}, which is not in seconds"
