@@ -120,7 +120,7 @@ class Dispatch:
         """Each device has left the work to another. Start the most urgent."""
         _, _, task, sort = max(group[-1] for group in self.ready.groups if group)
         able = (device for device in range(len(sort.pace)) if sort.able >> device & 1)
-        device = min(able, key=lambda d: sort.seconds[d] + self._copies(task, d).before)
+        device = min(able, key=lambda d: sort.seconds[d] + sum(self._copies(task, d)[:2]))
         if device == HOST:
             self._begin(task, HOST, 0.0)
             self._to_cpu(task)
