@@ -12,7 +12,7 @@ from harness import TRIMTAB, Result, card_label
 
 from trimtab.jobs.overview import overview
 
-STEPS = 200
+STEPS = 400
 #: Each step is real work of varying length. In the alternating job, ten steps on the CPU are
 #: followed by ten that are three times as long on the GPU.
 JOB = f"""

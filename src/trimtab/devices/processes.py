@@ -9,6 +9,9 @@ import psutil
 
 from trimtab.units import printable
 
+#: A process gets another parent only when its own dies.
+_FRESH_S = 5
+
 
 @functools.cache
 def pid_space() -> int:
@@ -20,16 +23,16 @@ def pid_space() -> int:
 
 def lineage(pid: int) -> tuple[int, ...]:
     """`pid` and its ancestors, nearest first; empty if no such process can be seen."""
-    return _lineage(pid, int(time.monotonic()))
+    return _lineage(pid, int(time.monotonic() / _FRESH_S))
 
 
 @functools.lru_cache(maxsize=1024)
-def _lineage(pid: int, _second: int) -> tuple[int, ...]:
+def _lineage(pid: int, _period: int) -> tuple[int, ...]:
     try:
         parent = psutil.Process(pid).ppid()
     except psutil.Error:
         return ()
-    return (pid, *_lineage(parent, _second)) if parent not in (0, pid) else (pid,)
+    return (pid, *_lineage(parent, _period)) if parent not in (0, pid) else (pid,)
 
 
 def describe(pid: int) -> str:

@@ -24,6 +24,7 @@ RETURN_S = 0.5
 _LOOK_S = (0.1, 0.5)
 #: Those readings take at most this share of a core; ones that follow a change, this share.
 _IDLE_COST, _BUSY_COST = 0.004, 0.2
+_BEAT_S = SILENT_S / 5
 _MOST_COLLISIONS = 8
 _NOT_WAITING: dict[str, Any] = {"request": None, "short": frozenset(), "reason": ""}
 
@@ -54,7 +55,7 @@ class Claim:
 
     def look(self, cards: Iterable[str]) -> Books:
         """The books now, for these cards and any that a waiter wants."""
-        return self._books(self.entry, self.others(), cards)
+        return self.books(self.entry, self.others(), cards)
 
     def attempt(self, request: Request) -> Grant | Shortage:
         """Take all of `request` and add it to what is held, or else stand in line for it."""
@@ -82,8 +83,10 @@ class Claim:
 
     def line_up(self, uuid: str, nbytes: int) -> None:
         """Stand in line for memory on one card, or stay there, without taking any."""
-        self._ask(Request(gpus=1, cards=(uuid,), gpu_memory=nbytes))
-        self._stand_in_line(self.look([uuid]), Shortage(("gpu",)))
+        request = Request(gpus=1, cards=(uuid,), gpu_memory=nbytes)
+        if request != self.entry.request or time.monotonic() - self.entry.beat > _BEAT_S:
+            self._ask(request)
+            self._stand_in_line(self.look([uuid]), Shortage(("gpu",)))
 
     def wait(
         self,
@@ -136,7 +139,7 @@ class Claim:
             self.entry = replace(self.entry, asked=now, since=since, beat=0.0)
         self.entry = replace(self.entry, request=request)
 
-    def _books(self, asker: Entry, others: list[Entry], cards: Iterable[str]) -> Books:
+    def books(self, asker: Entry, others: list[Entry], cards: Iterable[str]) -> Books:
         requests = [entry.request for entry in (asker, *others) if entry.request is not None]
         wanted = {*cards, *(uuid for request in requests for uuid in request.cards)}
         known = nvml.cards().values() if wanted else ()
@@ -167,7 +170,7 @@ class Claim:
         seen = {entry.file: entry.grant for entry in books.others}
         if all(entry.grant == seen.get(entry.file, Grant()) for entry in others):
             return True
-        if queue.still_fits(self._books(before, others, grant.cards), grant):
+        if queue.still_fits(self.books(before, others, grant.cards), grant):
             return True
         self.entry = before
         self.publish(beat=time.monotonic())
@@ -178,7 +181,7 @@ class Claim:
         short = self.entry.short.union(shortage.lacking)
         reason = words.reason(books, shortage)[: entries.MAX_REASON]
         changed = short != self.entry.short
-        if changed or reason != self.entry.reason or books.now - self.entry.beat > SILENT_S / 5:
+        if changed or reason != self.entry.reason or books.now - self.entry.beat > _BEAT_S:
             self.publish(announce=changed, short=short, reason=reason, beat=books.now)
 
 

@@ -20,8 +20,9 @@ _CROWDED_S = 0.05
 #: How often free GPU memory is read while a task waits for it, and while work goes on without it.
 _WAITING_POLL_S = 0.1
 _BUSY_POLL_S = 0.5
-#: How often a runtime that holds a lease looks for waiters, until it has tidied up and after.
-_WATCH_S, _IDLE_WATCH_S = 0.1, 0.3
+#: How often a runtime that holds a lease looks for waiters: while it is idle with a cache to give,
+#: and otherwise. A busy one also looks whenever a card falls idle.
+_WATCH_S, _SLOW_WATCH_S = 0.15, 0.5
 #: How soon measurements reach the history, and an idle runtime gives its cached GPU memory back.
 _TIDY_S = 3.0
 #: How long every worker must be asleep before another thread's call is started regardless.
@@ -70,8 +71,13 @@ class Chores:
                     self._set(self._glance, glance_s(time.monotonic() - since))
             elif any(gpu.capacity < gpu.ceiling for gpu in core.gpus.values()):
                 self._set(self._poll, _BUSY_POLL_S)
-        if core.gpus and self._watch not in due and self._engine.fleet.sharing.is_in_ledger():
-            self._set(self._watch, _WATCH_S if self._tidy in due else _IDLE_WATCH_S)
+        if (
+            core.gpus
+            and (idle or self._watch not in due)
+            and self._engine.fleet.sharing.is_in_ledger()
+        ):
+            has_cache = idle and self._tidy in due
+            self._set(self._watch, _WATCH_S if has_cache else _SLOW_WATCH_S)
         if self._engine.cut_calls:
             self._set(self._draw, _DRAW_S)
         elif self._bars is not None:

@@ -17,7 +17,7 @@ from trimtab.devices import nvml, processes
 from trimtab.ledger import files, queue, words
 from trimtab.ledger.books import Books
 from trimtab.ledger.claim import Claim
-from trimtab.ledger.entries import Grant
+from trimtab.ledger.entries import Entry, Grant
 from trimtab.runtime.reports import log
 from trimtab.units import format_size
 
@@ -63,12 +63,13 @@ class Lease:
         card, claim = self._card, self._claim
         with self._tolerating_trouble():
             self._stamp, self._looked_at = files.stamp(claim.folder), time.monotonic()
-            self._alone = not (self._usable and claim.others())
+            others = claim.others() if self._usable else []
+            self._alone = not others
             self.allowed = self.most = card.total
             self.shared = self.lent = self._in_job = False
             self.waiters = set()
             if not self._alone:
-                self._read_books()
+                self._read_books(others)
         self._fence()
 
     def take(self, nbytes: int) -> int:
@@ -77,7 +78,8 @@ class Lease:
         nbytes = -(-nbytes // chunk) * chunk
         with self._tolerating_trouble():
             if self._usable:
-                self.look()
+                if self.is_stale():
+                    self.look()
                 wanted = self._in_all(nbytes)
                 granted = self._claim.take_up_to(self._card.uuid, wanted)
                 self.look()
@@ -118,11 +120,11 @@ class Lease:
         others = self._card.other_holders()
         return [f"{processes.describe(h.pid)} holds {format_size(h.nbytes)}" for h in others]
 
-    def _read_books(self) -> None:
+    def _read_books(self, others: list[Entry]) -> None:
         card, claim = self._card, self._claim
         before = card.usage().reserved
         claim.own = {card.uuid: before}
-        books = claim.look([card.uuid])
+        books = claim.books(claim.entry, others, [card.uuid])
         account, me = books.accounts[card.uuid], claim.entry.holder
         rivals = [e for e in books.others if e.holder != me and account.reserved[e.holder]]
         self._context = max(0, account.used[me] - max(before, card.usage().reserved))
