@@ -6,10 +6,12 @@ import threading
 
 import pytest
 import torch
+import trimtab_emulator as emulator
 from launch import entries, finish, output, python, seconds_until, status
 from support import Counters, MiB, emulate, floats, run, scratch
 
 import trimtab as tt
+from trimtab.devices import nvml
 from trimtab.ledger.claim import Claim
 
 pytestmark = pytest.mark.gpu
@@ -110,6 +112,12 @@ class TestRuntime:
         seconds_until(lambda: any(entry.request for entry in entries()))
         finish(holder)
         assert future.result() == "cuda:0" and counters.ooms == 0
+
+    def test_memory_that_is_freed_between_two_readings_is_not_taken_for_lost(self, monkeypatch):
+        emulator.occupy(0, 40 * MiB)
+        holders = nvml.other_holders
+        monkeypatch.setattr(nvml, "other_holders", lambda *a: emulator.occupy(0, 0) or holders(*a))
+        assert where.options(on="gpu", gpu_memory="40MiB")(floats(1)) == "cuda:0"
 
     def test_a_lease_is_taken_in_chunks_and_not_for_each_task(self, monkeypatch):
         task, x = where.options(on="gpu"), floats(1)

@@ -94,6 +94,8 @@ class GpuLane:
             reach = self.card.reach()
             if reach != self._last_reach:
                 self._others = sum(holder.nbytes for holder in self.card.other_holders())
+                # What a holder has freed meanwhile is in neither reading, and would seem lost.
+                self._others += max(0, self.card.reach() - reach)
                 self._last_reach = reach
             best = min(reach + self._others, self.card.limit(), lease.most)
             reach = min(reach, lease.allowed)
