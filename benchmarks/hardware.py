@@ -13,7 +13,8 @@ import torch
 from harness import Result, alternate, card_label
 
 import trimtab as tt
-from trimtab.devices import cuda, nvml
+from trimtab.backends.torch import cuda
+from trimtab.devices import nvml
 from trimtab.units import format_size
 
 MiB = 1 << 20

@@ -19,7 +19,7 @@ from trimtab.core.model import DONE
 from trimtab.core.scheduler import Scheduler
 from trimtab.core.validate import validate
 from trimtab.devices import system
-from trimtab.runtime import learning
+from trimtab.runtime import costs
 
 # A shell's `&` makes Ctrl-C ignored, which the tests' processes would inherit.
 signal.signal(signal.SIGINT, signal.default_int_handler)
@@ -46,7 +46,7 @@ def pytest_collection_modifyitems(items):
 def isolated(tmp_path, monkeypatch):
     monkeypatch.setenv("TRIMTAB_HOME", str(tmp_path / "home"))
     monkeypatch.setenv("TRIMTAB_LEDGER", str(tmp_path / "ledger"))
-    monkeypatch.setattr(learning, "_warm", {})
+    monkeypatch.setattr(costs, "_warm", {})
     torch.default_generator.manual_seed(0)
     faults = []
     submit, decide = Scheduler.submit, Scheduler.decide

@@ -13,7 +13,7 @@ import pytest
 import timed_kernel
 import torch
 
-from trimtab.devices.staging import Channel
+from trimtab.backends.torch.staging import Channel
 
 #: Small workspaces, and no TF32. `full_size` starts programs without these.
 SETTINGS = {

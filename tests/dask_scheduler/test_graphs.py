@@ -19,9 +19,9 @@ from dask.callbacks import Callback
 from dask.delayed import Delayed
 
 import trimtab as tt
+from trimtab.calls.context import RUNNING
 from trimtab.core.model import MAX_UNFINISHED
 from trimtab.dask import computation, get
-from trimtab.runtime.context import RUNNING
 
 
 @pytest.fixture(params=["plain", "observed"])

@@ -17,7 +17,7 @@ import dask.threaded
 from dask.delayed import Delayed
 
 import trimtab.dask
-from trimtab.runtime import attempt
+from trimtab.lanes import attempt
 
 SCHEDULERS = {"trimtab": trimtab.dask.get, "threaded": dask.threaded.get}
 NAMES = ("sync", "synchronous", "single-threaded", "threads", "threading")

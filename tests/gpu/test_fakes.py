@@ -17,8 +17,8 @@ from cards import TRACED_AT_LEAST, UNIT, cards
 from support import CARD, Counters, MiB, busy, floats
 from torch import nn
 
-from trimtab.runtime.fakes import working_bytes
-from trimtab.runtime.mirror import Mirror, Rules
+from trimtab.backends.torch.peak import working_bytes
+from trimtab.backends.torch.replica import Mirror, Rules
 
 gpu = pytest.mark.gpu
 CPU, GPU = torch.device("cpu"), torch.device("cuda", 0)

@@ -87,7 +87,8 @@ def test_a_job_sleeps_and_keeps_to_its_reservation(tmp_path):
 
 def test_the_driver_agrees_with_what_is_assumed_of_a_context(tmp_path):
     source = """
-        from trimtab.devices import cuda, nvml
+        from trimtab.backends.torch import cuda
+        from trimtab.devices import nvml
 
         card = cuda.card(0)
         total, free = nvml.cards()[card.uuid].total, nvml.free_bytes(card.uuid)

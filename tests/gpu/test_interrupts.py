@@ -10,7 +10,8 @@ from support import eventually
 
 import trimtab as tt
 from trimtab.api import current
-from trimtab.runtime import engine, handles, submission
+from trimtab.calls import handles
+from trimtab.runtime import engine, submission
 
 pytestmark = pytest.mark.gpu
 

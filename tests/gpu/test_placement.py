@@ -12,7 +12,8 @@ from support import MiB, busy
 
 import trimtab as tt
 from trimtab.history import History, Measurement
-from trimtab.runtime import introspect, learning
+from trimtab.runtime import costs
+from trimtab.values import introspect
 
 pytestmark = pytest.mark.gpu
 
@@ -114,7 +115,7 @@ def test_costs_persist_until_the_code_changes(monkeypatch):
         return 0.03
 
     def learn(gpu):
-        monkeypatch.setattr(learning, "_warm", {})  # As in a new process.
+        monkeypatch.setattr(costs, "_warm", {})  # As in a new process.
         return timed(lambda x: 0, gpu)
 
     with tt.Runtime(gpus=1):

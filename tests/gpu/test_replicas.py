@@ -133,7 +133,7 @@ def test_copies_and_kernels_use_three_streams_and_never_spin():
         return x * x.sum().item(), x.cpu()
 
     list(work.map([floats(1)] * 3))
-    from trimtab.devices import cuda
+    from trimtab.backends.torch import cuda
 
     ours = cuda.card(0).streams()
     assert streams == {ours.compute}

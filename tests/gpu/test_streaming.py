@@ -20,7 +20,8 @@ from torch import nn
 import trimtab as tt
 from trimtab.devices import system
 from trimtab.history import History
-from trimtab.runtime import chores, pieces
+from trimtab.runtime import timers
+from trimtab.values import split as pieces
 
 pytestmark = pytest.mark.gpu
 
@@ -201,7 +202,7 @@ def test_a_peak_that_no_card_could_have_had_does_not_keep_pieces_small():
 
 
 def test_an_idle_runtime_gives_its_cache_back(monkeypatch):
-    monkeypatch.setattr(chores, "_TIDY_S", 0.3)
+    monkeypatch.setattr(timers, "_TIDY_S", 0.3)
     with tt.Runtime():
         tt.task(lambda x: x * 2, on="cuda:0")(floats(4))
         assert torch.cuda.memory_reserved(0) > KEPT

@@ -132,7 +132,7 @@ class TestRuntime:
         assert not taken and 0 < reserved() <= 12 * MiB
 
     def test_its_cache_and_replicas_go_to_a_waiter(self, start, monkeypatch):
-        monkeypatch.setattr("trimtab.runtime.chores._TIDY_S", 100)
+        monkeypatch.setattr("trimtab.runtime.timers._TIDY_S", 100)
         handle = tt.data(floats(20))
         tt.task(lambda x: x.add_(scratch(30, x.device)[0] * 0 + 1)[0].item(), updates="x")(handle)
         assert torch.cuda.memory_reserved(0) >= 50 * MiB

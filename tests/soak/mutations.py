@@ -29,32 +29,32 @@ class Mutation(NamedTuple):
 MUTATIONS = [
     Mutation(
         "stream wait: kernels for their uploads",
-        "runtime/gpu_lane.py",
+        "lanes/gpu.py",
         "stream.wait_event(flight.upload[1])",
         PROGRAMS,
     ),
     Mutation(
         "stream wait: a download for its kernels",
-        "runtime/gpu_lane.py",
+        "lanes/gpu.py",
         "stream.wait_event(ended)",
         PROGRAMS,
     ),
     Mutation(
         "stream wait: a result's upload for the caller's kernels",
-        "devices/copies.py",
+        "backends/torch/copies.py",
         "if torch.cuda.current_stream(index) != channel.stream:",
         PROGRAMS,
         "if False:",
     ),
     Mutation(
         "write-back: of a replica",
-        "runtime/gpu_lane.py",
+        "lanes/gpu.py",
         "store.replicas[self._device].write_back()",
         PROGRAMS,
     ),
     Mutation(
         "write-back: of a plain argument",
-        "runtime/attempt.py",
+        "lanes/attempt.py",
         "self.mirror.write_back(updated)",
         PROGRAMS,
     ),
@@ -73,7 +73,7 @@ MUTATIONS = [
     ),
     Mutation(
         "rollback: from a snapshot",
-        "runtime/rollback.py",
+        "lanes/rollback.py",
         "self._snapshot.write_back()",
         PROGRAMS,
     ),

@@ -11,11 +11,11 @@ from pathlib import Path
 
 from trimtab import ranks, reporting
 from trimtab.api.remote import Remote
+from trimtab.calls.call import Call
+from trimtab.calls.context import RUNNING
 from trimtab.devices import system
 from trimtab.devices.threads import LIMITS
 from trimtab.errors import TrimtabError
-from trimtab.runtime.call import Call
-from trimtab.runtime.context import RUNNING
 from trimtab.runtime.engine import Engine
 from trimtab.runtime.submission import Submitter
 

@@ -4,10 +4,10 @@ import sys
 import weakref
 from typing import TypeVar
 
+from trimtab.calls.context import RUNNING
+from trimtab.calls.handles import REGISTRY, Handle
 from trimtab.errors import UsageError
-from trimtab.runtime import tree
-from trimtab.runtime.context import RUNNING
-from trimtab.runtime.handles import REGISTRY, Handle
+from trimtab.values import tree
 
 T = TypeVar("T")
 
@@ -42,6 +42,6 @@ def synchronize() -> None:
     torch = sys.modules.get("torch")
     if torch is None or RUNNING.tracing is not None or not torch.cuda.is_initialized():
         return
-    from trimtab.devices import cuda
+    from trimtab.backends.torch import cuda
 
     cuda.finish()

@@ -8,12 +8,12 @@ from typing import Any
 
 from trimtab import reporting
 from trimtab.api.remote import Remote
+from trimtab.calls import failures
+from trimtab.calls.definition import Definition
+from trimtab.calls.handles import Handle
 from trimtab.errors import UsageError
-from trimtab.runtime import unseen
-from trimtab.runtime.definition import Definition
-from trimtab.runtime.handles import Handle
 from trimtab.runtime.submission import Submitter
-from trimtab.runtime.survey import Survey
+from trimtab.values.contents import Contents
 
 #: Calls in flight for each core, and for each GPU, whose copies in and out overlap its kernels.
 _PER_CORE = 2
@@ -103,7 +103,7 @@ def _results(
         # Cancelling an update would fail its handle.
         for future in () if definition.options.updates else window:
             if not future.cancel():
-                unseen.dismiss(future)
+                failures.dismiss(future)
 
 
 def _window(submitter: Submitter | Remote) -> int:
@@ -128,7 +128,7 @@ def _share(
     variant = definition.code.cuda is not None
     chosen = []
     for index, role in enumerate(definition.roles(len(values), keywords)):
-        survey = Survey(values[index])
+        survey = Contents(values[index])
         plain = not (role.updates or survey.handles or survey.futures)
         if plain and survey.movable_bytes(arrays=variant):
             chosen.append(index)

@@ -3,8 +3,8 @@
 from concurrent.futures import Future
 from typing import Any
 
-from trimtab.runtime.definition import Definition, Function
-from trimtab.runtime.estimating import Estimate
+from trimtab.calls.definition import Definition, Function
+from trimtab.runtime.estimate import Estimate
 
 
 class Remote:

@@ -103,7 +103,7 @@ def _in_cuda_order(cards: list[nvml.Card]) -> dict[str, int]:
     """Each card's index in CUDA, which puts faster cards first, and so is asked if it can be."""
     if not cards or "torch" not in sys.modules:
         return {card.uuid: index for index, card in enumerate(cards)}
-    from trimtab.devices import cuda
+    from trimtab.backends.torch import cuda
 
     found = {cuda.card(index).uuid: index for index in range(cuda.count())}
     return {uuid: index for uuid, index in found.items() if uuid in nvml.cards()}
@@ -111,7 +111,7 @@ def _in_cuda_order(cards: list[nvml.Card]) -> dict[str, int]:
 
 def _empty_cache() -> None:
     if "torch" in sys.modules:
-        from trimtab.devices import cuda
+        from trimtab.backends.torch import cuda
 
         cuda.release_cache()
 

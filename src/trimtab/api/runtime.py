@@ -10,8 +10,8 @@ from typing import Any, Self, TypeVar
 from trimtab import units
 from trimtab.api import current
 from trimtab.api.task import Task
+from trimtab.calls.definition import PLAIN
 from trimtab.errors import UsageError
-from trimtab.runtime.definition import PLAIN
 
 R = TypeVar("R")
 

@@ -25,12 +25,12 @@ from typing import (
 
 from trimtab.api import current, mapping
 from trimtab.api.remote import Remote
+from trimtab.calls.definition import Code, Definition
 from trimtab.errors import UsageError
-from trimtab.runtime import tree
-from trimtab.runtime.definition import Code, Definition
-from trimtab.runtime.estimating import Estimate, estimate
+from trimtab.runtime.estimate import Estimate, estimate
 from trimtab.runtime.submission import Submitter
-from trimtab.runtime.survey import MODULE
+from trimtab.values import tree
+from trimtab.values.contents import MODULE
 
 P = ParamSpec("P")
 Q = ParamSpec("Q")

@@ -11,7 +11,7 @@ from trimtab.checkpoints import arrays, objects
 from trimtab.checkpoints.arrays import Unsupported
 from trimtab.checkpoints.file import ALIGNMENT, Bytes, Node
 from trimtab.errors import UsageError
-from trimtab.runtime import tree
+from trimtab.values import tree
 
 #: The only classes that a checkpoint can name.
 SEQUENCES: Final = {cls.__name__: cls for cls in (list, tuple, set, frozenset, deque)}

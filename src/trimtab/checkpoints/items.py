@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from trimtab.runtime import tree
+from trimtab.values import tree
 
 #: Iterating with one of these, or with none, is the same as indexing from 0.
 _BY_INDEX = (list.__iter__, tuple.__iter__, np.ndarray.__iter__, Sequence.__iter__, None)

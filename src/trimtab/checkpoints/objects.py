@@ -10,11 +10,11 @@ from typing import Any
 
 import numpy as np
 
+from trimtab.calls.definition import PLAIN
+from trimtab.calls.handles import Handle
 from trimtab.checkpoints import rng
-from trimtab.runtime import tree
-from trimtab.runtime.definition import PLAIN
-from trimtab.runtime.handles import Handle
 from trimtab.runtime.submission import Submitter
+from trimtab.values import tree
 
 #: An optimiser's options that say how it runs on this device, not what it has learned.
 _DEVICE_OPTIONS = ("capturable", "foreach", "fused")

@@ -8,12 +8,12 @@ from typing import Any
 
 import numpy as np
 
+from trimtab.calls.context import RUNNING
+from trimtab.calls.handles import REGISTRY, Handle
 from trimtab.checkpoints import arrays, objects
 from trimtab.checkpoints.capture import FACTORIES, MAPPINGS, SEQUENCES, Snapshot, place_text
 from trimtab.checkpoints.file import Bytes, Node
-from trimtab.runtime import tree
-from trimtab.runtime.context import RUNNING
-from trimtab.runtime.handles import REGISTRY, Handle
+from trimtab.values import tree
 
 
 class Restorer:

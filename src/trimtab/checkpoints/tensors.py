@@ -6,9 +6,9 @@ from typing import Any
 
 import torch
 
+from trimtab.backends.torch import cuda
 from trimtab.checkpoints.arrays import Unsupported, axis_order
 from trimtab.checkpoints.file import Bytes, Node
-from trimtab.devices import cuda
 
 
 def check(tensor: torch.Tensor) -> None:

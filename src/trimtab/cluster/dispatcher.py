@@ -16,6 +16,11 @@ from typing import Any, NamedTuple
 
 from trimtab.api import current
 from trimtab.api.remote import Remote
+from trimtab.calls import describe
+from trimtab.calls.call import Argument, Call, Layout
+from trimtab.calls.context import RUNNING, capture_modes
+from trimtab.calls.definition import Definition, Function
+from trimtab.calls.handles import Handle, Store
 from trimtab.cluster import graph, host, originals, spreading, variables
 from trimtab.cluster.graph import Graph, Value
 from trimtab.cluster.holdings import Holdings
@@ -23,15 +28,12 @@ from trimtab.cluster.parcels import Linked, Parcel, pack
 from trimtab.cluster.worker import Arguments, Link, Order
 from trimtab.core.model import MAX_UNFINISHED, ON_HOST, Task, Work
 from trimtab.errors import TrimtabError, UsageError
-from trimtab.runtime import describe, introspect, overlap, submission, tree
-from trimtab.runtime.call import Argument, Call, Layout
-from trimtab.runtime.context import RUNNING, capture_modes
-from trimtab.runtime.definition import Definition, Function
-from trimtab.runtime.estimating import Estimate
-from trimtab.runtime.handles import Handle, Store
-from trimtab.runtime.reports import log
+from trimtab.runtime import submission
+from trimtab.runtime.estimate import Estimate
+from trimtab.runtime.messages import log
 from trimtab.runtime.submission import Submitter
-from trimtab.runtime.survey import MODULE, Survey
+from trimtab.values import introspect, overlap, tree
+from trimtab.values.contents import MODULE, Contents
 
 #: Below this, sending something with every call costs less than an input of its own.
 _SMALL_BYTES = 1 << 16
@@ -132,7 +134,7 @@ class Dispatcher(Remote):
         roles = definition.roles(len(values), keywords)
         shared = list(values)
         for index, role in enumerate(roles):
-            survey = Survey(values[index])
+            survey = Contents(values[index])
             if role.axis is not None or role.updates or survey.handles or survey.futures:
                 continue
             if survey.seen:
@@ -422,4 +424,4 @@ def _home(call: Call, inputs: _Inputs) -> Any:
         return next((value.home for value in inputs.values if value.home is not None), None)
     if not any(survey.native for survey in surveys):
         return None
-    return originals.home_of(Survey([argument.unwrapped() for argument in call.arguments or ()]))
+    return originals.home_of(Contents([argument.unwrapped() for argument in call.arguments or ()]))

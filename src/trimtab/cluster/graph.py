@@ -21,13 +21,13 @@ from typing import Any
 import dask
 from dask.task_spec import DataNode, Task, TaskRef
 
+from trimtab.calls import failures
 from trimtab.cluster import worker
 from trimtab.cluster.parcels import Parcel, unpack
 from trimtab.core.model import Datum
 from trimtab.errors import TrimtabError
-from trimtab.runtime import unseen
-from trimtab.runtime.pool import Pool, SerialPool
-from trimtab.runtime.reports import log
+from trimtab.lanes.pool import Pool, SerialPool
+from trimtab.runtime.messages import log
 
 #: Dask advises scattering large data. But only what is in the graph outlives a worker.
 _NO_ADVICE = {"distributed.admin.large-graph-warning-threshold": "1PiB"}
@@ -62,7 +62,7 @@ class Value:
         return getattr(self.remote, "status", None) in ("cancelled", "error")
 
 
-class Future(unseen.Noticed):
+class Future(failures.Noticed):
     """A standard future. As an argument, its result goes straight from worker to worker."""
 
     def __init__(self, graph: Graph, number: int, value: Value) -> None:
@@ -146,7 +146,7 @@ class Graph:
         for value in list(self._values):
             value.remote = None
         self.helpers.close()
-        unseen.report(self)
+        failures.report(self)
 
     # On its own thread.
 
@@ -311,7 +311,7 @@ class Graph:
             call.future.set_result(result)
         elif not call.future.cancelled():
             if call.order.is_task and not (call.order.awaited or call.order.estimate):
-                unseen.note(self, call.order.name, error)
+                failures.note(self, call.order.name, error)
             call.future.set_exception(error)
         with self.progress:
             for tally in call.tallies:

@@ -6,12 +6,12 @@ import threading
 from dataclasses import dataclass, field
 from typing import Any
 
+from trimtab.calls.handles import Handle, Store
 from trimtab.cluster import originals
 from trimtab.cluster.graph import Graph, Value
 from trimtab.cluster.parcels import Parcel, pack, unpack
-from trimtab.runtime.handles import Handle, Store
-from trimtab.runtime.pool import SerialPool
-from trimtab.runtime.reports import log
+from trimtab.lanes.pool import SerialPool
+from trimtab.runtime.messages import log
 
 
 @dataclass(eq=False)

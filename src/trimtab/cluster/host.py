@@ -16,10 +16,10 @@ from distributed import Reschedule, Scheduler, SchedulerPlugin, Worker, WorkerPl
 from distributed.utils import sync
 
 from trimtab.api.runtime import Runtime
+from trimtab.calls.definition import Definition, Function
 from trimtab.cluster import node
 from trimtab.cluster.parcels import unpack_body
-from trimtab.runtime.definition import Definition, Function
-from trimtab.runtime.reports import log
+from trimtab.runtime.messages import log
 from trimtab.runtime.submission import Submitter
 from trimtab.trace import files
 

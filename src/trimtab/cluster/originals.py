@@ -13,9 +13,9 @@ import numpy as np
 
 from trimtab.cluster.parcels import pack
 from trimtab.errors import TrimtabError
-from trimtab.runtime import tree
-from trimtab.runtime.survey import Survey
-from trimtab.runtime.tree import ARRAY, CALLABLE, DATACLASS, SCALAR, STATEFUL, TENSOR, TUPLE
+from trimtab.values import tree
+from trimtab.values.contents import Contents
+from trimtab.values.tree import ARRAY, CALLABLE, DATACLASS, SCALAR, STATEFUL, TENSOR, TUPLE
 
 _SEQUENCES = (list, deque, bytearray, array.array)
 
@@ -36,7 +36,7 @@ def parts(roots: list[Any]) -> list[Any]:
 def without_handles(value: Any) -> list[Any]:
     """What an argument holds plainly. A body gets a new container in place of one with handles."""
     kind = tree.kind_of(value)
-    if kind not in tree.CONTAINERS or not Survey(value).handles:
+    if kind not in tree.CONTAINERS or not Contents(value).handles:
         return [value]
     return [found for child in tree.children(value, kind) for found in without_handles(child)]
 
@@ -45,7 +45,7 @@ def arrays(parts: list[Any]) -> list[Any]:
     return [part for part in parts if tree.kind_of(part) in (TENSOR, ARRAY)]
 
 
-def home_of(survey: Survey) -> Any:
+def home_of(survey: Contents) -> Any:
     """The card of the first tensor, a module's counting only if there is no other; else None."""
     tensors = [leaf for leaf in survey.loose if tree.kind_of(leaf) is TENSOR] or survey.tensors
     return tensors[0].device if tensors and tensors[0].is_cuda else None
@@ -54,9 +54,9 @@ def home_of(survey: Survey) -> Any:
 def write_back(roots: list[Any], olds: list[Any], news: list[Any], result: Any = None) -> Any:
     """Make `olds`, the parts of `roots`, like `news`. Returns `result` in terms of `olds`."""
     pairs = list(zip(olds, news, strict=True))
-    home = home_of(Survey(roots))
+    home = home_of(Contents(roots))
     # What a worker has added is taken over as it is.
-    made = {id(leaf): leaf for leaf in Survey([news, result]).leaves}
+    made = {id(leaf): leaf for leaf in Contents([news, result]).leaves}
     memo = made | {id(new): old for old, new in pairs}
     for old, new in pairs:
         if _is_other(old) and not _same(_reduced(old)[:2], _reduced(new)[:2], memo):

@@ -15,10 +15,12 @@ import cloudpickle  # type: ignore[import-untyped]
 import numpy as np
 from tblib import pickling_support  # type: ignore[import-untyped]
 
+from trimtab.calls import failures
+from trimtab.calls.handles import Handle
 from trimtab.cluster import classes, variables
 from trimtab.errors import TrimtabError, UsageError
-from trimtab.runtime import guards, introspect, tree, unseen
-from trimtab.runtime.handles import Handle
+from trimtab.lanes import guards
+from trimtab.values import introspect, tree
 
 
 class Parcel:
@@ -81,7 +83,7 @@ def unpack_body(
 def pack_error(error: BaseException) -> bytes:
     """With its traceback and causes; as text, if it would not come through as itself."""
     try:
-        vars(error).pop(unseen.MARK, None)  # The program has yet to see it.
+        vars(error).pop(failures.MARK, None)  # The program has yet to see it.
         pickling_support.install(error)
         data = pack(error, "an exception")
         unpack(data)

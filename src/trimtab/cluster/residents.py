@@ -2,14 +2,14 @@
 
 from typing import Any
 
-from trimtab.runtime import hidden, tree
-from trimtab.runtime.handles import REGISTRY, Handle
-from trimtab.runtime.survey import Survey, is_dense
+from trimtab.calls.handles import REGISTRY, Handle
+from trimtab.values import reachable, tree
+from trimtab.values.contents import Contents, is_dense
 
 
 class Resident:
     def __init__(self, value: Any, user: int) -> None:
-        self._value, survey = value, Survey(value)
+        self._value, survey = value, Contents(value)
         self.argument = REGISTRY.handle(value, None) if survey.leaves else value
         self._user = user
         #: Held, so that no other tensor gets the id of one that a body replaces.
@@ -46,6 +46,6 @@ def _condition(value: Any, originals: dict[int, tuple[Any, Any]]) -> list[Any]:
         original = originals.get(id(item), (item, item))[1]
         return id(original), item.dtype, item.requires_grad, is_dense(item) and item.shape
 
-    survey = Survey(value)
-    nodes = (*survey.seen.values(), *hidden.reach(survey.strangers))
-    return [[describe(item) for item in inner] for inner in map(hidden.contents, nodes) if inner]
+    survey = Contents(value)
+    nodes = (*survey.seen.values(), *reachable.reach(survey.strangers))
+    return [[describe(item) for item in inner] for inner in map(reachable.contents, nodes) if inner]

@@ -9,11 +9,13 @@ from concurrent.futures import Future
 from typing import TYPE_CHECKING, Any
 
 from trimtab import reporting
-from trimtab.runtime import cuttable, guards, pieces
-from trimtab.runtime.call import Call
-from trimtab.runtime.definition import Definition
-from trimtab.runtime.joining import Joiner
-from trimtab.runtime.survey import Survey
+from trimtab.calls import splittable
+from trimtab.calls.call import Call
+from trimtab.calls.definition import Definition
+from trimtab.lanes import guards
+from trimtab.values import split as pieces
+from trimtab.values.contents import Contents
+from trimtab.values.join import Joiner
 
 if TYPE_CHECKING:
     from trimtab.cluster.dispatcher import Dispatcher
@@ -30,10 +32,10 @@ def plan(call: Call, workers: int, updated: bool) -> list[slice]:
     split = [argument for argument in arguments if argument.role.axis is not None]
     if updated or any(a.survey.futures for a in arguments) or any(a.survey.handles for a in split):
         return []
-    rows = cuttable.count_rows(call) or 0
+    rows = splittable.count_rows(call) or 0
     size = sum(argument.survey.size for argument in split)
     count = min(rows, max(_PER_WORKER * workers * (workers > 1), math.ceil(size / _MOST_BYTES)))
-    if count < 2 or cuttable.accumulating(call) or cuttable.why_not(call):
+    if count < 2 or splittable.accumulating(call) or splittable.why_not(call):
         return []
     edges = (rows * index // count for index in range(count + 1))
     return list(itertools.starmap(slice, itertools.pairwise(edges)))
@@ -77,5 +79,5 @@ def run(dispatcher: Dispatcher, call: Call, cuts: list[slice]) -> Any:
     if not callable(options.combine):
         return joiner.result()
     result = options.combine([result for results in joiner.result() for result in results])
-    guards.check_no_autograd(code.name, Survey(result))
+    guards.check_no_autograd(code.name, Contents(result))
     return result

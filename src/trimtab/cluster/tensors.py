@@ -10,9 +10,10 @@ import numpy as np
 import torch
 from torch.nn.parameter import is_lazy
 
-from trimtab.devices.copies import HOST, empty_tensor
-from trimtab.runtime import mirror, overlap
-from trimtab.runtime.survey import Survey, is_dense
+from trimtab.backends.torch import replica as mirror
+from trimtab.backends.torch.copies import HOST, empty_tensor
+from trimtab.values import overlap
+from trimtab.values.contents import Contents, is_dense
 
 
 def reduce(obj: Any) -> Any:
@@ -82,7 +83,7 @@ def overwrite(old: torch.Tensor, new: torch.Tensor, grad: torch.Tensor | None) -
 
 def move_new(roots: list[Any], new: set[int], home: torch.device) -> None:
     """Put the tensors that a worker has added where the others live."""
-    survey = Survey(roots)
+    survey = Contents(roots)
     counters = {key for optimizer in survey.optimizers for key in mirror.step_counters(optimizer)}
     for tensor in survey.tensors:
         if id(tensor) in new and id(tensor) not in counters:

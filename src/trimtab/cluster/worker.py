@@ -11,16 +11,16 @@ from typing import Any, Literal, NamedTuple
 from distributed import Reschedule, get_worker
 from distributed.core import Status
 
+from trimtab.calls.context import Modes
+from trimtab.calls.definition import PLAIN, Definition
+from trimtab.calls.handles import REGISTRY, Handle
 from trimtab.cluster.classes import States
 from trimtab.cluster.host import Host
 from trimtab.cluster.parcels import Parcel, pack, pack_error, unpack, unpack_body
 from trimtab.cluster.residents import Resident
 from trimtab.errors import TrimtabError
-from trimtab.runtime import tree
-from trimtab.runtime.context import Modes
-from trimtab.runtime.definition import PLAIN, Definition
-from trimtab.runtime.estimating import estimate
-from trimtab.runtime.handles import REGISTRY, Handle
+from trimtab.runtime.estimate import estimate
+from trimtab.values import tree
 
 
 class Link(NamedTuple):

@@ -179,7 +179,7 @@ class Progress:
     cpu_rows: int | None = None
     #: For a task that no GPU had room for: the working memory that any run is known to need, and
     #: what the whole call is expected to.
-    exile: tuple[int, int | None] | None = None
+    cpu_fallback: tuple[int, int | None] | None = None
     #: The cards that broke while running it.
     losses: int = 0
     #: A piece has shown that the call must run whole. It starts again once its runs have ended.

@@ -182,7 +182,7 @@ class Placement:
             self._out.append(Detour(task, "cpu", gpu.device, needed, room))
             task.why = NO_ROOM
             known = max(0, needed - sizing.arguments(task, gpu, 1))
-            progress.exile = (known, sizing.working(task, gpu, task.work.rows))
+            progress.cpu_fallback = (known, sizing.working(task, gpu, task.work.rows))
             if hopeful and progress.rows_done:
                 # A little at a time, so that the rest can go back to the GPU.
                 some = max(1, task.work.rows // _EXILE_PIECES)

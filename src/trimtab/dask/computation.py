@@ -14,12 +14,12 @@ from typing import Any
 from dask.typing import Key
 from dask.utils import key_split
 
+from trimtab.calls.context import RUNNING
+from trimtab.calls.definition import PLAIN, Code, Definition
 from trimtab.core.model import ON_HOST, Quota, Work
 from trimtab.dask import collector
 from trimtab.dask.plan import Plan
 from trimtab.dask.results import Results
-from trimtab.runtime.context import RUNNING
-from trimtab.runtime.definition import PLAIN, Code, Definition
 from trimtab.runtime.submission import Submitter
 
 #: Tasks are submitted a batch at a time, and up to two batches ahead. That is far enough to keep

@@ -14,7 +14,8 @@ from typing import Any
 
 import torch
 
-from trimtab.devices import cuda, errors, visible
+from trimtab.backends.torch import cuda
+from trimtab.devices import errors, visible
 from trimtab.doctor import host, metrics
 from trimtab.doctor.metrics import Metric
 

@@ -5,8 +5,8 @@ from __future__ import annotations
 import time
 from typing import TYPE_CHECKING
 
+from trimtab.calls.call import Call
 from trimtab.core.model import Task
-from trimtab.runtime.call import Call
 from trimtab.units import printable
 
 if TYPE_CHECKING:

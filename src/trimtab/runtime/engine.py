@@ -23,20 +23,22 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from trimtab import reporting
+from trimtab.calls import describe
+from trimtab.calls.call import Call
+from trimtab.calls.handles import Store
 from trimtab.core.commands import Command, Copy, Detour, Drop, Lease, Refuse, Stage, Unstage
 from trimtab.core.model import HOST, ON_HOST, Run, Task, Use, Work
 from trimtab.core.scheduler import Scheduler
 from trimtab.devices import system
 from trimtab.devices.threads import LIMITS
 from trimtab.errors import TrimtabError
+from trimtab.lanes import cpu as cpu_lane
+from trimtab.lanes.pool import Pool
 from trimtab.ranks import Rank
-from trimtab.runtime import cpu_lane, describe, reports
-from trimtab.runtime.call import Call
-from trimtab.runtime.chores import Chores
+from trimtab.runtime import messages
+from trimtab.runtime.costs import Learning
 from trimtab.runtime.fleet import Fleet
-from trimtab.runtime.handles import Store
-from trimtab.runtime.learning import Learning
-from trimtab.runtime.pool import Pool
+from trimtab.runtime.timers import Chores
 
 if TYPE_CHECKING:
     from trimtab.runtime.recording import Recording
@@ -185,7 +187,7 @@ class Engine:
         code = call.definition.code
         if (code.fingerprint, topic) not in self._logged:
             self._logged.add((code.fingerprint, topic))
-            reports.log.warning("%s() %s", code.name, text)
+            messages.log.warning("%s() %s", code.name, text)
 
     def cancel_pending(self, *, running_too: bool) -> None:
         """Cancel what has not started. A running call may also be kept from further pieces."""
@@ -269,7 +271,7 @@ class Engine:
             case Lease(device, nbytes):
                 self.post(self.fleet.sharing.lease, device, nbytes)
             case Refuse(task, device):
-                error = reports.refusal(command, self.calls[task], lanes[device])
+                error = messages.refusal(command, self.calls[task], lanes[device])
                 self.post(self.core.abort, task, error)
             case Detour(task, how, device):
                 call = self.calls[task]
@@ -278,7 +280,7 @@ class Engine:
                 elif how == "wait":
                     self.fleet.sharing.line_up()
                 if (call.definition.code.fingerprint, how) not in self._logged:
-                    self.warn(call, how, reports.detour(command, call, lanes.get(device)))
+                    self.warn(call, how, messages.detour(command, call, lanes.get(device)))
 
     def _fail_everything(self) -> None:
         assert self.broken is not None

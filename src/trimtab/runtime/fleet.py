@@ -14,12 +14,12 @@ from trimtab.core.costs import Link
 from trimtab.core.memory import Gpu
 from trimtab.devices import nvml
 from trimtab.errors import UsageError, missing_extra
-from trimtab.runtime.reports import log
-from trimtab.runtime.sharing import Sharing
+from trimtab.runtime.leasing import Sharing
+from trimtab.runtime.messages import log
 
 if TYPE_CHECKING:
+    from trimtab.lanes.gpu import GpuLane
     from trimtab.runtime.engine import Engine
-    from trimtab.runtime.gpu_lane import GpuLane
 
 #: While work is running, a reading of free memory is trusted for this long.
 _FRESH_S = 0.5
@@ -107,7 +107,7 @@ class Fleet:
                 if own := [index for index in share if index < count]:
                     indices, self._is_share = own, True
             if indices:
-                from trimtab.runtime.gpu_lane import GpuLane
+                from trimtab.lanes.gpu import GpuLane
 
                 self.lanes = {i + 1: GpuLane(self._engine, i, self._cap) for i in indices}
                 if loads_torch and (recording := self._engine.recording) is not None:
@@ -120,6 +120,6 @@ def _count_cards() -> int:
     # Importing torch takes seconds, so first see whether there could be a GPU at all.
     if "torch" not in sys.modules and not (nvml.has_driver() and find_spec("torch")):
         return 0
-    from trimtab.devices import cuda
+    from trimtab.backends.torch import cuda
 
     return cuda.count()

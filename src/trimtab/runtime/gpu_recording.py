@@ -8,16 +8,16 @@ from typing import TYPE_CHECKING
 
 import torch
 
+from trimtab.backends.torch import cuda
+from trimtab.backends.torch.timing import StreamClock
+from trimtab.calls.call import Call
 from trimtab.core.commands import Copy
 from trimtab.core.model import HOST, Run
-from trimtab.devices import cuda
-from trimtab.devices.timing import StreamClock
-from trimtab.runtime.call import Call
 from trimtab.runtime.recording import Recording
 from trimtab.trace.recorder import clock
 
 if TYPE_CHECKING:
-    from trimtab.runtime.gpu_lane import Flight
+    from trimtab.lanes.gpu import Flight
 
 
 class GpuRecording:

@@ -18,11 +18,11 @@ from trimtab.ledger import files, queue, words
 from trimtab.ledger.books import Books
 from trimtab.ledger.claim import Claim
 from trimtab.ledger.entries import Entry, Grant
-from trimtab.runtime.reports import log
+from trimtab.runtime.messages import log
 from trimtab.units import format_size
 
 if TYPE_CHECKING:
-    from trimtab.devices.cuda import Card
+    from trimtab.backends.torch.cuda import Card
 
 #: Leases grow by this share of the card, so that the ledger is seldom written.
 _CHUNKS = 16

@@ -14,19 +14,19 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from trimtab import reporting
+from trimtab.calls.call import Call
+from trimtab.calls.definition import PLAIN
+from trimtab.calls.future import Future
 from trimtab.core.commands import Command, Detour, Drop, Refuse
 from trimtab.core.model import ONLY, Run, Task, Work
 from trimtab.devices import nvml, system
-from trimtab.runtime import introspect
-from trimtab.runtime.call import Call
-from trimtab.runtime.definition import PLAIN
-from trimtab.runtime.future import Future
 from trimtab.trace.recorder import FLUSH_S, MOST_CELLS, Recorder, clock
 from trimtab.trace.sampler import Sampler
 from trimtab.trace.schema import UNKNOWN, WAIT, Header
+from trimtab.values import introspect
 
 if TYPE_CHECKING:
-    from trimtab.devices.cuda import Card
+    from trimtab.backends.torch.cuda import Card
     from trimtab.runtime.engine import Engine
 
 #: A run on the CPU that is shorter than this has only its times recorded.
@@ -185,7 +185,7 @@ class Recording(Recorder):
         self._sampler.sample_self(late)
         # The program may use cards by itself, outside any task.
         if getattr(sys.modules.get("torch.cuda"), "is_initialized", bool)():
-            from trimtab.devices import cuda
+            from trimtab.backends.torch import cuda
 
             for card in map(cuda.card, range(cuda.count())):
                 if card.lost is None:

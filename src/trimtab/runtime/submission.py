@@ -9,16 +9,18 @@ import time
 from collections.abc import Callable, Iterable
 from typing import Any
 
+from trimtab.calls import describe, failures
+from trimtab.calls.call import Argument, Call, Layout
+from trimtab.calls.context import RUNNING, capture_modes
+from trimtab.calls.definition import PLAIN, Definition, Function
+from trimtab.calls.future import Future
+from trimtab.calls.handles import Handle, Store
 from trimtab.core.model import FENCE, MAX_UNFINISHED, ON_HOST, Task, Use, Work
 from trimtab.devices.threads import LIMITS
 from trimtab.errors import DoesNotFit, TrimtabError, UsageError
-from trimtab.runtime import attempt, describe, tree, unseen
-from trimtab.runtime.call import Argument, Call, Layout
-from trimtab.runtime.context import RUNNING, capture_modes
-from trimtab.runtime.definition import PLAIN, Definition, Function
+from trimtab.lanes import attempt
 from trimtab.runtime.engine import Engine
-from trimtab.runtime.future import Future
-from trimtab.runtime.handles import Handle, Store
+from trimtab.values import tree
 
 _FAMILIAR = 4096
 _ANY_CORE = Work(ON_HOST)
@@ -219,7 +221,7 @@ class Submitter:
                                 store.give_back()
                         break
             engine.stop()
-            unseen.report(self)
+            failures.report(self)
         finally:
             self._closed.set()
 

@@ -1,0 +1,87 @@
+"""Makes room for a copy of an array on any device, and fills it from any other."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+
+from trimtab.backends.torch import cuda
+from trimtab.backends.torch.staging import Array, copy_on_host
+
+HOST = torch.device("cpu")
+
+
+def empty_tensor(like: Array, device: torch.device) -> torch.Tensor:
+    """A dense tensor with the shape, dtype and memory order of `like`."""
+    if isinstance(like, torch.Tensor):
+        dtype, strides = like.dtype, like.stride()
+    else:
+        dtype, strides = (
+            torch.from_numpy(np.empty(0, like.dtype.newbyteorder("="))).dtype,
+            like.strides,
+        )
+    dense = _dense_strides(like.shape, strides)
+    return torch.empty_strided(tuple(like.shape), dense, dtype=dtype, device=device)
+
+
+def empty_numpy(like: Array) -> np.ndarray[Any, Any]:
+    if isinstance(like, np.ndarray):
+        return np.empty_like(like, subok=False)
+    item = torch.empty(0, dtype=like.dtype, device=HOST).numpy()
+    strides = [stride * item.itemsize for stride in _dense_strides(like.shape, like.stride())]
+    return np.ndarray(tuple(like.shape), item.dtype, strides=strides)
+
+
+def copy_all(pairs: Sequence[tuple[Array, Array]], *, await_uploads: bool = True) -> None:
+    """Copy each (target, source), and wait. All kernels that use either must have ended.
+
+    Without `await_uploads`, what goes to a card is only queued, and its stream gives the order.
+    """
+    within: set[int] = set()
+    uploads: dict[int, list[tuple[torch.Tensor, Array]]] = defaultdict(list)
+    downloads: dict[int, list[tuple[torch.Tensor, Array]]] = defaultdict(list)
+    # Inference mode allows writing to every kind of tensor, and records nothing.
+    with torch.inference_mode():
+        for target, source in pairs:
+            to_card, from_card = _on_card(target), _on_card(source)
+            if to_card is None and from_card is None:
+                copy_on_host(target, source)
+            elif to_card is None or from_card is None or to_card.device != from_card.device:
+                if to_card is not None and from_card is not None:
+                    target = source = empty_tensor(from_card, HOST)
+                if from_card is not None:
+                    downloads[from_card.device.index].append((from_card, target))
+                if to_card is not None:
+                    uploads[to_card.device.index].append((to_card, source))
+            else:
+                to_card.copy_(from_card)
+                within.add(to_card.device.index)
+        for index in within if await_uploads else ():
+            cuda.finish(index)
+        for index, batch in downloads.items():
+            cuda.card(index).streams().copy_out.download(batch)
+        for index, batch in uploads.items():
+            channel = cuda.card(index).streams().copy_in
+            if torch.cuda.current_stream(index) != channel.stream:
+                # A new target may lie where kernels of this thread's stream have yet to use a freed
+                # tensor. The allocator allows that, since it expects the same stream to fill it.
+                cuda.finish(index)
+            channel.upload(batch, wait=await_uploads)
+
+
+def _on_card(array: Array) -> torch.Tensor | None:
+    return array if isinstance(array, torch.Tensor) and array.is_cuda else None
+
+
+def _dense_strides(shape: Sequence[int], strides: Sequence[int]) -> list[int]:
+    """Strides with no gaps, and the same order of axes. A broadcast array gets C order."""
+    axes = list(range(len(shape)))
+    if all(strides):
+        axes.sort(key=lambda axis: -abs(strides[axis]))
+    dense, step = [0] * len(shape), 1
+    for axis in reversed(axes):
+        dense[axis] = step
+        step *= max(1, shape[axis])
+    return dense

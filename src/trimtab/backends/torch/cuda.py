@@ -1,0 +1,248 @@
+"""A CUDA card: its streams, its memory, and waits that sleep."""
+
+import ctypes
+import logging
+import threading
+import weakref
+from dataclasses import dataclass
+
+import torch
+
+from trimtab.backends.torch.staging import Channel, never_free
+from trimtab.devices import errors, nvml, system
+
+_BLOCKING_SYNC = 4  # cudaDeviceScheduleBlockingSync
+
+log = logging.getLogger("trimtab")
+
+
+@dataclass(frozen=True, slots=True)
+class Streams:
+    compute: torch.cuda.Stream
+    copy_in: Channel
+    copy_out: Channel
+
+
+@dataclass(frozen=True, slots=True)
+class Usage:
+    """This process's tensors on a card, in bytes."""
+
+    allocated: int
+    peak: int
+    reserved: int
+    #: How often the allocator has given memory back to the driver.
+    frees: int = 0
+
+
+class Card:
+    """One for each device in the process. It has no CUDA context until `streams` is called."""
+
+    def __init__(self, index: int) -> None:
+        properties = torch.cuda.get_device_properties(index)
+        self.index = index
+        self.device = torch.device("cuda", index)
+        self.name: str = properties.name
+        self.uuid = f"GPU-{properties.uuid}"
+        self.total: int = properties.total_memory
+        #: The error that broke its context. That lasts for the life of the process.
+        self.lost: BaseException | None = None
+        self._lock = threading.Lock()
+        self._streams: Streams | None = None
+        #: The caps that runtimes have asked for, as shares of the card, and the program's own.
+        self._caps: dict[object, float] = {}
+        self._own_cap = 1.0
+        #: Shares that keep the allocator out of what others have reserved.
+        self._fences: dict[object, float] = {}
+        self._capped = False
+        self._recorded = weakref.WeakValueDictionary[int, torch.UntypedStorage]()
+
+    def streams(self) -> Streams:
+        if self._streams is None:
+            try:
+                with self._lock, torch.cuda.device(self.index):
+                    if self._streams is None:
+                        _make_waits_sleep()
+                        compute, copy_in, copy_out = (torch.cuda.Stream() for _ in range(3))
+                        self._streams = Streams(compute, Channel(copy_in), Channel(copy_out))
+                        self._apply_caps()
+            except RuntimeError as error:
+                if not self.ran_out(error):
+                    self.lost = error  # Such as a card in exclusive mode that has its one user.
+                raise
+        return self._streams
+
+    def start_cublas(self) -> None:
+        """Take this thread's cuBLAS workspace now, which PyTorch would at the first product.
+
+        It is up to 32 MiB, and is never freed. Taken later, it would count as that body's own
+        memory, and could be cut from a big cached segment, which could then never be given back.
+        """
+        adopt(self.streams().compute)
+        torch.cuda.current_blas_handle()
+
+    def record(self, tensor: torch.Tensor, stream: torch.cuda.Stream) -> None:
+        """Keep a tensor's memory from being reused while `stream` may still need it."""
+        if self.lost is None:
+            storage = tensor.untyped_storage()
+            self._recorded[id(storage)] = storage
+            tensor.record_stream(stream)
+
+    def ran_out(self, error: BaseException) -> bool:
+        """Whether `error` is for lack of this card's memory. Ask before any is freed."""
+        if errors.is_gpu_out_of_memory(error):
+            return True
+        free = nvml.free_bytes(self.uuid) if errors.is_library_failure(error) else None
+        return free is not None and free < nvml.context_bytes(self.total)
+
+    def settle(self, error: BaseException) -> None:
+        """After `error`, wait for the kernels that were started, and see if the card works."""
+        if self.lost is None and self._streams is not None:
+            try:
+                mark(self._streams.compute).synchronize()
+            except RuntimeError as second:
+                if not errors.is_gpu_out_of_memory(second):  # Even an event takes some.
+                    self.lost = error
+                    never_free([storage() for storage in self._recorded.valuerefs()])
+
+    def usage(self) -> Usage:
+        stats = torch.cuda.memory_stats_as_nested_dict(self.index)
+        if not stats:
+            return Usage(0, 0, 0)
+        allocated = stats["allocated_bytes"]["all"]
+        reserved = stats["reserved_bytes"]["all"]
+        frees = stats["num_device_free"]
+        return Usage(allocated["current"], allocated["peak"], reserved["current"], frees)
+
+    def reset_peak(self) -> None:
+        torch.cuda.reset_peak_memory_stats(self.index)
+
+    def reach(self) -> int:
+        """The most that this process's allocator could hold now, what it has included."""
+        # Another thread may allocate between the readings. This order errs on the high side.
+        before = self.usage().reserved
+        if self.has_context():
+            free: int | None = torch.cuda.mem_get_info(self.index)[0]
+        else:
+            free = nvml.free_bytes(self.uuid)
+        reserved = max(before, self.usage().reserved)
+        return min(self.limit(), self.total if free is None else free + reserved)
+
+    def limit(self) -> int:
+        """The cap on this process's allocator, fences aside."""
+        if self._capped:
+            return int(self.total * min([self._own_cap, *self._caps.values()]))
+        if not self.has_context():
+            return self.total  # Asking would create a context.
+        with torch.cuda.device(self.index):  # Some versions leave the card current.
+            return int(self.total * self._fraction())
+
+    def other_holders(self) -> list[nvml.Holder]:
+        return nvml.other_holders(self.uuid, self.usage().reserved)
+
+    def set_cap(self, owner: object, nbytes: int | None) -> None:
+        """Hold the allocator to `nbytes` more than it has now. None lifts `owner`'s cap."""
+        with self._lock, torch.cuda.device(self.index):
+            if nbytes is None:
+                del self._caps[owner]
+            else:
+                # The cap is only checked when the allocator grows. It is on whole segments, and
+                # what is free in the program's own is of no use to other streams.
+                torch.cuda.empty_cache()
+                self._caps[owner] = self._share(self.usage().reserved + nbytes)
+            self._apply_caps()
+
+    def set_fence(self, owner: object, nbytes: int | None) -> None:
+        """Keep the allocator from growing beyond `nbytes`. None lifts `owner`'s fence."""
+        share = None if nbytes is None else self._share(nbytes)
+        if share != self._fences.get(owner):
+            with self._lock:
+                if share is None:
+                    del self._fences[owner]
+                else:
+                    self._fences[owner] = share
+                if self._streams is not None and self.lost is None:
+                    self._apply_caps()
+
+    def _fraction(self) -> float:
+        """With backend:cudaMallocAsync, no cap reads as a huge one, which cannot be set again."""
+        return min(1.0, torch.cuda.get_per_process_memory_fraction(self.index))
+
+    def _share(self, nbytes: int) -> float:
+        """PyTorch multiplies this by the total and rounds down, which must give `nbytes`."""
+        return (nbytes + 0.5) / self.total
+
+    def _apply_caps(self) -> None:
+        shares = [*self._caps.values(), *self._fences.values()]
+        if shares or self._capped:
+            with torch.cuda.device(self.index):
+                if not self._capped:
+                    self._own_cap = self._fraction()
+                self._capped = True
+                share = float(min([self._own_cap, *shares]))
+                torch.cuda.set_per_process_memory_fraction(share, self.index)
+                self._capped = bool(shares)
+
+    def has_context(self) -> bool:
+        if self._streams is not None:
+            return True
+        return bool(torch._C._cuda_hasPrimaryContext(self.index))  # type: ignore[attr-defined, unused-ignore]
+
+
+_cards: dict[int, Card] = {}
+
+
+def card(index: int) -> Card:
+    return _cards.get(index) or _cards.setdefault(index, Card(index))
+
+
+def count() -> int:
+    """The cards that can be used. PyTorch counts through NVML, even if CUDA cannot start."""
+    try:
+        if torch.cuda.device_count():
+            torch.cuda.init()
+    except RuntimeError as error:  # The driver is too old, or the process was forked.
+        log.warning("no GPU is used, because CUDA does not start: %s", error)
+        return 0
+    return torch.cuda.device_count()
+
+
+def release_cache() -> None:
+    try:
+        torch.cuda.empty_cache()
+    except RuntimeError as error:  # It covers every card, and one of them is broken.
+        log.debug("could not release cached GPU memory: %s", error)
+
+
+def adopt(stream: torch.cuda.Stream) -> None:
+    """Make `stream` and its device this thread's, for good.
+
+    `torch.cuda.stream` would go back to device 0 afterwards, and could create a context there.
+    """
+    torch.cuda.set_device(stream.device)
+    torch.cuda.set_stream(stream)
+
+
+def mark(stream: torch.cuda.Stream, *, timed: bool = False) -> torch.cuda.Event:
+    """An event after all that `stream` has been given. Waiting for it sleeps."""
+    event = torch.cuda.Event(blocking=True, enable_timing=timed)
+    event.record(stream)
+    return event
+
+
+def finish(index: int | None = None) -> None:
+    """Sleep until this thread's stream on a card has done all that it has been given."""
+    mark(torch.cuda.current_stream(index)).synchronize()
+
+
+def _make_waits_sleep() -> None:
+    """Make `.item()`, `.cpu()` and the like sleep on the current device; by default they spin."""
+    try:
+        runtime = ctypes.CDLL(system.cuda_runtime_library(torch.version.cuda or ""))
+        status = runtime.cudaSetDeviceFlags(_BLOCKING_SYNC)
+    except OSError as error:
+        log.info("waits inside GPU tasks will spin: %s", error)
+        return
+    if status:
+        # Left set, the error would be reported against PyTorch's next kernel.
+        runtime.cudaGetLastError()
+        log.info("waits inside GPU tasks will spin: cudaSetDeviceFlags returned %d", status)

@@ -1,0 +1,1 @@
+"""What the program asked for: tasks, calls, futures and handles."""

@@ -1,0 +1,1 @@
+"""Carries out runs. A lane is one device with its threads, and reports `Outcome`s."""
