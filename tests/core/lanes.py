@@ -104,7 +104,7 @@ class Lanes:
         except (OutOfMemory, OSError) as error:
             self._give_up(run, error)
         else:
-            for use in run.plan.borrowed:
+            for use in run.plan.from_host:
                 use.datum.read(run.task, HOST)
             self.machine.post("staged", run)
 

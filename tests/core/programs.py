@@ -8,7 +8,7 @@ from trimtab.core.costs import Family
 from trimtab.core.model import FENCE, HOST, ON_HOST, Quota, Use, Work
 
 KiB = 1 << 10
-#: A few results of this size fill the throttle's stock.
+#: A few results of this size make the throttle full.
 BIG_RESULT = 9 << 20
 _DEEPEST = 2
 
@@ -109,7 +109,7 @@ class Program:
         return self._call(work, body, self._some(futures), uses, parent)
 
     def _bulky(self, parent, futures, handles):
-        """Producers of big results, whose consumers come much later, so that the stock fills."""
+        """Producers of big results, whose consumers come much later, so that the throttle fills."""
         rng, body = self.random, self.random.choice(self._bodies)
         is_source = len(futures) < 7 or rng.random() < 0.3
         inputs = () if is_source else tuple(rng.sample(futures, rng.randint(1, 4)))

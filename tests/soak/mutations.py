@@ -86,7 +86,7 @@ MUTATIONS = [
     Mutation(
         "rollback: giving a piece's rows back",
         "core/decisions.py",
-        "recovery.give_back(run)",
+        "recovery.return_rows(run)",
         CAMPAIGN,
     ),
     Mutation(

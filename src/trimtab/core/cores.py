@@ -37,7 +37,7 @@ class Cores:
         return bool(self.lent and self.ready)
 
     def narrowest(self) -> int | None:
-        """The limit for a thread pool that all runs share."""
+        """The fewest threads of any active run, which is the limit for a pool that all share."""
         return min([run.threads for run in self.active]) if self.active else None
 
     def push(self, task: Task) -> None:
@@ -57,7 +57,7 @@ class Cores:
             if task.state is DONE or task.cause is not None:
                 heappop(ready)
                 if quota is not None:
-                    self.unpark(quota)  # It may have been given a turn.
+                    self.unpark(quota)  # It may have been unparked in another's place.
                 continue
             asked = task.work.cpus
             if task.progress is not None and task.progress.for_cpu is not None:
@@ -80,7 +80,7 @@ class Cores:
         if self.free <= 0:
             return
         # Nothing else is ready, so the runs that start now share what is left.
-        flexible = [run for run in flexible if not self._is_brief_bottleneck(run.task)]
+        flexible = [run for run in flexible if not self._is_short_fan_out(run.task)]
         if flexible and (extra := self.free // len(flexible)):
             for run in flexible:
                 run.threads += extra
@@ -88,7 +88,7 @@ class Cores:
             self.free -= extra * len(flexible)
             self.lent += extra * len(flexible)
 
-    def pass_on(self, run: Run) -> Run | None:
+    def reuse_cores(self, run: Run) -> Run | None:
         """End `run` and start the next task on its cores, if `start` would do no more than that."""
         ready = self.ready
         if not ready or self.free < 0 or run.threads != 1 + run.lent:
@@ -97,10 +97,10 @@ class Cores:
         if task.work.cpus or task.progress or task.state is DONE or task.cause is not None:
             return None
         if self.free or run.lent:
-            # A lone task gets the spare cores, unless it is better off without.
+            # `start` lends spare cores to a lone task, unless it is a short fan-out.
             if len(ready) > 1 or (self.free and run.lent):
                 return None
-            if self._is_brief_bottleneck(task) == bool(run.lent):
+            if self._is_short_fan_out(task) == bool(run.lent):
                 return None
         quota = run.task.work.quota
         if task.work.quota is not quota or (quota is not None and quota.parked):
@@ -135,20 +135,20 @@ class Cores:
         self.free += run.threads
         self.lent -= run.lent
 
-    def recall(self, run: Run) -> None:
+    def reclaim_lent(self, run: Run) -> None:
         """Take back the cores that were lent to `run`."""
         self.free += run.lent
         self.lent -= run.lent
         run.threads -= run.lent
         run.lent = 0
 
-    def _is_brief_bottleneck(self, task: Task) -> bool:
-        """More threads would gain it little, and then spin on cores that its successors need."""
+    def _is_short_fan_out(self, task: Task) -> bool:
+        """A short task with several successors. Extra threads would spin on cores they need."""
         work = task.work
         if len(task.successors) < 2 or work.family is None:
             return False
-        if task.sort is not None and task.sort.known & ON_HOST:
-            return task.sort.seconds[HOST] < _POOL_SPIN_S
+        if task.group is not None and task.group.known & ON_HOST:
+            return task.group.seconds[HOST] < _POOL_SPIN_S
         times = (work.family.curve(self.kinds[n]).seconds(work.shape, work.size) for n in (1, -1))
         return any(seconds is not None and seconds < _POOL_SPIN_S for seconds in times)
 

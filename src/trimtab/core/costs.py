@@ -9,11 +9,11 @@ _SAMPLES = 7
 _POINTS = 256
 #: A time is extrapolated by at most this factor in size. Further out, which device is faster
 #: may well have changed, so the work counts as unmeasured.
-_REACH = 4
+_MAX_EXTRAPOLATION = 4
 #: A link's present speed is the mean of about this many copies. Later ones are only sampled.
 _RECENT = 20
 #: Copies this many times smaller than a card's usual replica do not count. Their latency would
-#: make large ones seem too dear ever to be tried.
+#: make large ones seem too costly ever to be tried.
 _SMALL = 16
 #: What a link is taken to do before it has been measured: PCIe 3.0 x16, roughly.
 _LATENCY_S = 50e-6
@@ -73,7 +73,11 @@ class Curve:
     def covers(self, size: int) -> bool:
         """Whether `size` is among the measured sizes, or near them."""
         known = self._sorted()
-        return bool(known) and known[0].size <= size * _REACH and size <= known[-1].size * _REACH
+        return (
+            bool(known)
+            and known[0].size <= size * _MAX_EXTRAPOLATION
+            and size <= known[-1].size * _MAX_EXTRAPOLATION
+        )
 
     def seconds(self, shape: str, size: int) -> float | None:
         """The typical time, along a power law through the nearest measurements."""
@@ -146,7 +150,7 @@ class Family:
         self._highest: dict[int, float] = {}
 
     def is_novel(self, numbers: dict[int, float]) -> bool:
-        """Whether a number is well above any that a GPU run has had in its position."""
+        """Whether a numeric argument, which may be a size, is well above all that GPUs have run."""
         return any(abs(n) > 1.25 * self._highest.get(i, -1) for i, n in numbers.items())
 
     def note(self, numbers: dict[int, float]) -> None:
@@ -164,7 +168,7 @@ class Family:
         return self.curve(f"memory on {kind}")
 
     def floors(self, kind: str) -> Curve:
-        """What calls that ran out of memory need, arguments included; `first` is one that fit."""
+        """Lower bounds on memory, from calls that ran out. `first` is the need of one that fit."""
         return self.curve(f"floor on {kind}")
 
     def record(self, device: int, kind: str, shape: str, size: int, seconds: float) -> None:
@@ -177,7 +181,16 @@ class Family:
 class Link:
     """The time that copies take in one direction, over one card's bus."""
 
-    __slots__ = ("_bytes", "_count", "_curve", "_least", "_priced", "_seconds", "_warm", "per_byte")
+    __slots__ = (
+        "_bytes",
+        "_count",
+        "_curve",
+        "_least",
+        "_reported",
+        "_seconds",
+        "_warm",
+        "per_byte",
+    )
 
     def __init__(self, curve: Curve) -> None:
         self._curve = curve
@@ -188,7 +201,7 @@ class Link:
         self._seconds = self.seconds(int(self._bytes))
         self._count = _SAMPLES if sizes else 0
         #: What a byte has taken of late, contention for the bus included.
-        self.per_byte = self._priced = self._seconds / self._bytes
+        self.per_byte = self._reported = self._seconds / self._bytes
         self._least = self.per_byte if sizes else math.inf
 
     @property
@@ -196,7 +209,7 @@ class Link:
         return self.per_byte / self._least if self._least else 1.0
 
     def record(self, nbytes: int, seconds: float, usual_bytes: int = 0) -> bool:
-        """True if its speed has changed much since that was last so."""
+        """Record a copy. True if the speed has halved or doubled since True was last returned."""
         if _SMALL * nbytes <= usual_bytes:
             return False
         is_first, self._warm = not self._warm, True
@@ -211,9 +224,9 @@ class Link:
             self.per_byte = self._seconds / self._bytes
             if self.per_byte < self._least:
                 self._least = self.per_byte
-        if self._priced / 2 < self.per_byte < self._priced * 2:
+        if self._reported / 2 < self.per_byte < self._reported * 2:
             return False
-        self._priced = self.per_byte
+        self._reported = self.per_byte
         return True
 
     def seconds(self, nbytes: int) -> float:

@@ -6,6 +6,7 @@ from trimtab.core import graph, recovery, sizing
 from trimtab.core.commands import Command, Detour
 from trimtab.core.cores import Cores
 from trimtab.core.dispatch import Dispatch
+from trimtab.core.lookahead import Lookahead
 from trimtab.core.memory import Gpu
 from trimtab.core.model import (
     DONE,
@@ -23,7 +24,6 @@ from trimtab.core.model import (
     Use,
     Work,
 )
-from trimtab.core.outlook import Outlook
 from trimtab.core.pipeline import Pipeline
 from trimtab.core.placement import Placement
 from trimtab.core.replicas import Replicas
@@ -37,7 +37,7 @@ _UNSTARTED = (QUEUED, FETCHING, STAGED)
 
 
 class Decisions:
-    """The half of `Scheduler` that acts. The other half takes in events."""
+    """The base of `Scheduler`: its state, and `decide`. The subclass adds the events."""
 
     def __init__(self, cpus: int, cpu_kind: str, describe: Describe) -> None:
         self._describe = describe
@@ -46,14 +46,14 @@ class Decisions:
         #: Tasks whose blockers have just gone.
         self.unblocked: list[Task] = []
         #: Tasks bound for the CPU, and fences, whose data is on its way to the host.
-        self.homing: list[Task] = []
+        self.awaiting_host: list[Task] = []
         self.gpus: dict[int, Gpu] = {}
         self.throttle = Throttle(cpus)
         self.cores = Cores(cpus, cpu_kind, self.throttle, self._out)
         self.replicas = Replicas(self.gpus, self._out)
         self.placement = Placement(self.cores, self.gpus, self.throttle, self._to_cpu, self._out)
-        self.outlook = Outlook(self.cores, self.gpus)
-        self.dispatch = Dispatch(self.outlook, self.cores, self.gpus, self._to_cpu)
+        self.lookahead = Lookahead(self.cores, self.gpus)
+        self.dispatch = Dispatch(self.lookahead, self.cores, self.gpus, self._to_cpu)
         self._pipeline = Pipeline(self.replicas, self.dispatch.ready, self._out)
         #: The GPUs that have finished a run since the last decision.
         self._ended: list[Gpu] = []
@@ -74,12 +74,12 @@ class Decisions:
         while self._ended:
             self._ended.pop().last_end = now
         while True:
-            if self.outlook.is_due:
-                self._survey()
+            if self.lookahead.is_due:
+                self._refresh_lookahead()
             while self.unblocked:
                 unblocked, self.unblocked = self.unblocked, []
                 for task in unblocked:
-                    self._open(task)
+                    self._make_ready(task)
             if self.throttle.held:
                 for task in self.throttle.release():
                     self._enqueue(task)
@@ -91,7 +91,7 @@ class Decisions:
                 self.cores.start()
                 if self.gpus and self.cores.spare > max(0, spare):
                     # Tasks that had seemed to want cores were cancelled, or have been held back.
-                    self.dispatch.stirred = True
+                    self.dispatch.dirty = True
                     continue
             if not (self.throttle.held or self.dispatch.ready.tasks) or self._busy():
                 break
@@ -104,40 +104,40 @@ class Decisions:
         return commands
 
     def _decide_gpus(self, now: float) -> bool:
-        """True if it is worth going round again."""
-        if self.homing:
-            homing, self.homing = self.homing, []
-            for task in homing:
+        """True if some run was rejected, so that its task needs another round."""
+        if self.awaiting_host:
+            awaiting_host, self.awaiting_host = self.awaiting_host, []
+            for task in awaiting_host:
                 if task.state is not DONE:
                     self._to_cpu(task)
-        if self.outlook.is_due:
-            self._survey()  # Describing a task may have found the GPUs.
+        if self.lookahead.is_due:
+            self._refresh_lookahead()  # Describing a task may have found the GPUs.
         if self.placement.waiting:
             self.placement.wake(now)
         if self.placement.queues:
             self.placement.place(now)
-        if self.dispatch.stirred and self.dispatch.ready.tasks:
-            self.dispatch.place(now, self.cores.spare - len(self.homing))
+        if self.dispatch.dirty and self.dispatch.ready.tasks:
+            self.dispatch.place(now, self.cores.spare - len(self.awaiting_host))
         again = False
         for gpu in self.gpus.values():
-            for run in self._pipeline.advance(gpu, now) if gpu.stirred else ():
+            for run in self._pipeline.advance(gpu, now) if gpu.dirty else ():
                 if run.state is not OVER:
                     self._undo(run)
                     self._place_again(run.task)
                 again = True
             if gpu.lost:
-                self.replicas.write_off(gpu)
+                self.replicas.forget_lost(gpu)
         return again
 
-    def _survey(self) -> None:
-        if self.outlook.unfinished > 1 or self.dispatch.ready.tasks:
-            for task in self.dispatch.survey():
+    def _refresh_lookahead(self) -> None:
+        if self.lookahead.unfinished > 1 or self.dispatch.ready.tasks:
+            for task in self.dispatch.refresh():
                 self.placement.push(task)
             self.cores.reorder()
 
-    def _stir(self) -> None:
+    def _mark_gpus_dirty(self) -> None:
         for gpu in self.gpus.values():
-            gpu.stirred = True
+            gpu.dirty = True
 
     def _busy(self) -> bool:
         """Whether some command's answer is sure to come."""
@@ -145,7 +145,7 @@ class Decisions:
             return True
         return any(gpu.is_working for gpu in self.gpus.values())
 
-    def _open(self, task: Task) -> None:
+    def _make_ready(self, task: Task) -> None:
         task.state = READY
         if not task.work.devices:
             self._to_cpu(task)
@@ -189,11 +189,11 @@ class Decisions:
     def _to_cpu(self, task: Task) -> None:
         if self.gpus and task.uses:
             if not self.replicas.fetch(task.uses, HOST):
-                self.homing.append(task)
+                self.awaiting_host.append(task)
                 return
             for use in task.uses:
                 if use.writes:
-                    self.replicas.claim(use.datum, HOST)
+                    self.replicas.invalidate_others(use.datum, HOST)
             if (cause := graph.inherited_failure(task)) is not None:
                 self.abort(task, cause)
         if task.state is DONE:
@@ -216,7 +216,7 @@ class Decisions:
                 progress.successes += 1
                 progress.sole = False
         else:
-            progress.cpu_helps = False
+            progress.has_cpu_piece = False
         progress.rows_done += run.rows
         if progress.rows_done == task.work.rows:
             self.cores.push(task)  # With no rows left, its next run joins the pieces.
@@ -225,11 +225,11 @@ class Decisions:
 
     def _place_again(self, task: Task) -> None:
         progress = task.progress
-        idle = not task.runs and not (progress and progress.cpu_helps)
+        idle = not task.runs and not (progress and progress.has_cpu_piece)
         if task.cause is not None:
             if not task.runs:
                 self._retire(task)
-        elif progress is not None and progress.uncut:
+        elif progress is not None and progress.needs_whole:
             if idle:
                 for use in task.uses:
                     if use.for_pieces:
@@ -243,11 +243,11 @@ class Decisions:
         """End a run that has had no effect, and give its rows back."""
         started = run.state in (RUNNING, DRAINING)
         self._end(run)
-        self._stir()  # Its task's other runs may now be out of date.
+        self._mark_gpus_dirty()  # Its task's other runs may now be out of date.
         for use in run.plan.resident if started else ():
             if use.writes and use.datum not in run.plan.only_copies:
                 self.replicas.drop(use.datum, self.gpus[run.device])
-        recovery.give_back(run)
+        recovery.return_rows(run)
 
     def _commit_writes(self, run: Run) -> None:
         for use in run.plan.resident:
@@ -256,9 +256,9 @@ class Decisions:
 
     def _end(self, run: Run) -> None:
         run.task.runs -= 1
-        self.dispatch.stirred = True
-        if run.task.sort is not None:
-            run.task.sort.trying &= ~(1 << run.device)
+        self.dispatch.dirty = True
+        if run.task.group is not None:
+            run.task.group.calibrating &= ~(1 << run.device)
         if run.device:
             self._pipeline.remove(self.gpus[run.device], run)
             return
@@ -273,19 +273,19 @@ class Decisions:
         for use in task.uses:
             if use.private:
                 self.replicas.discard(use.datum)
-        if self.throttle.stock or task.result_bytes:
+        if self.throttle.live_results or task.result_bytes:
             self.throttle.finishing(task)
         if task.level >= 0:
             if task in self.dispatch.ready.tasks:
                 self.dispatch.ready.remove(task)
-            self.outlook.remove(task)
+            self.lookahead.remove(task)
         graph.unlink(task, self.unblocked)
         if self.placement.waiting:
             self.placement.waiting.pop(task, None)
         parent, task.parent = task.parent, None
         if parent is not None:
             parent.children -= 1
-            self._stir()
+            self._mark_gpus_dirty()
             if not parent.children and parent.device == HOST and parent.state is RUNNING:
                 self.cores.hold(parent)
         self._out.append(task)

@@ -1,8 +1,12 @@
 """Chooses, for each device that has room, which of a graph's ready tasks it takes.
 
-A GPU takes the task of best score among the sorts that it is fastest at. The CPU, and a GPU that
-has none of those, take what they are relatively best at, if the graph can wait for them. No device
-takes a task whose data costs more to move than the move saves.
+A GPU takes the task with the best score (`Ready.score`) among the groups that prefer it. The CPU,
+and a GPU that no group prefers, *steal* the tasks that they are relatively best at, but only those
+with enough slack that the graph ends no later. No device takes a task whose data costs more to move
+than the move saves.
+
+The *horizon* is how long the rest of the graph is expected to take: the greater of its area bound
+and its critical path.
 """
 
 from __future__ import annotations
@@ -14,26 +18,27 @@ from typing import NamedTuple
 
 from trimtab.core import sizing
 from trimtab.core.cores import Cores
+from trimtab.core.lookahead import Lookahead
 from trimtab.core.memory import Gpu
 from trimtab.core.model import FASTEST, HOST, ON_HOST, QUEUED, RELIEF, TRIAL, Plan, Run, Task
-from trimtab.core.outlook import Outlook
 from trimtab.core.ready import COPY_WEIGHT, Ready
-from trimtab.core.sorts import Sort
+from trimtab.core.task_groups import TaskGroup
 
 #: Runs on a GPU at once. With more its copies start sooner, but an urgent task waits longer.
 _DEPTH, _URGENT_DEPTH = 3, 2
 #: A chain of tasks takes about this much longer than its kernels alone.
 _STRETCH = 1.2
-#: Tasks of each group that a device looks at for a leftover.
-_LOOKS = 2
-#: A slow device may hold a task for this many times its share of the work, as a share of the time
-#: that is left. So one that adds little can cost little.
+#: How many tasks of each bucket a device considers stealing.
+_STEAL_CANDIDATES = 2
+#: A slow device's task may last this many times the horizon, scaled by the device's share of the
+#: throughput. So a device with 1% of the throughput can delay the graph by 3% at most.
 _RISK = 3.0
-#: Timing a sort on a new device may cost these shares of the time that is left: always; if the
-#: task has slack; and, up to two seconds more, of that sort's time if it is what holds things up.
+#: What calibrating a group on a device may cost: a share of the horizon; a larger share if the task
+#: has slack; and, for a task on the critical path, a share of the group's remaining time (at most
+#: two seconds more than the first).
 _TRIAL, _SLACK_TRIAL, _CRITICAL_TRIAL = 0.02, 0.25, 0.2
 #: A slow GPU is timed again with a task that takes this share of the time that it has been idle.
-_RETRIAL = 0.05
+_RECALIBRATE = 0.05
 #: Each other user of a datum bears this share of its copy.
 _SHARING = 0.3
 #: This share of what a datum's later updates would save may go on moving it.
@@ -48,21 +53,25 @@ class Copies(NamedTuple):
     before: float
     #: To bring back what it writes.
     after: float
-    #: Its own part of `before`.
+    #: `before`, less the shares of the other tasks that will read the same data.
     own: float
-    #: The part of that which is for what it writes, and the fewest updates that any of that awaits.
+    #: The part of `before` for data that it writes, and the fewest pending updates of that data.
     written: float
     updates: int
 
 
 class Dispatch:
     def __init__(
-        self, outlook: Outlook, cores: Cores, gpus: dict[int, Gpu], to_cpu: Callable[[Task], None]
+        self,
+        lookahead: Lookahead,
+        cores: Cores,
+        gpus: dict[int, Gpu],
+        to_cpu: Callable[[Task], None],
     ) -> None:
-        self._outlook, self._cores, self._gpus, self._to_cpu = outlook, cores, gpus, to_cpu
+        self._lookahead, self._cores, self._gpus, self._to_cpu = lookahead, cores, gpus, to_cpu
         self.ready = Ready(gpus)
         #: Something has happened that may give a device a task.
-        self.stirred = False
+        self.dirty = False
         #: When the longest chain that has been started is expected to end.
         self._path_end = 0.0
         #: Within `place`: the time, and how long all the work is expected to take from then.
@@ -70,36 +79,36 @@ class Dispatch:
         self._spare_cores = 0
 
     def take(self, task: Task) -> bool:
-        """False for a task that needs more care than this gives: it is left to placement."""
+        """Queue a ready task. False if it is left to `Placement`, as split and nested ones are."""
         work = task.work
         if work.rows > 1 or task.progress or task.parent or task.consumers:
             return False
-        is_alone = self._outlook.unfinished < 2 and not task.level  # Not a graph's last task.
-        if is_alone or not (sort := self._outlook.sorts.classify(task)):
+        is_alone = self._lookahead.unfinished < 2 and not task.level  # Not a graph's last task.
+        if is_alone or not (group := self._lookahead.groups.classify(task)):
             return False
-        if not sort.pace:
-            self._outlook.reprice(sort)
-        if sort.able <= ON_HOST or work.family is None or work.family.ran_out:
+        if not group.period:
+            self._lookahead.reestimate(group)
+        if group.runnable <= ON_HOST or work.family is None or work.family.ran_out:
             return False
-        self.ready.add(task, sort)
-        self.stirred = True
+        self.ready.add(task, group)
+        self.dirty = True
         return True
 
-    def survey(self) -> list[Task]:
-        """Work out the view ahead anew. Returns the ready tasks that it no longer takes."""
+    def refresh(self) -> list[Task]:
+        """Refresh the lookahead and queue the ready tasks again. Returns those `take` refuses."""
         tasks = self.ready.clear()
-        self._outlook.survey()
+        self._lookahead.refresh()
         self._path_end = 0.0
         return [task for task in tasks if not self.take(task)]
 
     def place(self, now: float, spare_cores: int) -> None:
-        ready, area, longest = self.ready, self._outlook.area, 0.0
-        for group in ready.groups:
-            if group and group[-1][0] > longest:
-                longest = group[-1][0]
-        self.stirred, self._now, self._spare_cores = False, now, spare_cores
-        self._horizon = max(area, longest, self._path_end - now)
-        depth = _DEPTH if area > 2 * longest else _URGENT_DEPTH
+        ready, area_bound, longest = self.ready, self._lookahead.area_bound, 0.0
+        for bucket in ready.buckets:
+            if bucket and bucket[-1][0] > longest:
+                longest = bucket[-1][0]
+        self.dirty, self._now, self._spare_cores = False, now, spare_cores
+        self._horizon = max(area_bound, longest, self._path_end - now)
+        depth = _DEPTH if area_bound > 2 * longest else _URGENT_DEPTH
         takers = [gpu for gpu in self._gpus.values() if len(gpu.runs) < depth]
         while takers and ready.tasks:
             gpu = min(takers, key=self._wait) if len(takers) > 1 else takers[0]
@@ -117,10 +126,10 @@ class Dispatch:
             self.force()
 
     def force(self) -> None:
-        """Each device has left the work to another. Start the most urgent."""
-        _, _, task, sort = max(group[-1] for group in self.ready.groups if group)
-        able = (device for device in range(len(sort.pace)) if sort.able >> device & 1)
-        device = min(able, key=lambda d: sort.seconds[d] + sum(self._copies(task, d)[:2]))
+        """Start the most urgent task, when every device has declined and nothing would run."""
+        _, _, task, group = max(bucket[-1] for bucket in self.ready.buckets if bucket)
+        runnable = (device for device in range(len(group.period)) if group.runnable >> device & 1)
+        device = min(runnable, key=lambda d: group.seconds[d] + sum(self._copies(task, d)[:2]))
         if device == HOST:
             self._begin(task, HOST, 0.0)
             self._to_cpu(task)
@@ -129,128 +138,138 @@ class Dispatch:
 
     def _for_gpu(self, gpu: Gpu, wait: float) -> Task | None:
         ready, device, bit = self.ready, gpu.device, 1 << gpu.device
-        best, score, is_remote = None, math.inf, self._outlook.sorts.remote & bit
+        best, score, has_slow_link = None, math.inf, self._lookahead.groups.slow_links & bit
         while (item := ready.best(gpu)) is not None and item[3].known & bit:
-            its_score, _, task, sort = item
-            is_cheap = its_score + task.level <= COPY_WEIGHT * sort.quickest and not is_remote
-            if is_cheap or self._is_worth_moving(task, sort, device, 0.0):
+            its_score, _, task, group = item
+            is_cheap = (
+                its_score + task.level <= COPY_WEIGHT * group.best_period and not has_slow_link
+            )
+            if is_cheap or self._is_worth_moving(task, group, device, 0.0):
                 best, score = task, its_score
                 break
-            ready.pass_over(gpu)
-        for group in ready.groups:
-            if group and group[-1][3].is_spared:
-                path, _, task, sort = group[-1]
-                is_urgent = sort.pace[HOST] + (path - sort.quickest) * _STRETCH > self._horizon
-                is_needed = is_urgent or (best is None and wait < sort.quickest)
-                if is_needed and sort.front & sort.known & bit:
+            ready.skip_best(gpu)
+        for bucket in ready.buckets:
+            if bucket and bucket[-1][3].is_left_to_cpu:
+                path, _, task, group = bucket[-1]
+                is_urgent = (
+                    group.period[HOST] + (path - group.best_period) * _STRETCH > self._horizon
+                )
+                is_needed = is_urgent or (best is None and wait < group.best_period)
+                if is_needed and group.preferred & group.known & bit:
                     its_score = ready.score(task, gpu)
-                    if its_score < score and self._is_worth_moving(task, sort, device, 0.0):
+                    if its_score < score and self._is_worth_moving(task, group, device, 0.0):
                         best, score = task, its_score
-        if best is None or (not wait and self._outlook.sorts.untimed & bit):
-            return self._leftover(device, wait) or best
+        if best is None or (not wait and self._lookahead.groups.untimed & bit):
+            return self._steal(device, wait) or best
         return best
 
     def _for_cpu(self) -> Task | None:
-        """The most urgent task that no GPU will take first, or else a leftover."""
+        """The most urgent task that no GPU will take first, or else a stolen one."""
         idle = sum([1 << device for device, gpu in self._gpus.items() if not gpu.runs])
-        heads = [g[-1] for g in self.ready.groups if g and g[-1][3].front & (idle | ON_HOST)]
-        for _, _, task, sort in sorted(heads, reverse=True):
-            can_wait = sort.known & ON_HOST and self._can_wait_for(task, sort, HOST, 0.0, 1)
-            if can_wait and self._is_worth_moving(task, sort, HOST, 0.0):
+        heads = [b[-1] for b in self.ready.buckets if b and b[-1][3].preferred & (idle | ON_HOST)]
+        for _, _, task, group in sorted(heads, reverse=True):
+            can_wait = group.known & ON_HOST and self._can_wait_for(task, group, HOST, 0.0, 1)
+            if can_wait and self._is_worth_moving(task, group, HOST, 0.0):
                 return task
-        return self._leftover(HOST, 0.0)
+        return self._steal(HOST, 0.0)
 
-    def _leftover(self, device: int, wait: float) -> Task | None:
-        groups, bit = self.ready.groups, 1 << device
-        if device and (task := self._stranded(device, wait)):
+    def _steal(self, device: int, wait: float) -> Task | None:
+        buckets, bit = self.ready.buckets, 1 << device
+        if device and (task := self._local_task(device, wait)):
             return task
-        for group in groups if device == HOST else reversed(groups):
-            if not group:
+        for bucket in buckets if device == HOST else reversed(buckets):
+            if not bucket:
                 continue
-            sort = group[0][3]
-            is_relieving = device == HOST or sort.front & sort.known & bit
-            relief = _RELIEF * len(group) * sort.quickest if is_relieving else 0.0
-            if sort.front & sort.known & bit:
+            group = bucket[0][3]
+            is_relieving = device == HOST or group.preferred & group.known & bit
+            relief = _RELIEF * len(bucket) * group.best_period if is_relieving else 0.0
+            if group.preferred & group.known & bit:
                 if device and wait:
-                    continue  # It has been through these by score.
-                items = group[: -_LOOKS - 1 : -1] + group[:_LOOKS]
-            elif device == HOST and sort.is_spared:
+                    continue  # `_for_gpu` has already considered these, by score.
+                items = bucket[: -_STEAL_CANDIDATES - 1 : -1] + bucket[:_STEAL_CANDIDATES]
+            elif device == HOST and group.is_left_to_cpu:
                 # The most urgent that can wait for a core.
-                most = (self._horizon - sort.seconds[HOST]) / _STRETCH + sort.quickest
-                end = bisect_right(group, (most, 1)) or 1
-                items = group[max(0, end - _LOOKS) : end][::-1]
+                most = (self._horizon - group.seconds[HOST]) / _STRETCH + group.best_period
+                end = bisect_right(bucket, (most, 1)) or 1
+                items = bucket[max(0, end - _STEAL_CANDIDATES) : end][::-1]
             else:
-                items = group[:_LOOKS]
-            for _, _, task, sort in items:
-                can_wait = self._can_wait_for(task, sort, device, wait, len(group))
-                if can_wait and self._is_worth_moving(task, sort, device, relief):
+                items = bucket[:_STEAL_CANDIDATES]
+            for _, _, task, group in items:
+                can_wait = self._can_wait_for(task, group, device, wait, len(bucket))
+                if can_wait and self._is_worth_moving(task, group, device, relief):
                     return task
-        return None if device else self._stranded(HOST, 0.0)
+        return None if device else self._local_task(HOST, 0.0)
 
-    def _stranded(self, device: int, wait: float) -> Task | None:
-        """The faster devices may be leaving a task to the one that has its data."""
-        if (item := self.ready.stranded(device)) is None:
+    def _local_task(self, device: int, wait: float) -> Task | None:
+        """A task whose data is on `device`. Faster devices may decline it for the copy's cost."""
+        if (item := self.ready.next_local(device)) is None:
             return None
-        _, _, task, sort = item
-        can_wait = self._can_wait_for(task, sort, device, wait, len(self.ready.tasks[task][0]))
-        return task if can_wait and self._is_worth_moving(task, sort, device, 0.0) else None
+        _, _, task, group = item
+        can_wait = self._can_wait_for(task, group, device, wait, len(self.ready.tasks[task][0]))
+        return task if can_wait and self._is_worth_moving(task, group, device, 0.0) else None
 
-    def _can_wait_for(self, task: Task, sort: Sort, device: int, wait: float, peers: int) -> bool:
+    def _can_wait_for(
+        self, task: Task, group: TaskGroup, device: int, wait: float, peers: int
+    ) -> bool:
         """Whether the graph loses nothing by running `task` on `device`."""
         bit, horizon = 1 << device, self._horizon
-        if not sort.able & bit or (sort.trying | sort.barred) & bit:
+        if not group.runnable & bit or (group.calibrating | group.excluded) & bit:
             return False
-        if sort.front & bit:
+        if group.preferred & bit:
             return True
-        is_faster_free = sort.front & ON_HOST and len(self.ready.tasks) <= self._spare_cores
-        if is_faster_free and sort.known & bit and self._is_worth_moving(task, sort, HOST, 0.0):
+        is_faster_free = group.preferred & ON_HOST and len(self.ready.tasks) <= self._spare_cores
+        if is_faster_free and group.known & bit and self._is_worth_moving(task, group, HOST, 0.0):
             return False
         before, after, *_ = self._copies(task, device)
-        if wait > _DEPTH * before and sort.seconds[device] > sort.seconds[HOST]:
-            return False  # Slower than a core, it takes a task only as early as copies call for.
-        seconds = max(wait, before) + sort.seconds[device] + after
-        has_slack = seconds + (task.path - sort.quickest) * _STRETCH <= horizon
-        rates = sort.rates(self._cores.total)
-        if sort.known & bit:
+        if wait > _DEPTH * before and group.seconds[device] > group.seconds[HOST]:
+            return False  # A GPU slower than a core queues tasks only to hide their copies.
+        seconds = max(wait, before) + group.seconds[device] + after
+        has_slack = seconds + (task.path - group.best_period) * _STRETCH <= horizon
+        rates = group.rates(self._cores.total)
+        if group.known & bit:
             if has_slack and seconds - wait <= _RISK * horizon * rates[device] / sum(rates):
                 return True
-            if has_slack and device and not wait and self._is_due_a_retrial(device, seconds):
+            if has_slack and device and not wait and self._is_due_recalibration(device, seconds):
                 return True
-        elif self._is_worth_timing(task, sort, seconds - sort.quickest, has_slack=has_slack):
+        elif self._is_worth_timing(task, group, seconds - group.best_period, has_slack=has_slack):
             return True
         # It can still be the soonest, if the faster devices are busy or far from the data.
-        fronts = [other for other in range(len(rates)) if sort.front >> other & 1]
-        theirs = min([self._wait(self._gpus.get(d)) + self._copies(task, d).before for d in fronts])
-        if theirs == math.inf:  # They are timing something.
-            return peers > 1 and (not sort.known & bit or has_slack or device == HOST)
+        preferred = [other for other in range(len(rates)) if group.preferred >> other & 1]
+        theirs = min(
+            [self._wait(self._gpus.get(d)) + self._copies(task, d).before for d in preferred]
+        )
+        if theirs == math.inf:  # They are calibrating, so their wait is unknown.
+            return peers > 1 and (not group.known & bit or has_slack or device == HOST)
         queue = (peers - 1) / (sum(rates) - rates[device])
-        return seconds <= theirs + sort.quickest + queue
+        return seconds <= theirs + group.best_period + queue
 
-    def _is_due_a_retrial(self, device: int, seconds: float) -> bool:
+    def _is_due_recalibration(self, device: int, seconds: float) -> bool:
         """A GPU that was found slow may have been so only for a while."""
         unused = self._now - self._gpus[device].last_end
-        is_due = seconds <= _RETRIAL * min(unused, self._horizon)
-        return is_due or self._outlook.sorts.is_unsettled(device)
+        is_due = seconds <= _RECALIBRATE * min(unused, self._horizon)
+        return is_due or self._lookahead.groups.may_have_sped_up(device)
 
-    def _is_worth_timing(self, task: Task, sort: Sort, loss: float, *, has_slack: bool) -> bool:
+    def _is_worth_timing(
+        self, task: Task, group: TaskGroup, loss: float, *, has_slack: bool
+    ) -> bool:
         horizon = self._horizon
         if loss <= horizon * (_SLACK_TRIAL if has_slack else _TRIAL):
             return True
-        most = min(_CRITICAL_TRIAL * sort.left * sort.quickest, 2 + _TRIAL * horizon)
+        most = min(_CRITICAL_TRIAL * group.unfinished * group.best_period, 2 + _TRIAL * horizon)
         return task.path >= horizon / 2 and loss <= most
 
-    def _is_worth_moving(self, task: Task, sort: Sort, device: int, relief: float) -> bool:
-        """Whether no other device could run it in less time than it takes to copy for it."""
+    def _is_worth_moving(self, task: Task, group: TaskGroup, device: int, relief: float) -> bool:
+        """False if another device could run the task in the time that the copies here take."""
         _, after, own, written, updates = self._copies(task, device)
-        if self._outlook.sorts.remote >> device & 1:
+        if self._lookahead.groups.slow_links >> device & 1:
             own += after  # What it writes will be wanted elsewhere.
-        if own - relief <= min(sort.seconds):
+        if own - relief <= min(group.seconds):
             return True
-        rivals = sort.known & ~sort.barred & ~(1 << device)
-        for other, seconds in enumerate(sort.seconds):
+        rivals = group.known & ~group.excluded & ~(1 << device)
+        for other, seconds in enumerate(group.seconds):
             if own - relief > seconds and rivals >> other & 1:
-                # What is updated again and again pays for its move by what each update saves.
-                saved = max(0.0, seconds - sort.seconds[device]) * (updates - 1) * _REPAID
+                # Data with more updates to come repays its move with what each of them saves.
+                saved = max(0.0, seconds - group.seconds[device]) * (updates - 1) * _REPAID
                 delay = max(0.0, self._wait(self._gpus.get(other)) - _DEPTH * seconds)
                 theirs = delay + seconds + self._copies(task, other).own
                 if own - relief - min(written, saved) > theirs:
@@ -281,47 +300,53 @@ class Dispatch:
     def _wait(self, gpu: Gpu | None) -> float:
         return 0.0 if gpu is None else gpu.backlog(self._now)
 
-    def _begin(self, task: Task, device: int, wait: float) -> Sort:
-        sort = self.ready.tasks[task][1][3]
+    def _begin(self, task: Task, device: int, wait: float) -> TaskGroup:
+        group = self.ready.tasks[task][1][3]
         self.ready.remove(task)
         if device == HOST:
-            task.why = _why(sort, HOST)
-        if device or not (sort.front | sort.tried) & ON_HOST:  # Else the other cores may join in.
-            sort.trying |= ~sort.known & 1 << device
-        end = self._now + wait + sort.seconds[device] + task.path - sort.quickest
+            task.why = _why(group, HOST)
+        if (
+            device or not (group.preferred | group.tried) & ON_HOST
+        ):  # Else the other cores may join in.
+            group.calibrating |= ~group.known & 1 << device
+        end = self._now + wait + group.seconds[device] + task.path - group.best_period
         if end > self._path_end:
             self._path_end = end
-        return sort
+        return group
 
     def _bind(self, task: Task, gpu: Gpu, wait: float) -> None:
         device, missing, is_usual = gpu.device, 0, not task.work.numbers or not _is_novel(task)
-        sort = self._begin(task, device, wait)
+        group = self._begin(task, device, wait)
         for use in task.uses:
             is_usual &= use.moves
             if use.datum not in gpu.replicas:
                 missing += use.datum.size
-        gpu.note_miss(missing / (sort.nbytes or 1))
+        gpu.note_miss(missing / (group.nbytes or 1))
         run = Run(task, device, 0, 1)
         run.state = QUEUED
-        if is_usual and (like := sort.plans.get(device)) is not None:
+        if is_usual and (like := group.plans.get(device)) is not None:
             run.plan = Plan(task.uses, (), like.upload_bytes, like.working_bytes, risky=like.risky)
         else:
             run.plan = plan = sizing.plan(task, gpu, 1)
             if is_usual and not plan.measure:
-                sort.plans[device] = Plan((), (), plan.upload_bytes, plan.working_bytes)
-                sort.plans[device].risky = plan.risky
+                group.plans[device] = Plan((), (), plan.upload_bytes, plan.working_bytes)
+                group.plans[device].risky = plan.risky
             if task.work.family is not None:
                 task.work.family.note(task.work.numbers)
-        run.plan.seconds = sort.seconds[device] if sort.known >> device & 1 else None
-        run.plan.why = _why(sort, device)
+        run.plan.seconds = group.seconds[device] if group.known >> device & 1 else None
+        run.plan.why = _why(group, device)
         task.runs += 1
         gpu.runs.append(run)
-        gpu.stirred = True
+        gpu.dirty = True
 
 
-def _why(sort: Sort, device: int) -> str:
+def _why(group: TaskGroup, device: int) -> str:
     return (
-        TRIAL if not sort.known >> device & 1 else FASTEST if sort.front >> device & 1 else RELIEF
+        TRIAL
+        if not group.known >> device & 1
+        else FASTEST
+        if group.preferred >> device & 1
+        else RELIEF
     )
 
 

@@ -15,7 +15,7 @@ class Measured:
     nbytes: int
     #: Calls of this size have been measured.
     same_size: bool
-    #: The prediction needs no second opinion: this very call, or two sizes, have been measured.
+    #: No trace on fake tensors is needed: this very call, or two sizes, have been measured.
     firm: bool
 
 

@@ -34,7 +34,13 @@ def link(task: Task) -> None:
 
 
 def _pass_fences(task: Task, datum: Datum) -> bool:
-    """Put a nested reader before the fences that followed its ancestor, and may wait for that."""
+    """Order a nested task that reads `datum` before the fences that may be waiting for it.
+
+    Say the program submits `parent(h)` and calls `h.get()`, and then `parent` submits `child(h)`.
+    The fence of `get` waits for `parent`, which waits for `child`. If `child` waited for the fence,
+    all three would deadlock. So `child` goes before each fence that was submitted after one of its
+    ancestors. False if there is no such fence, and `task` is to be linked as usual.
+    """
     fence, writer = None, datum.writer
     while writer in datum.fences and writer.blockers and _follows_ancestor(writer, task):
         fence, writer = writer, datum.fences[writer]
@@ -55,14 +61,14 @@ def _follows_ancestor(fence: Task, task: Task) -> bool:
 
 
 def unlink(task: Task, ready: list[Task]) -> None:
-    """Forget a finished task, and add the tasks that it was the last to hold up to `ready`."""
+    """Forget a finished task, and add the successors that it has unblocked to `ready`."""
     task.state = DONE
     for producer in task.inputs:
         producer.consumers -= 1
     for use in task.uses:
         datum = use.datum
         datum.pending -= 1
-        datum.served += 1
+        datum.uses_since_move += 1
         if not use.writes:
             datum.readers.pop(task, None)
             continue
@@ -83,7 +89,7 @@ def unlink(task: Task, ready: list[Task]) -> None:
 
 
 def inherited_failure(task: Task) -> BaseException | None:
-    """Why something that `task` needs does not exist. A reader's failure harms nobody."""
+    """The error of a failed input of `task`, or of a failed update of its data."""
     for producer in task.inputs:
         if producer.cause is not None:
             return producer.cause

@@ -1,4 +1,4 @@
-"""One GPU's books: what is stored there, and what its runs have reserved."""
+"""One GPU's memory accounting: what is stored there, and what its runs have reserved."""
 
 from __future__ import annotations
 
@@ -14,10 +14,11 @@ _DEPTH = 2
 _IN_FLIGHT = 4
 #: One part in this many is not planned for, since an allocator rounds and fragments.
 _SLACK = 32
-#: How often data is missing is the mean of about this many runs.
+#: The miss rate is a mean over about this many runs.
 _MISSES = 50
-#: How long work that could use the CPU gives another runtime to hand memory back, and how seldom.
-_REPRIEVE_S, _REPRIEVE_EVERY_S = 0.4, 3.0
+#: Before work falls back to the CPU, another runtime gets this long to give memory back. Such grace
+#: periods are at least this far apart.
+_GRACE_S, _GRACE_EVERY_S = 0.4, 3.0
 
 
 @dataclass(slots=True, eq=False)
@@ -34,10 +35,11 @@ class Gpu:
     #: How much of the capacity is promised to the runtime, and whether more has been asked for.
     leased: float = math.inf
     asking: bool = False
-    #: Others have reservations on it; and some of those are leases, given back on request.
+    #: `shared`: other processes have reservations on it. `lent`: some of those are other runtimes'
+    #: leases, which they give back on request.
     shared: bool = False
     lent: bool = False
-    reprieved_until: float = -math.inf
+    grace_until: float = -math.inf
     #: The error that broke it.
     lost: BaseException | None = None
     #: Replicas and their sizes, arriving ones too, from least to most recently used.
@@ -49,19 +51,19 @@ class Gpu:
     victims: list[Datum] = field(default_factory=list)
     runs: list[Run] = field(default_factory=list)
     #: Something has happened that may let one of its runs move on.
-    stirred: bool = False
+    dirty: bool = False
     #: Some run of it waits for data to reach the host.
-    borrows: bool = False
+    awaits_host: bool = False
     #: When it last finished a run, and the share of its recent runs' data that it lacked.
     last_end: float = 0.0
-    missed: float = 0.3
+    miss_rate: float = 0.3
 
     def resize(self, capacity: int, ceiling: int) -> None:
         self.capacity, self.ceiling = capacity, ceiling
         self.budget = capacity - capacity // _SLACK
 
     @property
-    def has_turn(self) -> bool:
+    def has_free_slot(self) -> bool:
         """Whether it can be given another run."""
         if any(r.plan.alone and r.state is not DRAINING and not r.children for r in self.runs):
             return False  # What that run measures will size the next.
@@ -87,7 +89,7 @@ class Gpu:
         parents = self.parents()
         # A parent keeps its arguments until its children are done.
         held = {use.datum for run in parents for use in run.plan.resident}
-        # The task's own needs count the replicas that it shares with them, but not its own copies.
+        # Replicas that the task shares with them already count among its own needs.
         may_cut = task.work.rows > 1
         held -= {use.datum for use in task.uses if use.moves and not (use.cut and may_cut)}
         taken = sum(self.replicas[datum] for datum in held)
@@ -115,18 +117,18 @@ class Gpu:
         return total + working if bodies else total
 
     def to_lease(self, extra: Run | None = None) -> int:
-        """What its runs must be sure of. One whose peak is unknown may need all there is."""
+        """The lease that its runs need: the whole capacity, if one's peak is unknown."""
         runs = [run for run in self.runs if run is extra or run.state not in (QUEUED, DRAINING)]
         if any(run.plan.alone and not run.task.work.declared_bytes for run in runs):
             return self.capacity
         committed = self.committed(extra)
         return min(self.capacity, committed + committed // _SLACK)
 
-    def reprieve(self, now: float) -> float:
-        """Until when a shortage may turn out to be only another runtime's cache."""
-        if self.lent and now > self.reprieved_until + _REPRIEVE_EVERY_S:
-            self.reprieved_until = now + _REPRIEVE_S
-        return self.reprieved_until
+    def grace_deadline(self, now: float) -> float:
+        """The end of the grace period, which starts now if another runtime may free its cache."""
+        if self.lent and now > self.grace_until + _GRACE_EVERY_S:
+            self.grace_until = now + _GRACE_S
+        return self.grace_until
 
     def store(self, datum: Datum) -> None:
         """Book a replica at its current size, as the most recently used."""
@@ -140,7 +142,7 @@ class Gpu:
             self.victims.remove(datum)
 
     def note_miss(self, share: float) -> None:
-        self.missed += (share - self.missed) / _MISSES
+        self.miss_rate += (share - self.miss_rate) / _MISSES
 
     def backlog(self, now: float, unmeasured: float = math.inf) -> float:
         """How long its runs are expected to take, if an `unmeasured` one takes this long."""

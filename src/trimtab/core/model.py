@@ -1,4 +1,10 @@
-"""The nouns of the core: data, tasks, and runs of tasks."""
+"""The core's records: data, tasks, and runs of tasks.
+
+A *datum* is what a handle stands for, and a *replica* is its copy on a GPU. A *task* is one call.
+A *run* is one attempt at a task on one device. A call that is split has a run for each *piece*,
+which is a range of its rows. A *fence* is a task with no body: it waits for earlier tasks on its
+data, and has the data copied to the host. `handle.get()` submits one.
+"""
 
 from __future__ import annotations
 
@@ -8,7 +14,7 @@ from typing import TYPE_CHECKING, Final, NamedTuple
 
 if TYPE_CHECKING:
     from trimtab.core.costs import Family
-    from trimtab.core.sorts import Sort
+    from trimtab.core.task_groups import TaskGroup
 
 HOST: Final = 0
 ON_HOST: Final = 1 << HOST
@@ -57,17 +63,17 @@ class Datum:
     writer: Task | None = None
     #: Unfinished tasks that read it since `writer`. A dict, for its order.
     readers: dict[Task, None] = field(default_factory=dict)
-    #: Its unfinished fences, each with the writer before it.
+    #: The unfinished fences that count as its writers, each mapped to the writer before it.
     fences: dict[Task, Task | None] = field(default_factory=dict)
     #: The ready tasks of a graph that use it, and have no device yet.
-    wanted_by: dict[Task, Sort] = field(default_factory=dict)
+    wanted_by: dict[Task, TaskGroup] = field(default_factory=dict)
     #: Unfinished tasks that use it.
     pending: int = 0
     #: Those of them that update it.
     updates: int = 0
-    #: Tasks that have used it since it last moved.
-    served: int = 0
-    #: Why it misses an update, if it does. Every later task on it fails with this.
+    #: Tasks that have finished with it since it was last copied.
+    uses_since_move: int = 0
+    #: The error that made it miss an update, if any. Every later task on it fails with this.
     cause: BaseException | None = None
     #: Its name in a trace.
     number: int = field(default_factory=count(1).__next__)
@@ -87,7 +93,8 @@ class Use(NamedTuple):
     cut: bool = False
     #: It stands for plain arguments, so its replicas end with the task.
     private: bool = False
-    #: It is a copy of the weights whose gradients the task adds to, which only its pieces use.
+    #: It is a copy of a model's weights, for the pieces of a call that accumulates gradients.
+    #: A whole run does not use it.
     for_pieces: bool = False
 
     def is_resident(self, *, whole: bool) -> bool:
@@ -97,16 +104,16 @@ class Use(NamedTuple):
 
 @dataclass(slots=True, eq=False)
 class Quota:
-    """Bounds how many of a group of CPU tasks have started and not ended, waiting ones included.
+    """Bounds how many of a set of CPU tasks have started and not ended, waiting ones included.
 
-    A run that waits for its children gives up its core. With no bound, every ready task of such
-    a group would start at once, each with a thread and its memory.
+    A run that waits for its children gives up its core. With no bound, every ready task of the
+    set would start at once, each with a thread and its memory.
     """
 
-    #: More than the cores overdraws them. Zero stands for twice the cores and GPUs.
+    #: A limit above the number of cores oversubscribes them. Zero means twice the cores and GPUs.
     limit: int = 0
     running: int = 0
-    #: Its ready tasks that found it full, by priority.
+    #: A heap, by priority, of the ready tasks that wait because the limit was reached.
     parked: list[tuple[int, Task]] = field(default_factory=list)
 
 
@@ -114,9 +121,9 @@ class Quota:
 class Work:
     """What placement needs to know of a call. Calls that look alike may share one."""
 
-    #: Where it may run. With no device, the task is a fence: it only brings its data home.
+    #: The mask of devices where it may run. Zero makes the task a fence.
     devices: int
-    #: Where its costs are learned, and its place on their curves.
+    #: The cost model of its function, and the shapes and size to look up in it.
     family: Family | None = None
     shape: str = ""
     size: int = 0
@@ -162,7 +169,7 @@ class Progress:
     successes: int = 0
     #: The next run gets a card to itself.
     sole: bool = False
-    #: Those failures, and the ones that came of another process taking memory.
+    #: How often it has run out of memory, even because another process took some.
     setbacks: int = 0
     #: The memory that the last failed run had, and the working memory that it is known to need.
     failed_room: int = 0
@@ -174,7 +181,7 @@ class Progress:
     #: A piece for the CPU to run beside the GPUs' pieces, as (first row, rows, threads), while it
     #: is queued; and whether there is one, queued or running.
     for_cpu: tuple[int, int, int] | None = None
-    cpu_helps: bool = False
+    has_cpu_piece: bool = False
     #: The most rows that the CPU takes at a time, if it has no room for all.
     cpu_rows: int | None = None
     #: For a task that no GPU had room for: the working memory that any run is known to need, and
@@ -183,7 +190,7 @@ class Progress:
     #: The cards that broke while running it.
     losses: int = 0
     #: A piece has shown that the call must run whole. It starts again once its runs have ended.
-    uncut: bool = False
+    needs_whole: bool = False
 
     @property
     def probing(self) -> bool:
@@ -210,6 +217,7 @@ class Task:
         "blockers",
         "cause",
         "consumers",
+        "group",
         "inputs",
         "level",
         "opaque",
@@ -220,7 +228,6 @@ class Task:
         "progress",
         "result_bytes",
         "runs",
-        "sort",
         "state",
         "successors",
         "uses",
@@ -245,9 +252,10 @@ class Task:
         #: Its place in the program, and its place in queues, where lower goes first.
         self.order = 0
         self.priority = 0
-        #: For a task that uses handles: its sort, and the longest chain of work that begins with
-        #: it, on the likeliest devices and on the fastest. The level is negative for other tasks.
-        self.sort: Sort | None = None
+        #: Only for a task that uses handles. `level` is the seconds of the longest chain of tasks
+        #: that begins with it (HEFT's upward rank), each on its likeliest device. `path` is the
+        #: same with each on its fastest. Other tasks have a negative level.
+        self.group: TaskGroup | None = None
         self.level, self.path = -1.0, 0.0
         self.blockers = 0
         self.successors: list[Task] = []
@@ -273,6 +281,7 @@ class Task:
         return self.order < other.order
 
     def track(self) -> Progress:
+        """Its `progress`, which is made on first use since most tasks need none."""
         if self.progress is None:
             self.progress = Progress([(0, self.work.rows)])
         return self.progress
@@ -292,8 +301,8 @@ class Run:
         self.start = start
         self.rows = rows
         self.state = RUNNING
-        #: Threads that a CPU run may use, and how many of those are only its own because nothing
-        #: else wanted them.
+        #: Threads that a CPU run may use. `lent` of them are spare cores, which it has only
+        #: because no other task wanted them.
         self.threads = self.lent = 0
         #: Unfinished tasks that it submitted. While it has any it is taken to be waiting for
         #: them, and others may use its core or its turn on the GPU.
@@ -318,18 +327,18 @@ class Plan:
 
     #: The uses that work on replicas, and those that start from the host copy.
     resident: tuple[Use, ...] = ()
-    borrowed: tuple[Use, ...] = ()
+    from_host: tuple[Use, ...] = ()
     upload_bytes: int = 0
     #: The body's own memory, results included; once it has returned, the results alone.
     working_bytes: int = 0
-    #: How long it is expected to hold the card up; None if that is unmeasured.
+    #: How long it is expected to occupy the card; None if that is unmeasured.
     seconds: float | None = None
     why: str = ONLY
     #: How often its task had run out of memory when it was planned.
     setbacks: int = 0
     #: Its place on the curve of peaks.
     point: tuple[str, int] = ("", 0)
-    #: Its peak is wanted.
+    #: Its peak memory is to be measured.
     measure: bool = False
     #: Its peak cannot be guessed, so nothing else allocates on the card while it runs.
     alone: bool = False

@@ -1,4 +1,7 @@
-"""Which device should take a task, given what each is expected to cost."""
+"""Chooses a device for one call by earliest expected finish, as StarPU's dmda does.
+
+An *offer* is what one device is expected to take for the call: its queue, copies and body.
+"""
 
 from dataclasses import dataclass
 
@@ -7,7 +10,7 @@ from trimtab.core.cores import Cores
 from trimtab.core.costs import Curve
 from trimtab.core.memory import Gpu
 from trimtab.core.model import HOST, ON_HOST, SOONEST, TRIAL, Datum, Task
-from trimtab.core.sorts import CPU_SLOWDOWN
+from trimtab.core.task_groups import CPU_SLOWDOWN
 
 #: Timing the CPU may cost this many seconds, plus a share of the time spent on such work.
 _EXPLORE_S = 1.0
@@ -16,7 +19,7 @@ _EXPLORE_SHARE = 0.05
 _SETTLED = 3
 #: The CPU joins in a call that is in pieces only if the GPUs have this many seconds of it left.
 _WORTH_HELP_S = 1.0
-#: Pieces for each GPU.
+#: A split call is a long stream if it has more than this many pieces for each GPU.
 _LONG_STREAM = 16
 
 
@@ -62,14 +65,14 @@ def from_gpu(task: Task, gpu: Gpu, rows: int, gpus: dict[int, Gpu], now: float) 
     for use in task.uses:
         datum = use.datum
         if not use.is_resident(whole=rows == work.rows):
-            copies += _homecoming(datum, gpus)
+            copies += _download_seconds(datum, gpus)
         elif datum not in gpu.replicas:
             upload = gpu.upload.seconds(datum.size_on(gpu.device)) / _sharers(datum)
-            copies += upload * rows / work.rows + _homecoming(datum, gpus)
+            copies += upload * rows / work.rows + _download_seconds(datum, gpus)
     return Offer(
         gpu.device,
         rows,
-        free=gpu.has_turn,
+        free=gpu.has_free_slot,
         width=1,
         wait=gpu.backlog(now, unmeasured=0.0),
         copies=copies,
@@ -97,7 +100,7 @@ def from_cpu(task: Task, cores: Cores, rows: int, threads: int, gpus: dict[int, 
         free=free,
         width=max(1, cores.total // threads),
         wait=0.0 if free else (body or 0.0) * (1 + len(cores.ready)) / cores.total,
-        copies=sum(_homecoming(use.datum, gpus) for use in task.uses),
+        copies=sum(_download_seconds(use.datum, gpus) for use in task.uses),
         body=body,
         curve=curve,
         exploring=any(run.task.work.family is work.family for run in cores.active),
@@ -111,7 +114,7 @@ def cpu_piece(
     """A piece that the CPU would finish well before the GPUs got to the end, if there is one."""
     progress, timed = task.track(), [offer for offer in on_gpus if offer.body is not None]
     drain = drain_seconds(timed, backlog)
-    if progress.cpu_helps or cores.spare <= 0 or drain < _WORTH_HELP_S:
+    if progress.has_cpu_piece or cores.spare <= 0 or drain < _WORTH_HELP_S:
         return None
     best = min(timed, key=lambda offer: offer.period / offer.rows)
     start, stop = progress.todo[0]
@@ -181,15 +184,15 @@ def _worth_trying_cpu(
     return guess <= drain or (settled and guess <= _EXPLORE_S + _EXPLORE_SHARE * work.family.spent)
 
 
-def _homecoming(datum: Datum, gpus: dict[int, Gpu]) -> float:
+def _download_seconds(datum: Datum, gpus: dict[int, Gpu]) -> float:
     if datum.valid & ON_HOST:
         return 0.0
     return gpus[datum.valid.bit_length() - 1].download.seconds(datum.size) / _sharers(datum)
 
 
 def _sharers(datum: Datum) -> int:
-    """The tasks that a move is for: those to come, and as many again as have done without it.
+    """How many tasks share a copy's cost: the pending ones, and those since the last copy.
 
     Otherwise a model that takes longer to upload than one call saves would never move.
     """
-    return max(1, datum.pending + datum.served)
+    return max(1, datum.pending + datum.uses_since_move)

@@ -29,21 +29,21 @@ class Pipeline:
 
     def advance(self, gpu: Gpu, now: float) -> list[Run]:
         """Move each run on as far as it can go. Returns those that must be placed again."""
-        misfits = []
-        admitting, gpu.stirred, gpu.borrows = True, False, False
+        rejected = []
+        admitting, gpu.dirty, gpu.awaits_host = True, False, False
         for run in gpu.runs:
             state = run.state
             if state is DRAINING or state is RUNNING or state is STAGING:
                 continue
             if gpu.lost or (run.task.progress is not None and recovery.is_outdated(run)):
-                misfits.append(run)
+                rejected.append(run)
                 continue
             if state is QUEUED:
                 if not admitting:
                     continue
                 verdict = self._admit(gpu, run)
                 if verdict is None:
-                    misfits.append(run)
+                    rejected.append(run)
                 elif not verdict:
                     admitting = False  # In order, so that small runs cannot starve a big one.
                 if not verdict:
@@ -51,8 +51,8 @@ class Pipeline:
             if run.state is FETCHING:
                 plan = run.plan
                 # The host's copies come first, since a replica for pieces is made from them.
-                if plan.borrowed and not self._replicas.fetch(plan.borrowed, HOST):
-                    gpu.borrows = True
+                if plan.from_host and not self._replicas.fetch(plan.from_host, HOST):
+                    gpu.awaits_host = True
                     continue
                 if not self._replicas.fetch(plan.resident, run.device):
                     continue
@@ -63,11 +63,11 @@ class Pipeline:
                 run.state = STAGED
             if self._may_start(gpu):
                 self._start(gpu, run, now)
-        return misfits
+        return rejected
 
     def remove(self, gpu: Gpu, run: Run) -> None:
         gpu.runs.remove(run)
-        gpu.stirred = True
+        gpu.dirty = True
         if run.state is STAGED:
             self._out.append(Unstage(run))
         pins = gpu.pins
@@ -107,7 +107,7 @@ class Pipeline:
             stored = gpu.stored
             if self._replicas.evict(gpu, excess, plan.resident):
                 return False
-            # An estimate that is too big for an empty card still gets its try.
+            # An estimate that is too big for an empty card is still tried.
             if others and stored - gpu.stored < excess:
                 return False
         if gpu.leased < gpu.capacity and (wanted := gpu.to_lease(run)) > gpu.leased:
@@ -141,12 +141,12 @@ class Pipeline:
 
     def _start(self, gpu: Gpu, run: Run, now: float) -> None:
         plan, here = run.plan, 1 << run.device
-        for use in plan.borrowed:
+        for use in plan.from_host:
             if use.writes:
-                self._replicas.claim(use.datum, HOST)
+                self._replicas.invalidate_others(use.datum, HOST)
         for use in plan.resident:
             if use.writes:
-                self._replicas.claim(use.datum, run.device)
+                self._replicas.invalidate_others(use.datum, run.device)
             if use.datum.valid == here:
                 plan.only_copies += (use.datum,)
         plan.started = now

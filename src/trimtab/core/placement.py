@@ -1,4 +1,7 @@
-"""Hands the tasks that could use a GPU to a device, as late as possible."""
+"""Chooses devices, as late as possible, for the tasks that `Dispatch` does not take.
+
+Those are lone calls, split calls, nested tasks, and tasks that have run out of memory.
+"""
 
 import math
 from collections.abc import Callable
@@ -12,7 +15,8 @@ from trimtab.core.memory import Gpu
 from trimtab.core.model import CARD_LOST, DONE, HOST, NO_ROOM, ON_HOST, QUEUED, Run, Task
 from trimtab.core.throttle import Throttle
 
-_EXILE_PIECES = 16
+#: A split call that has lost its GPU memory runs on the CPU in pieces of one in this many rows.
+_CPU_FALLBACK_PIECES = 16
 
 Queue = list[tuple[int, Task]]
 
@@ -26,7 +30,7 @@ class Placement:
         to_cpu: Callable[[Task], None],
         out: list[Command],
     ) -> None:
-        #: Ready tasks by priority, in one queue for each sort of work. Only heads are looked at.
+        #: Ready tasks by priority, in a queue for each family and device mask.
         self.queues: dict[tuple[Family | None, int], Queue] = {}
         #: Tasks that wait for other processes to free memory, and until when.
         self.waiting: dict[Task, float] = {}
@@ -64,7 +68,7 @@ class Placement:
         if progress is None and self._throttle.full and self._throttle.holds(task):
             return True
         allowed = [gpu for gpu in self._gpus.values() if work.devices >> gpu.device & 1]
-        while progress is None or (progress.todo and not progress.uncut):
+        while progress is None or (progress.todo and not progress.needs_whole):
             fitting = [
                 gpu
                 for gpu in allowed
@@ -72,8 +76,8 @@ class Placement:
             ]
             if not fitting:
                 return self._no_room(task, allowed, now)
-            if progress is not None and progress.probing and task.runs > progress.cpu_helps:
-                return self._steps_aside(task)  # One probe at a time, for one failure a shortage.
+            if progress is not None and progress.probing and task.runs > progress.has_cpu_piece:
+                return self._leaves_queue(task)  # One retry at a time, so a shortage fails once.
             backlog = (queued - 1) * work.rows + (progress.rows_left if progress else work.rows)
             made = self._offers(task, fitting, queued, now)
             offer = offers.choose(task, made, backlog)
@@ -87,7 +91,7 @@ class Placement:
             elif offer.rows < work.rows:
                 progress = task.track()
                 progress.for_cpu = (progress.take(offer.rows), offer.rows, offer.threads)
-                progress.cpu_helps, task.why = True, offer.why
+                progress.has_cpu_piece, task.why = True, offer.why
                 self._to_cpu(task)
             else:
                 task.why = offer.why
@@ -99,10 +103,10 @@ class Placement:
                 break
         return True
 
-    def _steps_aside(self, task: Task) -> bool:
+    def _leaves_queue(self, task: Task) -> bool:
         """Whether a task that has to wait for its own runs leaves its queue until one has ended.
 
-        It does if one of them waits for other tasks, since those may be behind it.
+        It must if one of its runs waits for nested tasks, which may be behind it in the queue.
         """
         on_gpus = (run for gpu in self._gpus.values() for run in gpu.runs)
         runs = [run for run in (*self._cores.active, *on_gpus) if run.task is task]
@@ -145,12 +149,12 @@ class Placement:
             task.work.family.note(task.work.numbers)
         task.runs += 1
         gpu.runs.append(run)
-        gpu.stirred = True
+        gpu.dirty = True
 
     def _no_room(self, task: Task, allowed: list[Gpu], now: float) -> bool:
         progress = task.track()
-        if task.runs or progress.cpu_helps:
-            return self._steps_aside(task)  # Its pieces in flight may still give rows back.
+        if task.runs or progress.has_cpu_piece:
+            return self._leaves_queue(task)  # Its pieces in flight may still give rows back.
         if all(gpu.lost for gpu in allowed):
             if task.work.devices & ON_HOST:
                 task.why = CARD_LOST
@@ -160,22 +164,23 @@ class Placement:
             return True
         allowed = [gpu for gpu in allowed if not gpu.lost]
         fits_later = any(sizing.minimum(task, gpu) <= gpu.capacity for gpu in allowed)
-        # With nothing running, what the runs with children wait for may be this very task.
+        # Wait only while something runs. Otherwise the runs that hold the memory may be waiting
+        # for this very task.
         if fits_later and task.parent is None and self._anything_runs():
             return False
         if progress.waiting_since is None:
             progress.waiting_since = now
-        hopeful = [
+        could_fit = [
             gpu
             for gpu in allowed
             if sizing.minimum(task, gpu) <= gpu.room(task) + gpu.ceiling - gpu.capacity
         ]
-        gpu = max(hopeful or allowed, key=lambda gpu: gpu.capacity)
+        gpu = max(could_fit or allowed, key=lambda gpu: gpu.capacity)
         needed, room = sizing.minimum(task, gpu), gpu.room(task)
-        deadline = progress.waiting_since + recovery.patience(task, self._gain(task, gpu, now))
+        deadline = progress.waiting_since + recovery.max_wait(task, self._gain(task, gpu, now))
         if task.work.wait is None:
-            deadline = max(deadline, gpu.reprieve(now))
-        if hopeful and now < deadline:
+            deadline = max(deadline, gpu.grace_deadline(now))
+        if could_fit and now < deadline:
             self.waiting[task] = deadline
             self._out.append(Detour(task, "wait", gpu.device, needed, room))
         elif task.work.devices & ON_HOST:
@@ -183,9 +188,9 @@ class Placement:
             task.why = NO_ROOM
             known = max(0, needed - sizing.arguments(task, gpu, 1))
             progress.cpu_fallback = (known, sizing.working(task, gpu, task.work.rows))
-            if hopeful and progress.rows_done:
+            if could_fit and progress.rows_done:
                 # A little at a time, so that the rest can go back to the GPU.
-                some = max(1, task.work.rows // _EXILE_PIECES)
+                some = max(1, task.work.rows // _CPU_FALLBACK_PIECES)
                 progress.cpu_rows = min(some, progress.cpu_rows or some)
             self._to_cpu(task)
         else:

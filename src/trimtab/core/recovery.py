@@ -1,8 +1,9 @@
 """What a task does when GPU memory falls short.
 
 A task that can be cut tries a much smaller piece, and then a single row. One that cannot tries
-once more with the card to itself. After that its floor is above what the card has, and it goes
-to a bigger card, waits for other processes, uses the CPU, or is refused.
+once more with the card to itself. After that its *floor*, the least memory that it is known to
+need, exceeds the card's. Then it goes to a bigger card, waits for other processes, uses the CPU, or
+is refused.
 """
 
 import math
@@ -18,7 +19,7 @@ _GROWTH = 1.25
 _SHRUNK = 0.8
 
 
-def give_back(run: Run) -> None:
+def return_rows(run: Run) -> None:
     """Put the rows of a run that did not happen back on its task's list."""
     progress = run.task.progress
     if progress is None:
@@ -32,7 +33,7 @@ def give_back(run: Run) -> None:
             merged.append((start, stop))
     progress.todo = merged
     if run.device == HOST:
-        progress.cpu_helps = False
+        progress.has_cpu_piece = False
 
 
 def learn(run: Run, gpu: Gpu, wanted: int, error: BaseException) -> None:
@@ -45,7 +46,7 @@ def learn(run: Run, gpu: Gpu, wanted: int, error: BaseException) -> None:
         return
     room = min(run.plan.room, gpu.room(task))
     if task.work.rows > 1 and room < run.plan.room * _SHRUNK:
-        # Somebody took the memory. That says nothing new of the task, so there is no probing.
+        # Another process took the memory, so the failure does not call for smaller pieces.
         one_row = sizing.arguments(task, gpu, 1) + 2 * (sizing.working(task, gpu, 1) or 0)
         progress.floor = max(progress.floor, min(one_row, run.plan.room))
         progress.setbacks += 1
@@ -72,10 +73,10 @@ def learn(run: Run, gpu: Gpu, wanted: int, error: BaseException) -> None:
 def is_outdated(run: Run) -> bool:
     """Whether `run` was planned before its task's last failure, and would only repeat it."""
     progress = run.task.progress
-    return progress is not None and (progress.uncut or run.plan.setbacks != progress.setbacks)
+    return progress is not None and (progress.needs_whole or run.plan.setbacks != progress.setbacks)
 
 
-def suspect(run: Run, error: BaseException) -> None:
+def note_card_loss(run: Run, error: BaseException) -> None:
     """`run` was executing when its card broke, and may be what broke it."""
     task = run.task
     progress = task.track()
@@ -95,7 +96,7 @@ def start_again_whole(task: Task) -> None:
     task.progress = Progress([(0, 1)], first_error=old.first_error)
 
 
-def patience(task: Task, gain: float) -> float:
+def max_wait(task: Task, gain: float) -> float:
     """How long `task` waits for memory that others hold, if a GPU would save `gain` seconds."""
     if task.work.wait is not None:
         return task.work.wait

@@ -10,8 +10,8 @@ from trimtab.core.commands import Command, Copy, Drop
 from trimtab.core.memory import Gpu
 from trimtab.core.model import HOST, ON_HOST, Datum, Use
 
-#: Of this many replicas, this many are chosen for eviction at a time.
-_WEIGHED, _CHOSEN = 16, 4
+#: Eviction looks at this many least recently used replicas, and chooses this many of them.
+_CANDIDATES, _VICTIMS = 16, 4
 #: A write-back that runs out of memory is made this often before its datum counts as lost.
 _WRITE_BACKS = 4
 
@@ -43,7 +43,7 @@ class Replicas:
         datum.arriving &= ~bit
         if ok:
             datum.valid |= bit
-            datum.served = 0
+            datum.uses_since_move = 0
         if datum in self._unwanted:
             self._unwanted.remove(datum)
             self.discard(datum)
@@ -62,12 +62,12 @@ class Replicas:
         if datum.arriving:
             self._unwanted.add(datum)
         else:
-            self.claim(datum, HOST)
+            self.invalidate_others(datum, HOST)
 
-    def claim(self, datum: Datum, device: int) -> None:
+    def invalidate_others(self, datum: Datum, device: int) -> None:
         """Drop the replicas that a write on `device` will make stale.
 
-        The host copy stays valid until the write has succeeded, since it is the way back.
+        The host copy stays valid until the write has succeeded, since a rollback needs it.
         """
         for gpu in self._gpus.values():
             if gpu.device != device and datum in gpu.replicas:
@@ -78,12 +78,12 @@ class Replicas:
         gpu.forget(datum)
         self._out.append(Drop(datum, gpu.device, evicted))
 
-    def write_off(self, gpu: Gpu) -> None:
+    def forget_lost(self, gpu: Gpu) -> None:
         """Forget what a broken card holds, as it falls out of use."""
         for datum in [d for d in gpu.replicas if d not in gpu.pins and not d.arriving]:
             if datum.valid == 1 << gpu.device:
                 datum.cause = datum.cause or gpu.lost
-                datum.valid |= ON_HOST  # What the host has is all there is.
+                datum.valid |= ON_HOST  # The stale host copy is the only one left.
             self.drop(datum, gpu)
 
     def evict(self, gpu: Gpu, nbytes: int, keep: tuple[Use, ...]) -> bool:
@@ -116,10 +116,10 @@ class Replicas:
 
 def _add_victims(gpu: Gpu, kept: list[Datum]) -> bool:
     """Choose among the least recently used, so that a big card costs no more than a small one."""
-    spared = {*gpu.pins, *gpu.victims, *kept}
-    batch = list(islice(filterfalse(spared.__contains__, gpu.replicas), _WEIGHED))
+    exempt = {*gpu.pins, *gpu.victims, *kept}
+    batch = list(islice(filterfalse(exempt.__contains__, gpu.replicas), _CANDIDATES))
     batch.sort(key=_urgency)
-    gpu.victims += batch[:_CHOSEN]
+    gpu.victims += batch[:_VICTIMS]
     return bool(batch)
 
 

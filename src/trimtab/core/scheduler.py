@@ -19,7 +19,7 @@ from trimtab.core.model import (
     Task,
 )
 
-#: Of the tasks of a sort that is timed already, one in this many goes into the history.
+#: Of the tasks of a group that is timed already, one in this many goes into the history.
 _SAMPLED = 5
 
 
@@ -29,7 +29,7 @@ class Scheduler(Decisions):
     # Events from the program.
 
     def submit(self, task: Task) -> None:
-        """Add a task. One that comes with blockers of its own waits for `unblock`."""
+        """Add a task. If the driver has set its `blockers`, it also waits for `unblock`."""
         self._submitted += 1
         task.order = task.priority = self._submitted
         parent = task.parent
@@ -37,9 +37,9 @@ class Scheduler(Decisions):
             # The newest parent's children first, so that few parents wait at once.
             task.priority = task.order - (parent.task.order << 48)
             parent.children += 1
-            self._stir()
+            self._mark_gpus_dirty()
             if parent in self.cores.active:
-                self.cores.recall(parent)
+                self.cores.reclaim_lent(parent)
                 self.cores.release(parent)
         if task.inputs or task.uses:
             graph.link(task)
@@ -47,7 +47,7 @@ class Scheduler(Decisions):
                 if producer.result_bytes and producer.state is DONE:
                     self.throttle.add(producer, [task])
             if task.uses:
-                self.outlook.add(task)
+                self.lookahead.add(task)
         if not task.blockers:
             self.unblocked.append(task)
 
@@ -64,46 +64,46 @@ class Scheduler(Decisions):
         self.gpus[gpu.device] = gpu
         self.throttle.workers += 1
         self.dispatch.ready.add_gpu(gpu)
-        self.outlook.sorts.price_all(self.outlook.unfinished)
-        self.outlook.hurry(at_once=True)
+        self.lookahead.groups.estimate_all(self.lookahead.unfinished)
+        self.lookahead.refresh_soon(at_once=True)
 
     def resize(self, device: int, capacity: int, ceiling: int) -> None:
         gpu = self.gpus[device]
         if (capacity, ceiling) != (gpu.capacity, gpu.ceiling):
             is_far = abs(capacity - gpu.capacity) > capacity // 8
             gpu.resize(capacity, ceiling)
-            if (is_crucial := self.outlook.sorts.are_misjudged(device)) or is_far:
-                self.outlook.hurry(at_once=is_crucial)
-            gpu.stirred = self.dispatch.stirred = True
+            if (is_crucial := self.lookahead.groups.has_fit_changed(device)) or is_far:
+                self.lookahead.refresh_soon(at_once=is_crucial)
+            gpu.dirty = self.dispatch.dirty = True
             self.placement.wake()
 
     def vacate(self, device: int) -> None:
-        """Another process waits for a card. Replicas go, once the host has what they hold."""
+        """Evict every replica, since another process waits for the card."""
         gpu = self.gpus[device]
         self.replicas.evict(gpu, gpu.stored, ())
 
     def lose(self, device: int, error: BaseException) -> None:
         """A card has broken for good. Each run that was on it answers with `displaced`."""
         gpu = self.gpus[device]
-        gpu.lost, gpu.stirred = gpu.lost or error, True
-        self.outlook.hurry(at_once=True)
+        gpu.lost, gpu.dirty = gpu.lost or error, True
+        self.lookahead.refresh_soon(at_once=True)
         self.placement.wake()
 
     def lent_cores_idle(self) -> None:
         """The runs that were given spare cores are not using them."""
         for run in self.cores.active:
-            self.cores.recall(run)
+            self.cores.reclaim_lent(run)
 
     def overdraw(self, task: Task) -> None:
-        """Start a task beyond the budget, since the runs that hold it seem to wait for the task."""
+        """Start a task with no core free, since the running tasks seem to be waiting for it."""
         self.cores.overdraw(task)
 
     # Answers to commands.
 
     def leased(self, device: int, nbytes: int) -> None:
-        """If that is less than was asked for, the card has been resized to match."""
+        """`nbytes` are granted. If `Lease` asked for more, the driver has called `resize`."""
         gpu = self.gpus[device]
-        gpu.leased, gpu.asking, gpu.stirred = nbytes, False, True
+        gpu.leased, gpu.asking, gpu.dirty = nbytes, False, True
         for run in [r for r in gpu.runs if r.state is QUEUED and r.plan.room > gpu.capacity]:
             if run.state is QUEUED:
                 self._undo(run)
@@ -114,22 +114,22 @@ class Scheduler(Decisions):
         datum, link = copy.datum, gpu.download if copy.target == HOST else gpu.upload
         nbytes = datum.size_on(gpu.device) if datum.native else datum.size
         if link.record(nbytes, seconds, gpu.stored // (len(gpu.replicas) or 1)):
-            self.outlook.hurry()
+            self.lookahead.refresh_soon()
         self.replicas.arrived(copy, ok=True)
-        gpu.stirred = True
+        gpu.dirty = True
         for other in self.gpus.values() if datum.pending else ():
-            if datum in other.pins or other.borrows:
-                other.stirred = True
+            if datum in other.pins or other.awaits_host:
+                other.dirty = True
 
     def copy_failed(self, copy: Copy, error: BaseException, *, no_memory: bool) -> None:
         datum = copy.datum
-        self._stir()
+        self._mark_gpus_dirty()
         if no_memory and copy.target == HOST and self.replicas.write_back_again(copy):
             return
         self.replicas.arrived(copy, ok=False)
         if copy.target == HOST:
             self.damage(datum, self.gpus[copy.source].lost or error)
-            datum.valid |= ON_HOST  # What the host has is all there is.
+            datum.valid |= ON_HOST  # The stale host copy is the only one left.
             return
         gpu = self.gpus[copy.target]
         if datum not in gpu.pins and datum in gpu.replicas:
@@ -152,7 +152,7 @@ class Scheduler(Decisions):
 
     def staged(self, run: Run) -> None:
         run.state = STAGED
-        self.gpus[run.device].stirred = True
+        self.gpus[run.device].dirty = True
 
     def uploaded(self, run: Run, seconds: float) -> None:
         """How long a run's plain arguments took to arrive."""
@@ -163,7 +163,7 @@ class Scheduler(Decisions):
         run.state = DRAINING
         run.plan.working_bytes = result_bytes
         work, gpu = run.task.work, self.gpus[run.device]
-        gpu.stirred = True
+        gpu.dirty = True
         if peak is not None and run.plan.measure and work.family is not None:
             work.family.peaks(gpu.kind).add(*run.plan.point, peak)
             if run.rows == 1:
@@ -191,31 +191,40 @@ class Scheduler(Decisions):
     def hand_over(self, run: Run, seconds: float) -> Run | None:
         """`finished`, for a CPU run whose result is small.
 
-        If all that follows is that its cores go to another task, that run is returned. Then this
-        task is over with no command to say so, and there is nothing to decide. Small tasks cost a
-        third less this way.
+        This is a fast path, which makes small tasks a third cheaper. If the only consequence is
+        that the next task starts on the same cores, its run is returned. The finished task is then
+        over with no command to say so, and the driver need not call `decide`.
         """
         task, cores = run.task, self.cores
         is_plain = not (task.progress or task.parent or run.children or self.unblocked)
         if task.uses and is_plain:
             is_plain = not self.gpus and graph.inherited_failure(task) is None
-        if not is_plain or task.cause is not None or self.throttle.stock or self.throttle.held:
+        if (
+            not is_plain
+            or task.cause is not None
+            or self.throttle.live_results
+            or self.throttle.held
+        ):
             self.finished(run, seconds, 0)
             return None
         if task.work.family is not None:
             self._learn(run, task.work.family, seconds)
         if task.level >= 0:
-            self.outlook.remove(task)
+            self.lookahead.remove(task)
         graph.unlink(task, self.unblocked)
         while self.unblocked:
-            self._open(self.unblocked.pop())
+            self._make_ready(self.unblocked.pop())
         is_all = not (
-            self._out or self.homing or self.placement.queues or self.dispatch.ready.tasks
+            self._out or self.awaiting_host or self.placement.queues or self.dispatch.ready.tasks
         )
-        if is_all and not self.outlook.is_due and (following := cores.pass_on(run)) is not None:
+        if (
+            is_all
+            and not self.lookahead.is_due
+            and (following := cores.reuse_cores(run)) is not None
+        ):
             return following
         self._end(run)
-        self._out.insert(0, task)  # Before any task that its end has ended.
+        self._out.insert(0, task)  # Before any successor that has just been retired.
         return None
 
     def failed(self, run: Run, cause: BaseException) -> None:
@@ -229,7 +238,7 @@ class Scheduler(Decisions):
             self._retire(task)
 
     def out_of_memory(self, run: Run, error: BaseException, wanted: int) -> None:
-        """A run failed for lack of GPU memory. The driver has restored its only copies."""
+        """A run failed for lack of GPU memory. The driver has rolled back `plan.only_copies`."""
         gpu = self.gpus[run.device]
         self._undo(run)
         recovery.learn(run, gpu, wanted, error)
@@ -247,7 +256,7 @@ class Scheduler(Decisions):
         started = run.state in (RUNNING, DRAINING)
         self._undo(run)
         if started:
-            recovery.suspect(run, error)
+            recovery.note_card_loss(run, error)
         self._place_again(run.task)
 
     def must_run_on(self, run: Run, device: int) -> None:
@@ -259,16 +268,18 @@ class Scheduler(Decisions):
     def must_run_whole(self, run: Run) -> None:
         """A piece did something that only a whole call may. No piece has had any effect yet."""
         self._undo(run)
-        run.task.track().uncut = True
+        run.task.track().needs_whole = True
         self._place_again(run.task)
 
     def _learn(self, run: Run, family: Family, seconds: float) -> None:
         task = run.task
         work = task.work
-        sort = task.sort if run.rows == work.rows and task.sort and task.sort.pace else None
-        is_routine = sort is not None and sort.left % _SAMPLED and sort.known >> run.device & 1
+        group = task.group if run.rows == work.rows and task.group and task.group.period else None
+        is_routine = (
+            group is not None and group.unfinished % _SAMPLED and group.known >> run.device & 1
+        )
         if not is_routine or run.threads > 1:
             kind = self.gpus[run.device].kind if run.device else self.cores.kinds[run.threads]
             family.record(run.device, kind, *work.point(run.rows), seconds)
-        for changed in self.outlook.sorts.observe(sort, run.device, seconds) if sort else ():
-            self.outlook.reprice(changed)
+        for changed in self.lookahead.groups.observe(group, run.device, seconds) if group else ():
+            self.lookahead.reestimate(changed)

@@ -22,7 +22,7 @@ _PIPELINE = 4
 _PIECES_PER_GPU = 32
 _LEAST_PIECE_BYTES = 256 << 10
 #: A piece is at most this many times the biggest that has been measured.
-_REACH = 16
+_MAX_EXTRAPOLATION = 16
 
 
 def minimum(task: Task, gpu: Gpu) -> int:
@@ -31,7 +31,7 @@ def minimum(task: Task, gpu: Gpu) -> int:
     work = task.work
     own = arguments(task, gpu, 1) + work.declared_bytes // work.rows
     if gpu.shared and work.family is not None:
-        # Reservations end, so waiting beats a try that measurements say will fail.
+        # Others' reservations will end, so wait rather than try what measurements say will fail.
         peak = work.family.peaks(gpu.kind).peak(*peak_point(task, 1)) or 0
         if (measured := arguments(task, gpu, 1) + peak) <= gpu.ceiling:
             own = max(own, measured)
@@ -52,7 +52,7 @@ def _earlier_floor(task: Task, gpu: Gpu) -> int:
         return 0
     # If some such call did fit, the need depends on the data, and the next may well fit too.
     floor = int(min(point.samples[-1], point.first or point.samples[-1]))
-    # Work that has no other place always gets its try.
+    # Work that cannot use the CPU is always tried.
     return floor if work.devices & ON_HOST else min(floor, gpu.ceiling)
 
 
@@ -76,7 +76,11 @@ def working(task: Task, gpu: Gpu, rows: int) -> int | None:
 
 
 def peak_point(task: Task, rows: int) -> tuple[str, int]:
-    """A step that finds gradients and optimiser state in place needs less than the first did."""
+    """Where a run lies on the curve of peak memory.
+
+    The key includes the bytes held, since a training step whose gradients and optimiser state
+    already exist allocates less than the first step did.
+    """
     shape, size = task.work.point(rows)
     held = task.work.plain_bytes + sum(use.datum.size for use in task.uses)
     return f"{shape} of {held} bytes", size
@@ -108,7 +112,7 @@ def next_rows(task: Task, gpu: Gpu, gpus: int) -> int:
 def _limit(progress: Progress, room: int) -> int:
     """The most rows that the next run may have, after the failures so far."""
     start, stop = progress.todo[0]
-    # A failure may have had a passing cause, so it lapses, though later each time.
+    # A failure may have been transient, so its limit expires, with exponential back-off.
     if not progress.failures or progress.successes >= 4 << len(progress.failures):
         return stop - start
     failed = progress.failures[-1]
@@ -137,12 +141,12 @@ def _piece_rows(task: Task, gpu: Gpu, room: int) -> int:
     biggest = max(1, sizes[-1] * work.rows // max(1, work.size))
     if len(sizes) == biggest == 1 and 2 * work.row_bytes <= free:
         rows = max(rows, 2)  # One row alone does not show how much of its memory is fixed.
-    return min(rows, biggest * _REACH)
+    return min(rows, biggest * _MAX_EXTRAPOLATION)
 
 
 def plan(task: Task, gpu: Gpu, rows: int) -> Plan:
     work = task.work
-    resident, borrowed = _divide(task, rows)
+    resident, from_host = _divide(task, rows)
     taken = arguments(task, gpu, rows)
     body = working(task, gpu, rows)
     shape, size = peak_point(task, rows)
@@ -153,7 +157,7 @@ def plan(task: Task, gpu: Gpu, rows: int) -> Plan:
     has_failed = work.family is not None and work.family.ran_out
     return Plan(
         resident=resident,
-        borrowed=borrowed,
+        from_host=from_host,
         upload_bytes=upload(task, gpu, rows),
         # Results about as big as the arguments are the likeliest unknown.
         working_bytes=min(taken, size) if body is None else body,

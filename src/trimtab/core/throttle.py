@@ -1,7 +1,7 @@
 """Keeps producers from running far ahead of their consumers.
 
-Results that unfinished tasks still need are the *stock*. While it is small, anything may run.
-Once it is full, a task that would add to it waits unless it is needed soon, in program order.
+A result is *live* while unfinished tasks need it. While live results are small, anything may run.
+Once they exceed a limit, a task that would add one waits, unless program order needs it soon.
 So memory stays near what running the program in order would take, and a window of tasks still
 runs in parallel. The tasks that one run submits count as a program of their own.
 """
@@ -11,19 +11,19 @@ from heapq import heappop, heappush
 
 from trimtab.core.model import DONE, Run, Task
 
-_STOCK_BYTES = 16 << 20
+_MAX_LIVE_BYTES = 16 << 20
 _WINDOW_PER_WORKER = 4
 
 
 class Throttle:
     def __init__(self, workers: int) -> None:
         self.workers = workers
-        self.stock: set[Task] = set()
+        self.live_results: set[Task] = set()
         self.bytes = 0
         self.full = False
         #: For each program, its held tasks by when they are needed.
         self.held: dict[Run | None, list[tuple[int, int, Task]]] = {}
-        #: For each program, the consumers of the stock in order. Finished ones are skipped.
+        #: For each program, the consumers of live results in order. Finished ones are skipped.
         self._consumers: dict[Run | None, list[tuple[int, Task]]] = {}
         self._listed: set[Task] = set()
         self._let_through: Task | None = None
@@ -32,12 +32,12 @@ class Throttle:
         """Call while `task` is still linked to the graph."""
         if task.result_bytes and task.consumers:
             self.add(task, task.successors)
-        if self.stock:
+        if self.live_results:
             for producer in task.inputs:
-                if producer in self.stock and producer.consumers == 1:
-                    self.stock.remove(producer)
+                if producer in self.live_results and producer.consumers == 1:
+                    self.live_results.remove(producer)
                     self.bytes -= producer.result_bytes
-            if not self.stock:
+            if not self.live_results:
                 # Nothing else would look at these again, and a task keeps its exception alive.
                 self._consumers.clear()
                 self._listed.clear()
@@ -45,10 +45,10 @@ class Throttle:
             self._measure()
 
     def holds(self, task: Task) -> bool:
-        """Take `task` if it has to wait. Only ask while the stock is full."""
+        """Take `task` if it has to wait. Only ask while `full` is true."""
         if not task.consumers or task is self._let_through:
             return False
-        if any(p in self.stock and p.consumers == 1 for p in task.inputs):
+        if any(p in self.live_results and p.consumers == 1 for p in task.inputs):
             return False  # It frees about as much as it adds.
         # A source is needed when its first successor is, however early it was submitted.
         needed = task.order if task.inputs else task.successors[0].order
@@ -79,9 +79,9 @@ class Throttle:
         return self._let_through
 
     def add(self, producer: Task, consumers: list[Task]) -> None:
-        """These tasks need a result that is there."""
-        if producer not in self.stock:
-            self.stock.add(producer)
+        """Note that `consumers` need the result of `producer`, which has finished."""
+        if producer not in self.live_results:
+            self.live_results.add(producer)
             self.bytes += producer.result_bytes
         for consumer in consumers:
             if consumer not in self._listed:
@@ -92,7 +92,7 @@ class Throttle:
         self._measure()
 
     def _measure(self) -> None:
-        self.full = self.bytes > _STOCK_BYTES and len(self.stock) > self.workers
+        self.full = self.bytes > _MAX_LIVE_BYTES and len(self.live_results) > self.workers
         for program, consumers in list(self._consumers.items()):
             while consumers and consumers[0][1].state is DONE:
                 self._listed.remove(heappop(consumers)[1])

@@ -37,7 +37,7 @@ def validate(core: Scheduler, tasks: Iterable[Task], refused: Collection[Task] =
     _graph(core, live)
     _data(core, live, ready)
     _cores(core.cores)
-    _outlook(core, live)
+    _lookahead(core, live)
     for gpu in core.gpus.values():
         _gpu(gpu)
     _tasks_and_runs(live, ready, runs)
@@ -67,13 +67,15 @@ def _graph(core: Scheduler, live: list[Task]) -> None:
             assert task.blockers == blockers.get(task, 0), "blockers"
         assert (task.state is WAITING) == bool(task.blockers or task in core.unblocked), "state"
         assert not task.consumers or task in consumers, "consumers"
-    stock, nbytes = set(), 0
+    live_results, nbytes = set(), 0
     for producer, count in consumers.items():
         assert producer.consumers == count, "consumers"
         if producer.state is DONE and producer.result_bytes:
-            stock.add(producer)
+            live_results.add(producer)
             nbytes += producer.result_bytes
-    assert (core.throttle.stock, core.throttle.bytes) == (stock, nbytes), "stock"
+    assert (core.throttle.live_results, core.throttle.bytes) == (live_results, nbytes), (
+        "live results"
+    )
 
 
 def _data(core: Scheduler, live: list[Task], ready: list[Task]) -> None:
@@ -107,14 +109,14 @@ def _cores(cores: Cores) -> None:
     assert (cores.free, cores.lent) == (cores.total - threads, lent), "free and lent cores"
 
 
-def _outlook(core: Scheduler, live: list[Task]) -> None:
-    sorts = [task.sort for task in live if task.level >= 0]
-    assert core.outlook.unfinished == len(sorts), "unfinished"
-    for sort in core.outlook.sorts.all.values():
-        assert sort.left == sorts.count(sort), "left"
+def _lookahead(core: Scheduler, live: list[Task]) -> None:
+    groups = [task.group for task in live if task.level >= 0]
+    assert core.lookahead.unfinished == len(groups), "unfinished"
+    for group in core.lookahead.groups.all.values():
+        assert group.unfinished == groups.count(group), "unfinished in a group"
     ready = core.dispatch.ready
-    grouped = [item[2] for group in ready.groups for item in group]
-    assert len(grouped) == len(ready.tasks) and ready.tasks.keys() == set(grouped), "groups"
+    grouped = [item[2] for bucket in ready.buckets for item in bucket]
+    assert len(grouped) == len(ready.tasks) and ready.tasks.keys() == set(grouped), "buckets"
     for task in grouped:
         assert task.state is READY and not task.runs, "ready twice"
 
@@ -157,7 +159,9 @@ def _tasks_and_runs(live: list[Task], ready: list[Task], runs: set[Run]) -> None
 def _nothing_is_lost(core: Scheduler, ready: list[Task], refused: Collection[Task]) -> None:
     """Every ready task is running or in some queue."""
     idle = {task for task in ready if not task.runs}
-    idle.difference_update(refused, core.placement.waiting, core.dispatch.ready.tasks, core.homing)
+    idle.difference_update(
+        refused, core.placement.waiting, core.dispatch.ready.tasks, core.awaiting_host
+    )
     if idle:
         parked = [quota.parked for quota in {task.work.quota for task in idle} if quota is not None]
         queues = (core.cores.ready, *parked, *core.placement.queues.values())
