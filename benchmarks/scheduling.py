@@ -14,7 +14,7 @@ from harness import Result, alternate
 from msgspec.structs import replace
 
 from trimtab.simulator.bounds import lower_bound
-from trimtab.simulator.driver import Simulation, scattered
+from trimtab.simulator.driver import Simulation, noisy_times
 from trimtab.simulator.files import Machine, Workload
 
 #: For an added GPU: how many times longer its kernels take, and its link's bytes a second.
@@ -50,7 +50,7 @@ def beside_starpu() -> list[Result]:
     for row, workload, machine in cases():
         seconds = makespan(workload, machine)
         ratios.append(seconds / float(row["starpu_best_s"]))
-        losses.append(makespan(workload, machine, truth=scattered(0.2, seed=0)) / seconds)
+        losses.append(makespan(workload, machine, actual_time=noisy_times(0.2, seed=0)) / seconds)
         if row["gpus"] == "3":
             costs[row["gpu_tiles"] == "1359"].append(core_microseconds(workload, machine, 3))
     name, noisy = f"{len(ratios)} cases beside StarPU (simulated)", "times scattered by 20%"

@@ -11,7 +11,7 @@ _BLOCK = bytes(1 << 18)
 
 
 def explain(*paths):
-    return report.explain(report.study_all([str(path) for path in paths]))
+    return report.explain(report.analyse_all([str(path) for path in paths]))
 
 
 def codes(*paths):

@@ -45,9 +45,9 @@ def show(browser, tmp_path):
     page.on("dialog", lambda dialog: (faults.append(dialog.message), dialog.dismiss()))
 
     def show(*traces):
-        studies = report.study_all(list(map(str, traces)))
+        analyses = report.analyse_all(list(map(str, traces)))
         with path.open("wb") as file:
-            html.write(file, studies, report.explain(studies), html.plotly_source())
+            html.write(file, analyses, report.explain(analyses), html.plotly_source())
         page.goto(path.as_uri())
         page.wait_for_selector("body[data-shown]")
         return page
@@ -95,7 +95,7 @@ def drag(page, start, end, y="y"):
 
 def test_the_verdict_and_findings_come_first_then_every_worker_and_engine(show, simulated):
     path, _ = simulated(tiles=4)
-    page, said = show(path), report.explain(report.study_all([str(path)]))
+    page, said = show(path), report.explain(report.analyse_all([str(path)]))
     sections = page.locator("section:visible").evaluate_all("all => all.map((s) => s.id)")
     assert sections == ["verdict", "findings", "timeline", "kernels"]
     assert page.text_content("h1") == report.verdict(said["traces"][0])

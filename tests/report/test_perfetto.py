@@ -145,11 +145,11 @@ def test_events_are_not_held_in_memory(made):
     trace = made()
     for n in range(40_000):
         trace.task("step", n, n + 0.5, after=range(max(1, n - 1), n + 1))
-    [study] = report.study_all([str(trace.done())])
-    assert study.critical_path[0] > 0
+    [analysis] = report.analyse_all([str(trace.done())])
+    assert analysis.critical_path[0] > 0
     tracemalloc.start()
     with open(os.devnull, "wb") as file:
-        perfetto.write(file, [study])
+        perfetto.write(file, [analysis])
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert peak < 20e6  # As text they come to 24 MB, and as objects to four times that.

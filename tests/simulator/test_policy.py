@@ -12,7 +12,7 @@ from referee import check
 
 from trimtab.simulator import driver
 from trimtab.simulator.bounds import lower_bound
-from trimtab.simulator.driver import Simulation, scattered
+from trimtab.simulator.driver import Simulation, noisy_times
 from trimtab.simulator.files import Machine, Route, Step, Workload
 
 
@@ -181,15 +181,15 @@ def test_an_unknown_gpu_is_timed_on_tasks_that_can_wait():
 
 def test_scattered_times_cost_little():
     workload, machine = graphs.lu(16), mirage(9, 3)
-    noisy = run(workload, machine, truth=scattered(0.2, seed=1))
+    noisy = run(workload, machine, actual_time=noisy_times(0.2, seed=1))
     assert noisy.makespan < 1.05 * run(workload, machine).makespan
 
 
 def test_a_gpu_that_slows_is_left_and_taken_back_when_it_recovers():
-    def truth(device, now, seconds):
+    def actual_time(device, now, seconds):
         return seconds * 30 if device == "cuda:1" and 0.2 < now < 0.8 else seconds
 
-    schedule = run(graphs.batch(1500), mirage(1, 2), truth=truth)
+    schedule = run(graphs.batch(1500), mirage(1, 2), actual_time=actual_time)
     starts = [each["start"] for each in schedule.tasks if each["device"] == "cuda:1"]
     assert sum(0.2 < start < 0.8 for start in starts) <= 7
     assert sum(start > 0.8 for start in starts) > 300
@@ -198,6 +198,6 @@ def test_a_gpu_that_slows_is_left_and_taken_back_when_it_recovers():
 def test_a_long_program_is_held_a_window_at_a_time(monkeypatch):
     monkeypatch.setattr(driver, "MAX_UNFINISHED", 100)
     simulation, most = Simulation(graphs.batch(2000), mirage(2, 1)), []
-    outlook, submit = simulation.core.outlook, simulation.core.submit
-    simulation.core.submit = lambda task: most.append(len(outlook._tasks)) or submit(task)
+    lookahead, submit = simulation.core.lookahead, simulation.core.submit
+    simulation.core.submit = lambda task: most.append(len(lookahead._tasks)) or submit(task)
     assert len(simulation.run().tasks) == 2000 and max(most) < 300

@@ -13,7 +13,7 @@ from launch import output, python
 from support import busy, floats
 
 import trimtab as tt
-from trimtab.simulator.driver import scattered
+from trimtab.simulator.driver import noisy_times
 
 gpu = pytest.mark.gpu
 
@@ -32,7 +32,9 @@ SIMULATED = {
 @pytest.mark.parametrize("warm", [True, False])
 def test_simulated_graphs(path, name, warm):
     build, size, machine = SIMULATED[name]
-    assert is_healthy(simulated(path, build(size), machine, warm=warm, truth=scattered(0.2, 0)))
+    assert is_healthy(
+        simulated(path, build(size), machine, warm=warm, actual_time=noisy_times(0.2, 0))
+    )
     [summary] = explain(path)["traces"]
     assert summary["tasks_s"] / 1.6 < summary["lower_bound_s"] < summary["tasks_s"]
 

@@ -12,7 +12,7 @@ from launch import output, refusal
 from spoiling import SAMPLES
 
 from trimtab.diagnosis import report, spans
-from trimtab.diagnosis.study import Study
+from trimtab.diagnosis.analysis import Analysis
 from trimtab.simulator import bounds
 from trimtab.trace import reading
 
@@ -82,14 +82,14 @@ def test_the_time_adds_up_and_the_critical_path_is_the_simulators(path, seed):
         names = rng.sample(range(8), 3)
         program.call(rng.choice("ab"), names[: rng.randint(0, 2)], names[2:] * rng.randint(0, 1))
     workload = program.timed(a=(10, 1), b=(3, 7))
-    study = Study(reading.read(str(simulated(path, workload, mirage(3, 0)))))
-    assert study.critical_path[0] == pytest.approx(
+    analysis = Analysis(reading.read(str(simulated(path, workload, mirage(3, 0)))))
+    assert analysis.critical_path[0] == pytest.approx(
         bounds._critical_path(workload, {"a": 0.01, "b": 0.003})
     )
-    study = Study(reading.read(str(simulated(path, workload, mirage(2, 2, 4)))))
-    for uses in study.accounts.devices.values():
-        assert sum(uses.values()) == pytest.approx(study.accounts.seconds)
-    assert max(study.critical_path[0], study.area) <= study.accounts.seconds + 1e-6
+    analysis = Analysis(reading.read(str(simulated(path, workload, mirage(2, 2, 4)))))
+    for uses in analysis.breakdown.devices.values():
+        assert sum(uses.values()) == pytest.approx(analysis.breakdown.seconds)
+    assert max(analysis.critical_path[0], analysis.area) <= analysis.breakdown.seconds + 1e-6
 
 
 def test_a_gpus_wait_for_its_first_copy_is_counted_exactly(path):

@@ -23,12 +23,12 @@ def explain(given: Namespace) -> None:
     html = None if given.html is None else Output(given.html, "--html")
     export = None if given.perfetto is None else Output(given.perfetto, "--perfetto")
     _keep_apart(given.traces, html=given.html, perfetto=given.perfetto)
-    studies = report.study_all(given.traces)
-    explained = report.explain(studies)
+    analyses = report.analyse_all(given.traces)
+    explained = report.explain(analyses)
     if html is not None:
-        html.write(lambda file: page.write(file, studies, explained, plotly))
+        html.write(lambda file: page.write(file, analyses, explained, plotly))
     if export is not None:
-        export.write(lambda file: perfetto.write(file, studies))
+        export.write(lambda file: perfetto.write(file, analyses))
     print(json.dumps(explained, indent=2) if given.json else report.in_words(explained))
 
 
@@ -66,10 +66,13 @@ def _replay(given: Namespace) -> tuple[Simulation, dict[str, Any]]:
     if memory is not None:
         memory = units.parse_size(memory, "--gpu-memory", typed=True)
     # A job's own trace has no tasks, but those of its runtimes do.
-    studies = report.study_all([given.workload])
-    study = max(studies, key=lambda each: each.accounts.seconds if each.accounts else 0)
-    simulation, guesses = replay.replay(study, given.gpus, given.cpus, memory)
-    return simulation, {"recorded_s": study.accounts and study.accounts.seconds, "guesses": guesses}
+    analyses = report.analyse_all([given.workload])
+    analysis = max(analyses, key=lambda each: each.breakdown.seconds if each.breakdown else 0)
+    simulation, guesses = replay.replay(analysis, given.gpus, given.cpus, memory)
+    return simulation, {
+        "recorded_s": analysis.breakdown and analysis.breakdown.seconds,
+        "guesses": guesses,
+    }
 
 
 def _is_trace(given: Namespace) -> bool:

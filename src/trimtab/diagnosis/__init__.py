@@ -1,1 +1,1 @@
-"""Explains traces. `study.py` works out what happened, and `ailments/` what was wrong with it."""
+"""Explains traces. `analysis.py` works out what happened, and `checks/` what was wrong with it."""

@@ -6,10 +6,10 @@ from typing import Any
 import numpy as np
 
 from trimtab.diagnosis import spans
-from trimtab.diagnosis.accounts import USES
-from trimtab.diagnosis.ailments.finding import Finding, seconds
-from trimtab.diagnosis.ailments.speed import CHECK_THE_DEVICE, SLOWER, SLOWER_COPIES, copy_rates
-from trimtab.diagnosis.study import Study
+from trimtab.diagnosis.analysis import Analysis
+from trimtab.diagnosis.breakdown import USES
+from trimtab.diagnosis.checks.finding import Finding, seconds
+from trimtab.diagnosis.checks.speed import CHECK_THE_DEVICE, SLOWER, SLOWER_COPIES, copy_rates
 from trimtab.units import format_size
 
 #: Figures differ if one is this many times another, and the gap is this share of the longest run.
@@ -23,30 +23,30 @@ Kernel = tuple[str, str, str]
 class Comparison:
     """Of traces from one kind of source."""
 
-    def __init__(self, studies: Sequence[Study]) -> None:
-        self._studies = studies
-        self._kernels = [_kernels(study) if len(studies) > 1 else {} for study in studies]
-        self._rates = [min(copy_rates(s.trace).values(), default=None) for s in studies]
-        self._longest = max(study.trace.seconds for study in studies)
+    def __init__(self, analyses: Sequence[Analysis]) -> None:
+        self._studies = analyses
+        self._kernels = [_kernels(analysis) if len(analyses) > 1 else {} for analysis in analyses]
+        self._rates = [min(copy_rates(s.trace).values(), default=None) for s in analyses]
+        self._longest = max(analysis.trace.seconds for analysis in analyses)
 
     def differences(self) -> list[dict[str, Any]]:
         found = [*self._settings(), *self._figures(), *self._kernel_times()]
-        paths = [study.trace.path for study in self._studies]
+        paths = [analysis.trace.path for analysis in self._studies]
         return [
             {"what": what, "values": dict(zip(paths, values, strict=True))}
             for what, values in found
         ]
 
-    def findings(self, study: Study) -> Iterator[Finding]:
+    def findings(self, analysis: Analysis) -> Iterator[Finding]:
         """Where another trace shows that the same hardware can do the same work faster."""
-        index = self._studies.index(study)
+        index = self._studies.index(analysis)
         others = [i for i in range(len(self._studies)) if i != index]
         found = [f for other in others for f in self._beside(index, other)]
         if found:
             yield max(found, key=lambda finding: finding.lost_s)
 
     def _beside(self, index: int, other: int) -> Iterator[Finding]:
-        study, peer = self._studies[index], self._studies[other]
+        analysis, peer = self._studies[index], self._studies[other]
         own, theirs = self._kernels[index], self._kernels[other]
         where = f"as in {peer.trace.path}"
         for model in {kernel[2] for kernel in own}:
@@ -58,53 +58,53 @@ class Comparison:
                     f"The same tasks take {took / could:.1f} times as long on its {model} {where}."
                 )
                 yield Finding("slow-device", took - could, evidence, CHECK_THE_DEVICE)
-        if _models(study) != _models(peer):
+        if _models(analysis) != _models(peer):
             return
         rate, best = self._rates[index], self._rates[other]
-        if study.accounts and rate and best and best > SLOWER_COPIES * rate:
+        if analysis.breakdown and rate and best and best > SLOWER_COPIES * rate:
             yield Finding(
                 "slow-device",
-                study.accounts.overall["copies"] * (1 - rate / best),
+                analysis.breakdown.overall["copies"] * (1 - rate / best),
                 f"Uploads run at {rate / 1e9:.2g} GB/s, not {best / 1e9:.2g} {where}.",
                 CHECK_THE_DEVICE,
                 explains=("transfer-bound",),
             )
-        took, could = _gpu_seconds(study), _gpu_seconds(peer)
-        is_same_job = study.trace.header.program == peer.trace.header.program
-        if study.trace.header.source == "job" and is_same_job and took > SLOWER * could > 0:
+        took, could = _gpu_seconds(analysis), _gpu_seconds(peer)
+        is_same_job = analysis.trace.header.program == peer.trace.header.program
+        if analysis.trace.header.source == "job" and is_same_job and took > SLOWER * could > 0:
             evidence = (
                 f"The same command keeps its GPU busy {took / could:.1f} times as long {where}."
             )
             yield Finding("slow-device", took - could, evidence, CHECK_THE_DEVICE)
 
     def _settings(self) -> Iterator[tuple[str, list[Any]]]:
-        headers = [study.trace.header for study in self._studies]
+        headers = [analysis.trace.header for analysis in self._studies]
         settings: dict[str, list[Any]] = {
             "host": [header.host for header in headers],
             "program": [header.program for header in headers],
             "CPU": [header.cpu for header in headers],
             "cores": [str(header.cores) for header in headers],
-            "GPUs": [", ".join(_models(study)) or "none" for study in self._studies],
-            "tasks": [str(study.graph.count) for study in self._studies],
+            "GPUs": [", ".join(_models(analysis)) or "none" for analysis in self._studies],
+            "tasks": [str(analysis.graph.count) for analysis in self._studies],
         }
         return ((what, values) for what, values in settings.items() if len(set(values)) > 1)
 
     def _figures(self) -> Iterator[tuple[str, list[Any]]]:
-        studies, least_s = self._studies, _SHARE * self._longest
-        times = {"whole run": [study.trace.seconds for study in studies]}
+        analyses, least_s = self._studies, _SHARE * self._longest
+        times = {"whole run": [analysis.trace.seconds for analysis in analyses]}
         for use, words in USES.items():
-            times[words] = [s.accounts.overall[use] if s.accounts else 0.0 for s in studies]
-        times["GPU busy"] = [_gpu_seconds(study) for study in studies]
-        times["CPU time"] = [float(s.usage.cores @ s.usage.seconds) for s in studies]
+            times[words] = [s.breakdown.overall[use] if s.breakdown else 0.0 for s in analyses]
+        times["GPU busy"] = [_gpu_seconds(analysis) for analysis in analyses]
+        times["CPU time"] = [float(s.usage.cores @ s.usage.seconds) for s in analyses]
         times["threads waiting for a core"] = [
-            float(s.usage.queued @ s.usage.seconds) for s in studies
+            float(s.usage.queued @ s.usage.seconds) for s in analyses
         ]
         for what, values in times.items():
             if _differ(values, least_s):
                 yield what, [seconds(max(value, 0)) for value in values]
         if _differ(rates := self._rates, 0):
             yield "slowest upload rate", [rate and f"{rate / 1e9:.2g} GB/s" for rate in rates]
-        traces = [study.trace for study in studies]
+        traces = [analysis.trace for analysis in analyses]
         sizes = {
             "copied": [trace.copies.nbytes.sum() for trace in traces],
             "most GPU memory": [t.gpu_samples.held_bytes.max(initial=0) for t in traces],
@@ -128,9 +128,9 @@ class Comparison:
             yield f"{name}() on {model}", values
 
 
-def _kernels(study: Study) -> dict[Kernel, tuple[float, float]]:
+def _kernels(analysis: Analysis) -> dict[Kernel, tuple[float, float]]:
     """Each kernel's usual time, and how many times that was waited for, one after another."""
-    trace, kernels, runs = study.trace, study.kernels, study.trace.runs
+    trace, kernels, runs = analysis.trace, analysis.kernels, analysis.trace.runs
     rows = np.flatnonzero(kernels.is_ok & (kernels.peers >= _ENOUGH_RUNS))
     # Where numbers recur they may be sizes, and then a run is like only those with the same.
     alike = spans.numbered(kernels.group[rows], runs.numbers[rows])
@@ -147,7 +147,7 @@ def _kernels(study: Study) -> dict[Kernel, tuple[float, float]]:
         model = trace.gpus[device].name if device else trace.header.cpu or "CPU"
         shape = f"{trace.texts[runs.shape[run]]} {numbers[first]}"
         kernel = trace.texts[kernels.name[run]], shape, model
-        waits = int(count) / study.width(device)
+        waits = int(count) / analysis.width(device)
         time, before = found.get(kernel, (0.0, 0.0))
         found[kernel] = (
             (time * before + float(usual[first]) * waits) / (before + waits),
@@ -156,12 +156,12 @@ def _kernels(study: Study) -> dict[Kernel, tuple[float, float]]:
     return found
 
 
-def _models(study: Study) -> list[str]:
-    return [gpu.name for gpu in study.trace.gpus.values()]
+def _models(analysis: Analysis) -> list[str]:
+    return [gpu.name for gpu in analysis.trace.gpus.values()]
 
 
-def _gpu_seconds(study: Study) -> float:
-    return float(study.usage.gpu_use @ study.usage.seconds)
+def _gpu_seconds(analysis: Analysis) -> float:
+    return float(analysis.usage.gpu_use @ analysis.usage.seconds)
 
 
 def _differ(values: Sequence[float | None], least: float) -> bool:

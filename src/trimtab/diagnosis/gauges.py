@@ -7,8 +7,8 @@ from typing import Literal
 import numpy as np
 
 from trimtab.diagnosis import spans
+from trimtab.diagnosis.analysis import Analysis
 from trimtab.diagnosis.spans import Array
-from trimtab.diagnosis.study import Study
 from trimtab.diagnosis.usage import CardUsage
 from trimtab.trace.reading import Trace, device_name, select
 
@@ -26,8 +26,8 @@ class Gauge:
     limit: float = 0
 
 
-def gauges(study: Study) -> Iterator[Gauge]:
-    trace, usage = study.trace, study.usage
+def gauges(analysis: Analysis) -> Iterator[Gauge]:
+    trace, usage = analysis.trace, analysis.usage
     if trace.header.source == "simulation":
         yield from filter(None, (_replicas(trace, device) for device in trace.gpus))
     if not len(usage.seconds):

@@ -7,9 +7,9 @@ from typing import Final, Literal, NamedTuple
 
 import numpy as np
 
-from trimtab.diagnosis.accounts import _waits_for_memory
+from trimtab.diagnosis.analysis import Analysis
+from trimtab.diagnosis.breakdown import _waits_for_memory
 from trimtab.diagnosis.spans import Array
-from trimtab.diagnosis.study import Study
 from trimtab.trace.reading import device_name, select
 
 #: A mark has no length. A pause is time in which something could not go on.
@@ -62,43 +62,43 @@ class Lane:
     rows: Array
 
 
-def lanes(study: Study) -> Iterator[Lane]:
+def lanes(analysis: Analysis) -> Iterator[Lane]:
     """Device by device: its workers, its copy engines, and what befell it."""
-    is_critical = np.isin(study.kernels.task, study.critical_path[1])
-    for device in (0, *study.trace.gpus):
-        yield from _workers(study, device, is_critical)
-        yield from _engines(study, device)
-        yield from _events(study, device)
-        yield from _evictions(study, device)
+    is_critical = np.isin(analysis.kernels.task, analysis.critical_path[1])
+    for device in (0, *analysis.trace.gpus):
+        yield from _workers(analysis, device, is_critical)
+        yield from _engines(analysis, device)
+        yield from _events(analysis, device)
+        yield from _evictions(analysis, device)
 
 
-def critical_lanes(study: Study) -> Iterator[Lane]:
+def critical_lanes(analysis: Analysis) -> Iterator[Lane]:
     """The critical path's tasks again, side by side."""
-    rows = last_runs(study)[study.critical_path[1]]
+    rows = last_runs(analysis)[analysis.critical_path[1]]
     rows = np.sort(rows[rows >= 0])
-    spans = _runs(study, rows, np.ones(len(study.kernels.task), bool))
+    spans = _runs(analysis, rows, np.ones(len(analysis.kernels.task), bool))
     return _packed(Lane("critical path", "run", "", -1, spans, rows))
 
 
-def last_runs(study: Study) -> Array:
+def last_runs(analysis: Analysis) -> Array:
     """For each task, the row of its run that started last; -1 if it has none."""
-    found = np.full(study.graph.count + 1, -1)
-    np.maximum.at(found, study.kernels.task, np.arange(len(study.kernels.task)))
+    found = np.full(analysis.graph.count + 1, -1)
+    np.maximum.at(found, analysis.kernels.task, np.arange(len(analysis.kernels.task)))
     return found[:-1]
 
 
-def _workers(study: Study, device: int, is_critical: Array) -> Iterator[Lane]:
-    runs = study.trace.runs
+def _workers(analysis: Analysis, device: int, is_critical: Array) -> Iterator[Lane]:
+    runs = analysis.trace.runs
     for worker, rows in _groups(np.flatnonzero(runs.device == device), runs.worker):
         label = device_name(device) if device else f"cpu worker {worker}"
-        packed = _packed(Lane(label, "run", "", device, _runs(study, rows, is_critical), rows))
+        packed = _packed(Lane(label, "run", "", device, _runs(analysis, rows, is_critical), rows))
         if worker < 0 and not device:  # A simulation does not say which core.
             packed = (replace(lane, label=f"cpu worker {n}") for n, lane in enumerate(packed))
         yield from packed
 
 
-def _runs(study: Study, rows: Array, is_critical: Array) -> Spans:
-    runs, kernels = study.trace.runs, study.kernels
+def _runs(analysis: Analysis, rows: Array, is_critical: Array) -> Spans:
+    runs, kernels = analysis.trace.runs, analysis.kernels
     return _spans(
         runs.start[rows],
         runs.end[rows],
@@ -112,8 +112,8 @@ def _runs(study: Study, rows: Array, is_critical: Array) -> Spans:
     )
 
 
-def _engines(study: Study, device: int) -> Iterator[Lane]:
-    copies = study.trace.copies
+def _engines(analysis: Analysis, device: int) -> Iterator[Lane]:
+    copies = analysis.trace.copies
     # A copy is listed under the GPU that receives it, or else under the one that sends it.
     own = np.flatnonzero(np.where(copies.target, copies.target, copies.source) == device)
     for source, rows in _groups(own[np.argsort(copies.start[own], kind="stable")], copies.source):
@@ -126,8 +126,8 @@ def _engines(study: Study, device: int) -> Iterator[Lane]:
         )
 
 
-def _events(study: Study, device: int) -> Iterator[Lane]:
-    trace, events = study.trace, study.trace.events
+def _events(analysis: Analysis, device: int) -> Iterator[Lane]:
+    trace, events = analysis.trace, analysis.trace.events
     for code, (kind, what) in _EVENTS.items():
         is_own = (events.kind == trace.number(code)) & (events.device == device)
         if code == "queued":
@@ -136,13 +136,13 @@ def _events(study: Study, device: int) -> Iterator[Lane]:
             continue
         its = select(events, rows[np.lexsort((events.start[rows], events.task[rows]))])
         if code == "wait":
-            its = its._replace(end=_waits_for_memory(replace(trace, events=its), study.graph)[1])
+            its = its._replace(end=_waits_for_memory(replace(trace, events=its), analysis.graph)[1])
         its = select(its, np.argsort(its.start, kind="stable"))
         spans = _spans(
             its.start,
             its.end if kind == "pause" else its.start,
             number=its.task,
-            name=np.append(trace.tasks.name, 0)[study.graph.rows(its.task)],
+            name=np.append(trace.tasks.name, 0)[analysis.graph.rows(its.task)],
             nbytes=its.needed_bytes,
             room_bytes=its.room_bytes,
         )
@@ -150,8 +150,8 @@ def _events(study: Study, device: int) -> Iterator[Lane]:
         yield Lane(label, kind, what, device, _united(spans) if kind == "pause" else spans, rows)
 
 
-def _evictions(study: Study, device: int) -> Iterator[Lane]:
-    drops = study.trace.drops
+def _evictions(analysis: Analysis, device: int) -> Iterator[Lane]:
+    drops = analysis.trace.drops
     if len(rows := np.flatnonzero((drops.device == device) & (drops.evicted > 0))):
         its = select(drops, rows[np.argsort(drops.time[rows], kind="stable")])
         spans = _spans(its.time, its.time, number=its.datum, nbytes=its.nbytes)

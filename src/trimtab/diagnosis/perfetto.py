@@ -8,10 +8,10 @@ import msgspec
 import numpy as np
 
 from trimtab.diagnosis import lanes
+from trimtab.diagnosis.analysis import Analysis
 from trimtab.diagnosis.gauges import gauges
 from trimtab.diagnosis.lanes import Lane, Spans
 from trimtab.diagnosis.spans import Array
-from trimtab.diagnosis.study import Study
 from trimtab.trace.reading import Trace
 from trimtab.units import printable
 
@@ -24,14 +24,14 @@ _LONGEST_GAP_S = 3600.0
 _SHORTEST_WITH_ARROWS_NS = 4
 
 
-def write(file: BinaryIO, studies: Sequence[Study]) -> None:
+def write(file: BinaryIO, analyses: Sequence[Analysis]) -> None:
     # Perfetto tells threads apart by their number alone, and flows by theirs.
-    threads, flows = count(len(studies) + 1), count(1)
-    offsets = _offsets([study.trace for study in studies])
+    threads, flows = count(len(analyses) + 1), count(1)
+    offsets = _offsets([analysis.trace for analysis in analyses])
     events = (
         event
-        for pid, (study, offset) in enumerate(zip(studies, offsets, strict=True), 1)
-        for event in _Process(study, pid, offset).events(threads, flows)
+        for pid, (analysis, offset) in enumerate(zip(analyses, offsets, strict=True), 1)
+        for event in _Process(analysis, pid, offset).events(threads, flows)
     )
     separator = b'{"traceEvents":[\n'
     while batch := list(islice(events, _AT_A_TIME)):
@@ -52,8 +52,8 @@ def _offsets(traces: Sequence[Trace]) -> list[int]:
 
 
 class _Process:
-    def __init__(self, study: Study, pid: int, offset: int) -> None:
-        self._study, self._pid, self._offset = study, pid, offset
+    def __init__(self, analysis: Analysis, pid: int, offset: int) -> None:
+        self._study, self._pid, self._offset = analysis, pid, offset
 
     def events(self, threads: Iterator[int], flows: Iterator[int]) -> Iterator[Event]:
         trace = self._study.trace

@@ -4,10 +4,10 @@ from typing import Any
 
 import numpy as np
 
-from trimtab.core.sorts import CPU_SLOWDOWN
+from trimtab.core.task_groups import CPU_SLOWDOWN
 from trimtab.diagnosis import spans
-from trimtab.diagnosis.ailments.finding import listed
-from trimtab.diagnosis.study import Study
+from trimtab.diagnosis.analysis import Analysis
+from trimtab.diagnosis.checks.finding import listed
 from trimtab.errors import UsageError
 from trimtab.simulator import files
 from trimtab.simulator.driver import Simulation
@@ -22,22 +22,22 @@ _NOTABLE = 0.05
 
 
 def replay(
-    study: Study, gpus: int | None, cpus: int | None, gpu_memory: int | None
+    analysis: Analysis, gpus: int | None, cpus: int | None, gpu_memory: int | None
 ) -> tuple[Simulation, list[str]]:
     """What is None stays as it was. Also says what stands in for costs that the trace lacks."""
-    trace, guesses = study.trace, list[str]()
-    if study.accounts is None or not study.kernels.is_ok.any():
+    trace, guesses = analysis.trace, list[str]()
+    if analysis.breakdown is None or not analysis.kernels.is_ok.any():
         tasks = "finished tasks" + " outside its damaged lines" * bool(trace.damaged_lines)
         raise UsageError(f"{trace.path!r} holds no {tasks}, so there is nothing to simulate")
-    sizes, steps, runs, pauses = _steps(study, guesses)
+    sizes, steps, runs, pauses = _steps(analysis, guesses)
     count = len(trace.gpus) if gpus is None else gpus
     if count > files.MAX_GPUS:
         raise UsageError(f"{trace.path!r} has {count} GPUs; give --gpus, up to {files.MAX_GPUS}")
     if gpu_memory is None:
         needs = [sum(sizes[name] for name in step.uses) for step in steps]
-        gpu_memory = _room(study, runs, needs, guesses) if count else 0
+        gpu_memory = _room(analysis, runs, needs, guesses) if count else 0
     machine = _machine(trace, count, cpus, gpu_memory, guesses)
-    seconds, factors = _times(study, machine, guesses)
+    seconds, factors = _times(analysis, machine, guesses)
     workload = Workload(sizes, seconds, steps)
     for step in {(step.kind, sum(sizes[n] for n in step.uses)): step for step in steps}.values():
         if not files.places(workload, machine, step):
@@ -49,7 +49,7 @@ def replay(
         guesses.append("Tasks that other tasks submitted are taken not to depend on those.")
     copies = trace.copies
     fetching = (copies.end - copies.start)[(copies.datum == 0) & (copies.target == 0)].sum()
-    if count and fetching > _NOTABLE * study.accounts.seconds:
+    if count and fetching > _NOTABLE * analysis.breakdown.seconds:
         guesses.append(f"Fetching results, which took {fetching:.3g} s, is taken to delay no task.")
     if trace.header.source != "simulation":
         guesses.append(
@@ -59,9 +59,9 @@ def replay(
     return Simulation(workload, machine, factors=own, pauses=pauses), guesses
 
 
-def _room(study: Study, runs: list[int], needs: list[int], guesses: list[str]) -> int:
+def _room(analysis: Analysis, runs: list[int], needs: list[int], guesses: list[str]) -> int:
     """What the runtime had of a card, which its cap and its neighbours may have kept small."""
-    trace, events = study.trace, study.trace.events
+    trace, events = analysis.trace, analysis.trace.events
     told = np.flatnonzero(events.kind == trace.number("room"))
     on_gpu = trace.runs.device[runs] > 0
     if not (len(told) and on_gpu.any()):
@@ -104,10 +104,10 @@ def _machine(
 
 
 def _times(
-    study: Study, machine: Machine, guesses: list[str]
+    analysis: Analysis, machine: Machine, guesses: list[str]
 ) -> tuple[dict[str, dict[str, float | None]], Any]:
     """Each kind's times, and how each run's time compared with its kind's."""
-    trace, kernels, runs = study.trace, study.kernels, study.trace.runs
+    trace, kernels, runs = analysis.trace, analysis.kernels, analysis.trace.runs
     on_gpu, count = runs.device > 0, int(kernels.kind.max()) + 1
     sides = 2 * kernels.kind + on_gpu
     usual = spans.quantiles(sides, kernels.warm, 0.5) + 1e-9
@@ -131,7 +131,7 @@ def _times(
         if may_use_cpu[kind]:
             times[CPU] = gpu * gain if cpu == np.inf else cpu
             untimed["the CPU"] |= {name} if cpu == np.inf else set()
-        seconds[_kind(study, run)] = times
+        seconds[_kind(analysis, run)] = times
     for where, names in untimed.items():
         if names:
             basis = "as for the tasks that ran on both" if timed.any() else "with nothing to go by"
@@ -144,15 +144,15 @@ def _times(
     return seconds, kernels.seconds / usual
 
 
-def _kind(study: Study, run: int) -> str:
-    return f"{study.trace.texts[study.kernels.name[run]]} #{study.kernels.kind[run]}"
+def _kind(analysis: Analysis, run: int) -> str:
+    return f"{analysis.trace.texts[analysis.kernels.name[run]]} #{analysis.kernels.kind[run]}"
 
 
 def _steps(
-    study: Study, guesses: list[str]
+    analysis: Analysis, guesses: list[str]
 ) -> tuple[dict[str, int], list[Step], list[int], dict[int, float]]:
     """The data's sizes; the steps, with the run of each; and the program's pauses before some."""
-    trace, graph, kernels = study.trace, study.graph, study.kernels
+    trace, graph, kernels = analysis.trace, analysis.graph, analysis.kernels
     runs_of = _by_task(kernels.task, kernels.is_ok, graph.count)
     uses_of = _by_task(
         graph.rows(trace.uses.task), np.ones(len(trace.uses.task), bool), graph.count
@@ -195,7 +195,7 @@ def _steps(
             if upload > 0 and trace.runs.movable[run]:
                 sizes[name := f"arguments {run}"] = int(upload)
                 sent = [name]
-            steps.append(Step(_kind(study, run), (*reads, *sent), (*updates, *made)))
+            steps.append(Step(_kind(analysis, run), (*reads, *sent), (*updates, *made)))
             runs.append(run)
     if is_split.any():
         guesses.append("Calls that were split keep the pieces that they had.")

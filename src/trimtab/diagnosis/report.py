@@ -7,11 +7,11 @@ from typing import Any, Final
 
 import numpy as np
 
-from trimtab.diagnosis.accounts import USES
-from trimtab.diagnosis.ailments import diagnose
-from trimtab.diagnosis.ailments.finding import Finding, counted, listed, seconds
+from trimtab.diagnosis.analysis import Analysis
+from trimtab.diagnosis.breakdown import USES
+from trimtab.diagnosis.checks import diagnose
+from trimtab.diagnosis.checks.finding import Finding, counted, listed, seconds
 from trimtab.diagnosis.comparison import Comparison
-from trimtab.diagnosis.study import Study
 from trimtab.trace import reading
 from trimtab.trace.schema import WAIT
 from trimtab.units import format_size, printable
@@ -28,48 +28,50 @@ PHASES: Final = {
 _WIDTH = 100
 
 
-def study_all(paths: Sequence[str]) -> list[Study]:
+def analyse_all(paths: Sequence[str]) -> list[Analysis]:
     """Each trace once. A job's is followed by those of its own runtimes."""
-    studies: dict[str, Study] = {}
+    analyses: dict[str, Analysis] = {}
     waiting = list(paths)
     while waiting:
-        if (key := os.path.realpath(path := waiting.pop(0))) not in studies:
-            studies[key] = Study(reading.read(path))
-            waiting[:0] = reading.companions(studies[key].trace)
-    return list(studies.values())
+        if (key := os.path.realpath(path := waiting.pop(0))) not in analyses:
+            analyses[key] = Analysis(reading.read(path))
+            waiting[:0] = reading.companions(analyses[key].trace)
+    return list(analyses.values())
 
 
-def explain(studies: Sequence[Study]) -> Json:
-    findings: dict[Study, list[Finding]] = {}
+def explain(analyses: Sequence[Analysis]) -> Json:
+    findings: dict[Analysis, list[Finding]] = {}
     differences = []
-    for source in dict.fromkeys(study.trace.header.source for study in studies):
-        alike = [study for study in studies if study.trace.header.source == source]
+    for source in dict.fromkeys(analysis.trace.header.source for analysis in analyses):
+        alike = [analysis for analysis in analyses if analysis.trace.header.source == source]
         comparison = Comparison(alike)
         differences += comparison.differences()
-        findings |= {study: diagnose(study, comparison.findings(study)) for study in alike}
+        findings |= {
+            analysis: diagnose(analysis, comparison.findings(analysis)) for analysis in alike
+        }
     # A job's runtimes see from inside what its own trace sees from outside.
     inside = {
-        (study.trace.header.job, code)
-        for study, found in findings.items()
+        (analysis.trace.header.job, code)
+        for analysis, found in findings.items()
         for finding in found
         for code in (finding.code, *finding.explains)
-        if study.trace.header.source == "runtime"
+        if analysis.trace.header.source == "runtime"
     }
     shown = [
         {
             "code": finding.code,
             "lost_s": finding.lost_s,
-            "trace": study.trace.path,
+            "trace": analysis.trace.path,
             "evidence": finding.evidence,
             "advice": finding.advice,
         }
-        for study, found in findings.items()
+        for analysis, found in findings.items()
         for finding in found
-        if study.trace.header.source != "job"
-        or (study.trace.header.job, finding.code) not in inside
+        if analysis.trace.header.source != "job"
+        or (analysis.trace.header.job, finding.code) not in inside
     ]
     return {
-        "traces": [_summary(study) for study in studies],
+        "traces": [_summary(analysis) for analysis in analyses],
         "findings": sorted(shown, key=lambda finding: -finding["lost_s"]),
         "differences": differences,
     }
@@ -97,7 +99,7 @@ def caveats(summary: Json) -> list[str]:
     return [note for note, holds in notes.items() if holds]
 
 
-def mishaps(summary: Json) -> list[str]:
+def incomplete_tasks(summary: Json) -> list[str]:
     """The tasks that failed, or that the trace ends in the middle of."""
     notes = []
     for key, what in (("failed", "raised an error"), ("unfinished", "had not ended")):
@@ -126,15 +128,15 @@ def in_words(report: Json) -> str:
     return "\n".join(map(printable, lines)).rstrip()
 
 
-def _summary(study: Study) -> Json:
-    trace, accounts, usage = study.trace, study.accounts, study.usage
+def _summary(analysis: Analysis) -> Json:
+    trace, breakdown, usage = analysis.trace, analysis.breakdown, analysis.usage
     events, copies, runs = trace.events, trace.copies, trace.runs
     use = {card.device: usage.mean(card.use) for card in usage.cards}
     use[0] = usage.mean(usage.cores) / max(1, trace.header.cores)
-    if accounts is not None:
-        use |= {d: uses["work"] / (accounts.seconds or 1) for d, uses in accounts.devices.items()}
+    if breakdown is not None:
+        use |= {d: uses["work"] / (breakdown.seconds or 1) for d, uses in breakdown.devices.items()}
     failed = np.isin(trace.tasks.task, runs.task[runs.outcome == trace.number("failed")])
-    unfinished = (study.graph.ended < 0) & (trace.tasks.name != trace.number(WAIT))
+    unfinished = (analysis.graph.ended < 0) & (trace.tasks.name != trace.number(WAIT))
     unfinished &= not trace.dropped  # Else it may be only their runs' rows that are missing.
     return {
         "path": trace.path,
@@ -143,37 +145,37 @@ def _summary(study: Study) -> Json:
         "program": trace.header.program,
         "seconds": trace.seconds,
         "tasks": len(np.unique(runs.task)),
-        "tasks_s": accounts and accounts.seconds,
-        "lower_bound_s": accounts and study.lower_bound,
-        "time_s": _phases(study) if accounts is None else accounts.overall,
+        "tasks_s": breakdown and breakdown.seconds,
+        "lower_bound_s": breakdown and analysis.lower_bound,
+        "time_s": _phases(analysis) if breakdown is None else breakdown.overall,
         "devices": [
             {
                 "device": reading.device_name(device),
                 "name": trace.gpus[device].name if device else trace.header.cpu,
                 "use": use.get(device, 0.0),
                 "runs": int((runs.device == device).sum()),
-                "why": _counts(study, runs.why[runs.device == device]),
+                "why": _counts(analysis, runs.why[runs.device == device]),
                 "received_bytes": int(copies.nbytes[copies.target == device].sum()),
             }
             for device in (0, *trace.gpus)
         ],
         "out_of_memory": int((events.kind == trace.number("oom")).sum()),
         "evictions": int(np.count_nonzero(trace.drops.evicted)),
-        "failed": _counts(study, trace.tasks.name[failed]),
-        "unfinished": _counts(study, trace.tasks.name[unfinished]),
+        "failed": _counts(analysis, trace.tasks.name[failed]),
+        "unfinished": _counts(analysis, trace.tasks.name[unfinished]),
         "complete": trace.is_closed,
         "dropped_rows": trace.dropped,
         "damaged_lines": trace.damaged_lines,
     }
 
 
-def _counts(study: Study, texts: Any) -> dict[str, int]:
+def _counts(analysis: Analysis, texts: Any) -> dict[str, int]:
     numbers, counts = np.unique(texts, return_counts=True)
-    return {study.trace.texts[n]: int(count) for n, count in zip(numbers, counts, strict=True)}
+    return {analysis.trace.texts[n]: int(count) for n, count in zip(numbers, counts, strict=True)}
 
 
-def _phases(study: Study) -> dict[str, float]:
-    trace, usage = study.trace, study.usage
+def _phases(analysis: Analysis) -> dict[str, float]:
+    trace, usage = analysis.trace, analysis.usage
     waits = trace.events.kind == trace.number("queued")
     queued = float((trace.events.end - trace.events.start)[waits].sum())
     gpu = float(usage.gpu_use @ usage.seconds)
@@ -184,7 +186,9 @@ def _phases(study: Study) -> dict[str, float]:
 
 def _summary_lines(summary: Json) -> Iterator[str]:
     yield f"{summary['path']}: {summary['program']}".rstrip(": ")
-    yield from _wrapped(" ".join([verdict(summary), *caveats(summary), *mishaps(summary)]), "  ")
+    yield from _wrapped(
+        " ".join([verdict(summary), *caveats(summary), *incomplete_tasks(summary)]), "  "
+    )
     total = sum(summary["time_s"].values())
     for use, spent in sorted(summary["time_s"].items(), key=lambda item: -item[1]):
         if spent > total / 200:

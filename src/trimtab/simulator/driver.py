@@ -29,7 +29,7 @@ from trimtab.simulator.files import CPU, Machine, Route, Step, Workload
 _SAMPLES = 7
 
 #: A task's true seconds, given its device, when it starts, and what the workload says.
-Truth = Callable[[str, float, float], float]
+ActualTime = Callable[[str, float, float], float]
 
 
 class Schedule(Struct):
@@ -42,7 +42,7 @@ class Schedule(Struct):
         return float(max((run["end"] for run in self.tasks), default=0.0))
 
 
-def scattered(spread: float, seed: int) -> Truth:
+def noisy_times(spread: float, seed: int) -> ActualTime:
     """Each time is off by a factor that is drawn evenly from 1 ± `spread`."""
     rng = random.Random(seed)
     return lambda device, now, seconds: seconds * rng.uniform(1 - spread, 1 + spread)
@@ -55,7 +55,7 @@ class Simulation:
         machine: Machine,
         *,
         warm: bool = True,
-        truth: Truth | None = None,
+        actual_time: ActualTime | None = None,
         factors: Sequence[float] = (),
         pauses: Mapping[int, float] | None = None,
     ) -> None:
@@ -72,7 +72,12 @@ class Simulation:
         self.factors, self._pauses = factors, dict(pauses or {})
         #: The real time that has gone on the core.
         self.core_seconds = 0.0
-        self.workload, self.machine, self._warm, self._truth = workload, machine, warm, truth
+        self.workload, self.machine, self._warm, self._actual_time = (
+            workload,
+            machine,
+            warm,
+            actual_time,
+        )
         self._names = machine.devices
         self.core = Scheduler(machine.cpu_workers, CPU, lambda task: (task.work, task.uses))
         self._data = {name: Datum(size) for name, size in workload.data_bytes.items()}
@@ -212,8 +217,8 @@ class Simulation:
         seconds = self.workload.time(self.workload.tasks[index].kind, name) or 0.0
         if self.factors:
             seconds *= self.factors[index]
-        if self._truth is not None:
-            seconds = self._truth(name, start, seconds)
+        if self._actual_time is not None:
+            seconds = self._actual_time(name, start, seconds)
         end = self._busy_until[run.device] = start + seconds
         self.schedule.tasks.append({"task": index, "device": name, "start": start, "end": end})
         self.whys.append(run.why)

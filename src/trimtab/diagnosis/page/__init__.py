@@ -1,6 +1,6 @@
 """The HTML report: one file, with its data, scripts and style inside it.
 
-`words.py` writes the verdict, which needs no script. `data.py` gives what the scripts draw.
+`summary.py` writes the verdict, which needs no script. `data.py` gives what the scripts draw.
 """
 
 import base64
@@ -12,9 +12,9 @@ from typing import Any, BinaryIO
 
 import msgspec
 
-from trimtab.diagnosis.page import data, words
+from trimtab.diagnosis.analysis import Analysis
+from trimtab.diagnosis.page import data, summary
 from trimtab.diagnosis.report import Json
-from trimtab.diagnosis.study import Study
 from trimtab.errors import UsageError, missing_extra
 
 _SCRIPTS = ("common.js", "lanes.js", "gauges.js", "timeline.js", "kernels.js", "main.js")
@@ -30,8 +30,8 @@ def plotly_source() -> str:
     return str(get_plotlyjs())
 
 
-def write(file: BinaryIO, studies: Sequence[Study], report: Json, plotly: str) -> None:
-    names = words.short_names([study.trace.path for study in studies])
+def write(file: BinaryIO, analyses: Sequence[Analysis], report: Json, plotly: str) -> None:
+    names = summary.short_names([analysis.trace.path for analysis in analyses])
     title = next(iter(names.values())) if len(names) == 1 else f"{len(names)} traces"
     head = (
         '<!doctype html>\n<html lang="en"><head><meta charset="utf-8">\n'
@@ -40,10 +40,10 @@ def write(file: BinaryIO, studies: Sequence[Study], report: Json, plotly: str) -
         f'<link rel="icon" href="data:,"><title>{escape(title)} · trimtab</title>\n'
         f"<style>{_asset('style.css')}</style></head><body><main>\n"
         f"<header><b>trimtab explain</b> {escape(title)}</header>\n"
-        f"{words.sections(report, names)}{_asset('charts.html')}</main>\n"
+        f"{summary.sections(report, names)}{_asset('charts.html')}</main>\n"
     )
     file.write(head.encode())
-    for drawn in data.traces(studies, list(names.values())):
+    for drawn in data.traces(analyses, list(names.values())):
         # With no "<", nothing in a trace can end the element or start a comment.
         text = msgspec.json.encode(drawn, enc_hook=_packed).replace(b"<", rb"\u003c")
         file.writelines([b'<script type="application/json" class="trace">', text, b"</script>\n"])

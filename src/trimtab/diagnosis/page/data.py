@@ -8,11 +8,11 @@ from typing import Any, Final
 import numpy as np
 
 from trimtab.diagnosis import lanes, spans
+from trimtab.diagnosis.analysis import Analysis
 from trimtab.diagnosis.gauges import Gauge, gauges
 from trimtab.diagnosis.lanes import Lane, Spans
 from trimtab.diagnosis.report import Json
 from trimtab.diagnosis.spans import Array
-from trimtab.diagnosis.study import Study
 from trimtab.trace.reading import select
 
 #: In a whole page: runs, copies and events; and the points of one gauge.
@@ -26,43 +26,43 @@ _OVERVIEW_BINS = 300
 _OCTAVE_STEPS = 4
 
 
-def traces(studies: Sequence[Study], names: Sequence[str]) -> Iterator[Json]:
-    sizes = [_size(study) for study in studies]
-    longest = max(study.trace.seconds for study in studies) or 1.0
-    for study, name, size in zip(studies, names, sizes, strict=True):
+def traces(analyses: Sequence[Analysis], names: Sequence[str]) -> Iterator[Json]:
+    sizes = [_size(analysis) for analysis in analyses]
+    longest = max(analysis.trace.seconds for analysis in analyses) or 1.0
+    for analysis, name, size in zip(analyses, names, sizes, strict=True):
         notes: list[str] = []
         share = MOST_SPANS * size // max(1, sum(sizes)) if sum(sizes) > MOST_SPANS else size
-        points = max(1000, _MOST_POINTS // len(studies))
-        kernels, unlisted = _kernels(study)
+        points = max(1000, _MOST_POINTS // len(analyses))
+        kernels, unlisted = _kernels(analysis)
         yield {
             "name": name,
-            "seconds": study.trace.seconds,
-            "cores": study.trace.header.cores,
-            "gpus": {gpu.device: gpu.name for gpu in study.trace.gpus.values()},
-            "texts": study.trace.texts,
-            **_timeline(study, share, notes),
-            "gauges": [_thinned(gauge, points) for gauge in gauges(study)],
+            "seconds": analysis.trace.seconds,
+            "cores": analysis.trace.header.cores,
+            "gpus": {gpu.device: gpu.name for gpu in analysis.trace.gpus.values()},
+            "texts": analysis.trace.texts,
+            **_timeline(analysis, share, notes),
+            "gauges": [_thinned(gauge, points) for gauge in gauges(analysis)],
             "kernels": kernels,
             "unlisted": unlisted,
-            "use": _use(study, np.linspace(0, longest, _OVERVIEW_BINS + 1)),
+            "use": _use(analysis, np.linspace(0, longest, _OVERVIEW_BINS + 1)),
             "notes": notes,
         }
 
 
-def _size(study: Study) -> int:
+def _size(analysis: Analysis) -> int:
     """No fewer than its spans."""
-    trace = study.trace
+    trace = analysis.trace
     rows = len(trace.runs.task) + len(trace.copies.datum) + len(trace.events.kind)
-    return rows + len(study.critical_path[1]) + int(np.count_nonzero(trace.drops.evicted))
+    return rows + len(analysis.critical_path[1]) + int(np.count_nonzero(trace.drops.evicted))
 
 
-def _timeline(study: Study, most: int, notes: list[str]) -> Json:
+def _timeline(analysis: Analysis, most: int, notes: list[str]) -> Json:
     """All lanes share one table, in which each has a range of rows."""
-    every = chain(lanes.critical_lanes(study), lanes.lanes(study))
+    every = chain(lanes.critical_lanes(analysis), lanes.lanes(analysis))
     shown = list(islice(every, MOST_LANES))
     if hidden := sum(1 for _ in every):
         notes.append(f"Only the first {MOST_LANES} lanes are drawn, of {MOST_LANES + hidden:,}.")
-    cell = _cell(shown, most, study.trace.seconds)
+    cell = _cell(shown, most, analysis.trace.seconds)
     if cell:
         notes.append(
             f"A page holds at most {MOST_SPANS:,} runs, copies and events, so short neighbours were"
@@ -133,13 +133,13 @@ def _thinned(gauge: Gauge, most: int) -> Gauge:
     return replace(gauge, edges=edges, series=series)
 
 
-def _use(study: Study, edges: Array) -> list[float | None]:
+def _use(analysis: Analysis, edges: Array) -> list[float | None]:
     """The percentage of its busiest device that was in use. None after its end."""
-    trace, usage, runs = study.trace, study.usage, study.trace.runs
+    trace, usage, runs = analysis.trace, analysis.usage, analysis.trace.runs
     cores, shares = max(1, trace.header.cores), [np.zeros(len(edges) - 1)]
     for device in np.unique(runs.device):
-        own = (runs.device == device)[study.kernels.of_run]
-        running = spans.mean_active(study.kernels.starts[own], study.kernels.ends[own], edges)
+        own = (runs.device == device)[analysis.kernels.of_run]
+        running = spans.mean_active(analysis.kernels.starts[own], analysis.kernels.ends[own], edges)
         shares.append(running / (1 if device else cores))
     if len(usage.seconds):
         for share in (usage.cores / cores, usage.gpu_use):
@@ -149,9 +149,9 @@ def _use(study: Study, edges: Array) -> list[float | None]:
     return [u if time < trace.seconds else None for u, time in zip(use, edges, strict=False)]
 
 
-def _kernels(study: Study) -> tuple[list[Json], int]:
+def _kernels(analysis: Analysis) -> tuple[list[Json], int]:
     """Those that took the longest, with their times by device and size; and how many are left."""
-    kernels, runs = study.kernels, study.trace.runs
+    kernels, runs = analysis.kernels, analysis.trace.runs
     totals = np.bincount(kernels.name, kernels.seconds * kernels.is_ok)
     counts = np.bincount(kernels.name, kernels.is_ok)
     ranked = [int(name) for name in np.argsort(-totals, kind="stable") if counts[name]]

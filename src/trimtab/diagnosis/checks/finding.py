@@ -1,4 +1,4 @@
-"""What an ailment's check gives."""
+"""What a check reports."""
 
 from collections.abc import Collection
 from dataclasses import dataclass

@@ -5,7 +5,7 @@ from functools import cached_property
 import numpy as np
 
 from trimtab.diagnosis import spans
-from trimtab.diagnosis.accounts import Accounts
+from trimtab.diagnosis.breakdown import Breakdown
 from trimtab.diagnosis.graph import Graph
 from trimtab.diagnosis.kernels import Kernels
 from trimtab.diagnosis.usage import Usage
@@ -16,14 +16,16 @@ from trimtab.trace.reading import Trace
 _MOST_ROWS = 200
 
 
-class Study:
+class Analysis:
     def __init__(self, trace: Trace) -> None:
         self.trace = trace
         self.graph = Graph(trace)
         self.kernels = Kernels(trace, self.graph)
         self.usage = Usage(trace)
         #: None if no task ran, as in the trace of an unmodified program.
-        self.accounts = Accounts(trace, self.graph, self.kernels) if len(trace.runs.task) else None
+        self.breakdown = (
+            Breakdown(trace, self.graph, self.kernels) if len(trace.runs.task) else None
+        )
 
     @cached_property
     def critical_path(self) -> tuple[float, list[int]]:
@@ -53,7 +55,7 @@ class Study:
     @property
     def lower_bound(self) -> float:
         """No order of the same tasks, at the speeds that were seen, would be quicker."""
-        took = 0.0 if self.accounts is None else self.accounts.seconds
+        took = 0.0 if self.breakdown is None else self.breakdown.seconds
         return min(took, max(self.critical_path[0], self.area))
 
     def name(self, run: int) -> str:
@@ -61,11 +63,11 @@ class Study:
 
     def width(self, device: int) -> float:
         """How many runs share the loss when one on `device` is slow."""
-        if self.accounts is None or device not in self.accounts.devices:
+        if self.breakdown is None or device not in self.breakdown.devices:
             return 1.0
-        busy = self.accounts.devices[device]["work"] / max(self.accounts.seconds, 1e-9)
+        busy = self.breakdown.devices[device]["work"] / max(self.breakdown.seconds, 1e-9)
         at_once = 1 if device else max(1.0, busy * self.trace.header.cores)
-        return at_once / max(self.accounts.weights[device], 1e-9)
+        return at_once / max(self.breakdown.weights[device], 1e-9)
 
 
 def _pooled(work: spans.Array, slowness: spans.Array) -> spans.Array:

@@ -1,13 +1,13 @@
-"""What can be wrong with a run. A check takes a study, and yields what it finds."""
+"""What can be wrong with a run. A check takes an analysis, and yields what it finds."""
 
 from collections.abc import Callable, Iterable
 from typing import Final
 
-from trimtab.diagnosis.ailments import flow, machine, speed
-from trimtab.diagnosis.ailments.finding import Finding
-from trimtab.diagnosis.study import Study
+from trimtab.diagnosis.analysis import Analysis
+from trimtab.diagnosis.checks import flow, machine, speed
+from trimtab.diagnosis.checks.finding import Finding
 
-CHECKS: Final[tuple[Callable[[Study], Iterable[Finding]], ...]] = (
+CHECKS: Final[tuple[Callable[[Analysis], Iterable[Finding]], ...]] = (
     flow.copies,
     flow.critical_path,
     flow.idle_between_tasks,
@@ -27,12 +27,12 @@ CHECKS: Final[tuple[Callable[[Study], Iterable[Finding]], ...]] = (
 _LEAST_SHARE, _LEAST_S = 0.15, 0.05
 
 
-def diagnose(study: Study, more: Iterable[Finding] = ()) -> list[Finding]:
+def diagnose(analysis: Analysis, more: Iterable[Finding] = ()) -> list[Finding]:
     """The findings that matter, the dearest first. `more` come of comparing it with others."""
-    least = max(_LEAST_SHARE * study.trace.seconds, _LEAST_S)
-    found = [*(finding for check in CHECKS for finding in check(study)), *more]
+    least = max(_LEAST_SHARE * analysis.trace.seconds, _LEAST_S)
+    found = [*(finding for check in CHECKS for finding in check(analysis)), *more]
     found = [f for f in found if (f.lost_s if f.lasted_s is None else f.lasted_s) >= least]
     explained = {code for finding in found for code in finding.explains}
     for finding in found:
-        finding.lost_s = float(min(finding.lost_s, study.trace.seconds))
+        finding.lost_s = float(min(finding.lost_s, analysis.trace.seconds))
     return sorted((f for f in found if f.code not in explained), key=lambda f: -f.lost_s)

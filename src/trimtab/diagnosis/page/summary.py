@@ -6,9 +6,9 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 from html import escape
 
-from trimtab.diagnosis.accounts import USES
-from trimtab.diagnosis.ailments.finding import seconds
-from trimtab.diagnosis.report import PHASES, Json, caveats, mishaps, verdict
+from trimtab.diagnosis.breakdown import USES
+from trimtab.diagnosis.checks.finding import seconds
+from trimtab.diagnosis.report import PHASES, Json, caveats, incomplete_tasks, verdict
 from trimtab.units import printable
 
 #: More traces than this are summed up, and listed downwards.
@@ -60,7 +60,9 @@ def _verdict(summary: Json, names: Names) -> str:
         parts = [_text("h3", f"{names[summary['path']]}: {verdict(summary)}")]
     if any(about):
         parts.append(_text("p", " ".join(filter(None, about)), "quiet"))
-    parts += [_text("p", note, "caveat") for note in (*caveats(summary), *mishaps(summary))]
+    parts += [
+        _text("p", note, "caveat") for note in (*caveats(summary), *incomplete_tasks(summary))
+    ]
     total = sum(summary["time_s"].values())
     bar, legend = [], []
     for use, spent in sorted(summary["time_s"].items(), key=lambda item: -item[1]):
@@ -79,7 +81,7 @@ def _verdict(summary: Json, names: Names) -> str:
 
 
 def _findings(findings: list[Json], names: Names) -> str:
-    """The ranks of one program tend to share an ailment, which is then told once."""
+    """The ranks of one program tend to share a problem, which is then told once."""
     by_code: dict[object, list[Json]] = {}
     for rank, finding in enumerate(findings):
         by_code.setdefault(finding["code"] if len(names) > _FEW else rank, []).append(finding)

@@ -1,4 +1,4 @@
-"""Each ailment is provoked, live or in the simulator, and must be ranked first."""
+"""Each problem is provoked, live or in the simulator, and must be ranked first."""
 
 import contextlib
 import os
@@ -377,7 +377,7 @@ def test_slow_device(path):
 
 @pytest.mark.parametrize("how", ["kernels", "link", "midway"])
 def test_slow_device_simulated(path, how):
-    workload, machine, truth = graphs.batch(1500), mirage(1, 2), None
+    workload, machine, actual_time = graphs.batch(1500), mirage(1, 2), None
     if how == "kernels":
         workload = slowed(workload, {"cuda:1": 3})
     elif how == "link":
@@ -385,9 +385,9 @@ def test_slow_device_simulated(path, how):
     else:
         machine = mirage(0, 1)
 
-        def truth(device, now, seconds):
+        def actual_time(device, now, seconds):
             return seconds * (3 if now > 2 else 1)
 
-    simulated(path, workload, machine, warm=False, truth=truth)
+    simulated(path, workload, machine, warm=False, actual_time=actual_time)
     sign = {"kernels": "3.0 times as long", "link": "uploads", "midway": "became 3.0 times slower"}
     assert sign[how] in ranked_first("slow-device", path)["evidence"]

@@ -1,13 +1,13 @@
-"""Ailments that show in samples of the CPU and the cards. Most need no tasks."""
+"""Checks for problems that show in samples of the CPU and the cards. Most need no tasks."""
 
 from collections.abc import Iterator
 
 import numpy as np
 
 from trimtab.diagnosis import spans
-from trimtab.diagnosis.ailments.finding import Finding, counted, seconds
-from trimtab.diagnosis.ailments.speed import are_copies_small
-from trimtab.diagnosis.study import Study
+from trimtab.diagnosis.analysis import Analysis
+from trimtab.diagnosis.checks.finding import Finding, counted, seconds
+from trimtab.diagnosis.checks.speed import are_copies_small
 from trimtab.trace.reading import device_name
 from trimtab.trace.schema import GIL_WAIT_NS
 from trimtab.units import format_size
@@ -23,8 +23,8 @@ _MOST_ALLOCATION_S, _MANY_FREES = 0.02, 8
 _LEAST_PHASES, _LONG_KERNEL_S = 6, 5e-3
 
 
-def gil(study: Study) -> Iterator[Finding]:
-    usage, runs, kernels = study.usage, study.trace.runs, study.kernels
+def gil(analysis: Analysis) -> Iterator[Finding]:
+    usage, runs, kernels = analysis.usage, analysis.trace.runs, analysis.kernels
     contended = (usage.cpu_runs > 1.5) & (usage.cores + usage.queued > 0.7) & (usage.cores < 1.35)
     shares = runs.cpu / 1e9 / np.maximum(runs.end - runs.start, 1e-9)
     # A task that computes beside one that sleeps has a whole core, and loses nothing.
@@ -34,30 +34,30 @@ def gil(study: Study) -> Iterator[Finding]:
         return
     if (waited := float(np.median(usage.late_s[contended]))) < GIL_WAIT_NS / 1e9:
         return
-    at_once = np.minimum(usage.cpu_runs, max(1, study.trace.header.cores))[contended]
+    at_once = np.minimum(usage.cpu_runs, max(1, analysis.trace.header.cores))[contended]
     worst = int(np.argmax(is_held_up * kernels.seconds))
     yield Finding(
         "gil-bound",
         float((usage.seconds[contended] * (1 - 1 / at_once)).sum()),
-        f"{usage.mean(usage.cpu_runs, contended):.1f} tasks at a time, such as {study.name(worst)},"
-        f" used {usage.mean(usage.cores, contended):.1f} cores between them, and a thread that woke"
-        f" waited {seconds(waited)} for the GIL.",
+        f"{usage.mean(usage.cpu_runs, contended):.1f} tasks at a time,"
+        f" such as {analysis.name(worst)}, used {usage.mean(usage.cores, contended):.1f} cores"
+        f" between them, and a thread that woke waited {seconds(waited)} for the GIL.",
         "Move the loop into NumPy, PyTorch or compiled code that releases the GIL, or run the same"
         " tasks in processes with `tt.Cluster`.",
         explains=("unstable-kernel", "slow-device"),
     )
 
 
-def oversubscription(study: Study) -> Iterator[Finding]:
-    usage, cores = study.usage, study.trace.header.cores
+def oversubscription(analysis: Analysis) -> Iterator[Finding]:
+    usage, cores = analysis.usage, analysis.trace.header.cores
     wanted = usage.cores + usage.queued
     crowded = (usage.queued > _CROWDED * wanted) & (usage.seconds > 0)
     if not crowded.any():
         return
     # While a GPU has kernels or copies to get on with, only the CPU's own tasks are held up.
-    copies, accounts = study.trace.copies, study.accounts
+    copies, breakdown = analysis.trace.copies, analysis.breakdown
     covered = (usage.gpu_use + spans.mean_active(copies.start, copies.end, usage.edges)).clip(0, 1)
-    on_gpus = 1.0 if accounts is None else 1 - accounts.weights.get(0, 0.0)
+    on_gpus = 1.0 if breakdown is None else 1 - breakdown.weights.get(0, 0.0)
     waiting = usage.queued / np.maximum(wanted, 1) * (1 - covered * on_gpus)
     others, own = usage.mean(usage.others, crowded), usage.mean(wanted, crowded)
     if others > usage.mean(usage.queued, crowded) / 3:
@@ -79,9 +79,9 @@ def oversubscription(study: Study) -> Iterator[Finding]:
     )
 
 
-def spinning(study: Study) -> Iterator[Finding]:
+def spinning(analysis: Analysis) -> Iterator[Finding]:
     """A thread that launches kernels is busy too, but then the card has gaps."""
-    usage, runs, header = study.usage, study.trace.runs, study.trace.header
+    usage, runs, header = analysis.usage, analysis.trace.runs, analysis.trace.header
     spun, where = 0.0, "one thread"
     for card in usage.cards:
         # The driver's figure counts other programs' kernels too.
@@ -95,7 +95,7 @@ def spinning(study: Study) -> Iterator[Finding]:
         spins &= runs.cpu / 1e9 > lengths / 2
         if spins.any():
             spun += np.minimum(runs.cpu / 1e9, lengths)[spins].sum()
-            where = study.name(int(np.argmax(spins * lengths)))
+            where = analysis.name(int(np.argmax(spins * lengths)))
     yield Finding(
         "spin-wait",
         spun / max(1, header.cores),
@@ -107,8 +107,8 @@ def spinning(study: Study) -> Iterator[Finding]:
     )
 
 
-def retention(study: Study) -> Iterator[Finding]:
-    usage = study.usage
+def retention(analysis: Analysis) -> Iterator[Finding]:
+    usage = analysis.usage
     for card in usage.cards:
         is_seen, idle = (card.cached_bytes >= 0).all(), card.use < _IDLE
         kept = card.cached_bytes if is_seen else card.held_bytes
@@ -134,8 +134,8 @@ def retention(study: Study) -> Iterator[Finding]:
         )
 
 
-def churn(study: Study) -> Iterator[Finding]:
-    usage, runs = study.usage, study.trace.runs
+def churn(analysis: Analysis) -> Iterator[Finding]:
+    usage, runs = analysis.usage, analysis.trace.runs
     for card in usage.cards:
         if (frees := int(card.frees.sum())) < _MANY_FREES:
             continue
@@ -154,7 +154,7 @@ def churn(study: Study) -> Iterator[Finding]:
         symptoms = ["unstable-kernel", "alternating-phases", "pool-retention"]
         if held_up >= len(ends) / 2:
             symptoms.append("tasks-too-small")
-            if are_copies_small(study):
+            if are_copies_small(analysis):
                 symptoms.append("transfer-bound")  # A copy's time includes allocating its target.
         yield Finding(
             "allocation-churn",
@@ -169,8 +169,8 @@ def churn(study: Study) -> Iterator[Finding]:
         )
 
 
-def alternation(study: Study) -> Iterator[Finding]:
-    usage = study.usage
+def alternation(analysis: Analysis) -> Iterator[Finding]:
+    usage = analysis.usage
     # A core or so may be only waiting for the card.
     on_gpu = (usage.gpu_use > 0.6) & (usage.cores < 1.5) & (usage.cpu_runs < _IDLE)
     on_cpu = (usage.gpu_use < _IDLE) & (usage.cores + usage.queued > 0.5)

@@ -1,14 +1,14 @@
-"""Ailments that leave devices idle: copies, dependencies, and the pace of submission."""
+"""Checks for problems that leave devices idle: copies, dependencies, and the pace of submission."""
 
 from collections import Counter
 from collections.abc import Iterator
 
 import numpy as np
 
-from trimtab.diagnosis.ailments.finding import Finding, seconds
-from trimtab.diagnosis.ailments.speed import are_copies_small
+from trimtab.diagnosis.analysis import Analysis
+from trimtab.diagnosis.checks.finding import Finding, seconds
+from trimtab.diagnosis.checks.speed import are_copies_small
 from trimtab.diagnosis.spans import Array
-from trimtab.diagnosis.study import Study
 from trimtab.trace.reading import Trace, device_name
 from trimtab.units import format_size
 
@@ -30,17 +30,20 @@ _MORE_ROOM = (
 )
 
 
-def copies(study: Study) -> Iterator[Finding]:
-    accounts, trace = study.accounts, study.trace
-    if accounts is None or (lost := accounts.overall["copies"]) <= _USUAL_IDLING * accounts.seconds:
+def copies(analysis: Analysis) -> Iterator[Finding]:
+    breakdown, trace = analysis.breakdown, analysis.trace
+    if (
+        breakdown is None
+        or (lost := breakdown.overall["copies"]) <= _USUAL_IDLING * breakdown.seconds
+    ):
         return
     lengths, nbytes = trace.copies.end - trace.copies.start, trace.copies.nbytes
     again = _come_of_evictions(trace)
     share = float(lengths[again].sum() / lengths.sum())
     device = max(
-        accounts.devices, key=lambda d: accounts.weights[d] * accounts.devices[d]["copies"]
+        breakdown.devices, key=lambda d: breakdown.weights[d] * breakdown.devices[d]["copies"]
     )
-    uses = accounts.devices[device]
+    uses = breakdown.devices[device]
     waited = (
         f"{device_name(device)} waited {seconds(uses['copies'])} for copies, and worked"
         f" {seconds(uses['work'])}"
@@ -65,52 +68,56 @@ def copies(study: Study) -> Iterator[Finding]:
     )
 
 
-def critical_path(study: Study) -> Iterator[Finding]:
-    accounts, (length, chain) = study.accounts, study.critical_path
-    if accounts is None or study.graph.count < _SEVERAL_TASKS or length <= _LONG_CHAIN * study.area:
+def critical_path(analysis: Analysis) -> Iterator[Finding]:
+    breakdown, (length, chain) = analysis.breakdown, analysis.critical_path
+    if (
+        breakdown is None
+        or analysis.graph.count < _SEVERAL_TASKS
+        or length <= _LONG_CHAIN * analysis.area
+    ):
         return
-    kernels, trace = study.kernels, study.trace
+    kernels, trace = analysis.kernels, analysis.trace
     on_it = np.isin(kernels.task, chain)
     by_name = Counter(dict(enumerate(np.bincount(kernels.name[on_it], kernels.ideal[on_it]))))
     [(name, most)] = by_name.most_common(1)
     what = f"A chain of {len(chain)} dependent tasks" if len(chain) > 1 else "One task"
-    idle = sum(accounts.overall[use] for use in ("dependencies", "submission", "tail"))
+    idle = sum(breakdown.overall[use] for use in ("dependencies", "submission", "tail"))
     yield Finding(
         "critical-path",
-        min(length - study.area, idle),
+        min(length - analysis.area, idle),
         f"{what} takes {seconds(length)} even on the fastest devices, where all the work, evenly"
-        f" spread, would take {seconds(study.area)}. {min(most / length, 1):.0%} of that is in"
+        f" spread, would take {seconds(analysis.area)}. {min(most / length, 1):.0%} of that is in"
         f" {trace.texts[name]}().",
         "More devices will not help. Shorten the chain: make that task faster or cut it into"
         " smaller ones, sum in a tree rather than into one handle, or run other work beside it.",
     )
 
 
-def idle_between_tasks(study: Study) -> Iterator[Finding]:
+def idle_between_tasks(analysis: Analysis) -> Iterator[Finding]:
     """Tiny tasks and a slow program both leave devices idle. Overhead can explain only so much."""
-    accounts, runs, kernels = study.accounts, study.trace.runs, study.kernels
-    if accounts is None:
+    breakdown, runs, kernels = analysis.breakdown, analysis.trace.runs, analysis.kernels
+    if breakdown is None:
         return
-    overall, on_gpu = accounts.overall, (runs.device > 0) * 1
+    overall, on_gpu = breakdown.overall, (runs.device > 0) * 1
     small = kernels.is_ok & (kernels.usual < np.array(_SMALL_S)[on_gpu])
     # Submitting sooner is no use to tasks that would then wait for each other.
-    starved = min(overall["submission"], accounts.seconds - study.lower_bound)
-    if small.sum() >= _MANY_TASKS and study.trace.header.source != "simulation":
+    starved = min(overall["submission"], breakdown.seconds - analysis.lower_bound)
+    if small.sum() >= _MANY_TASKS and analysis.trace.header.source != "simulation":
         # A tiny task's own time is mostly a wait for the GIL, so its usual time counts instead.
         work = sum(
             weight
             * np.where(small, kernels.usual, kernels.seconds)[runs.device == device].sum()
-            / (1 if device else max(1, study.trace.header.cores))
-            for device, weight in accounts.weights.items()
+            / (1 if device else max(1, analysis.trace.header.cores))
+            for device, weight in breakdown.weights.items()
         )
         others = sum(overall[use] for use in ("startup", "memory", "tail"))
         symptoms = ["gil-bound", "critical-path", "unstable-kernel"]
-        if are_copies_small(study) and small @ on_gpu > on_gpu.sum() / 2:
+        if are_copies_small(analysis) and small @ on_gpu > on_gpu.sum() / 2:
             symptoms.append("transfer-bound")
         else:
             others += overall["copies"]
         lost = min(
-            accounts.seconds - others - work, np.array(_MOST_OVERHEAD_S)[on_gpu][small].sum()
+            breakdown.seconds - others - work, np.array(_MOST_OVERHEAD_S)[on_gpu][small].sum()
         )
         starved -= max(0.0, lost - overall["scheduling"])
         commonest = int(np.flatnonzero(small)[np.argsort(kernels.name[small])[small.sum() // 2]])
@@ -118,19 +125,19 @@ def idle_between_tasks(study: Study) -> Iterator[Finding]:
         what, advice = ("pieces", _MORE_ROOM) if are_pieces.mean() > 0.5 else ("tasks", _MORE_WORK)
         yield Finding(
             "tasks-too-small",
-            lost if lost > _USUAL_IDLING * accounts.seconds else 0.0,
-            f"{small.sum():,} {what}, such as {study.name(commonest)}, take about"
+            lost if lost > _USUAL_IDLING * breakdown.seconds else 0.0,
+            f"{small.sum():,} {what}, such as {analysis.name(commonest)}, take about"
             f" {seconds(float(np.median(kernels.seconds[small])))} each, and starting and ending"
             f" one takes about {seconds(max(lost, 0) / small.sum())} more.",
             advice,
             explains=tuple(symptoms),
         )
-    if study.graph.count >= _SEVERAL_TASKS and starved > _USUAL_IDLING * accounts.seconds:
-        times = study.trace.tasks.time
+    if analysis.graph.count >= _SEVERAL_TASKS and starved > _USUAL_IDLING * breakdown.seconds:
+        times = analysis.trace.tasks.time
         yield Finding(
             "submission-starved",
             starved,
-            f"For {overall['submission'] / accounts.seconds:.0%} of the time, devices were idle"
+            f"For {overall['submission'] / breakdown.seconds:.0%} of the time, devices were idle"
             f" with no task waiting, while more were yet to come. The program submitted one every"
             f" {seconds(float(np.ptp(times)) / (len(times) - 1))}, and one takes"
             f" {seconds(float(kernels.seconds.mean()))}.",

@@ -28,7 +28,7 @@ _SLICE = 1 << 20
 Spans = tuple[Array, Array]
 
 
-class Accounts:
+class Breakdown:
     def __init__(self, trace: Trace, graph: Graph, kernels: Kernels) -> None:
         runs = trace.runs
         self._trace, self._kernels = trace, kernels

@@ -1,14 +1,14 @@
-"""Ailments that make the same work take longer: at first, at times, or on some device."""
+"""Checks for the same work taking longer: at first, at times, or on some device."""
 
 from collections.abc import Iterator
 
 import numpy as np
 
-from trimtab.core.sorts import CPU_SLOWDOWN
+from trimtab.core.task_groups import CPU_SLOWDOWN
 from trimtab.diagnosis import spans
-from trimtab.diagnosis.ailments.finding import Finding, counted, seconds
+from trimtab.diagnosis.analysis import Analysis
+from trimtab.diagnosis.checks.finding import Finding, counted, seconds
 from trimtab.diagnosis.spans import Array
-from trimtab.diagnosis.study import Study
 from trimtab.trace.reading import Trace, device_name
 from trimtab.units import format_size
 
@@ -27,15 +27,15 @@ _STEP = 0.15
 _LARGE_COPY = 256 << 10
 
 
-def are_copies_small(study: Study) -> bool:
+def are_copies_small(analysis: Analysis) -> bool:
     """Then their time goes on starting them, and the link is not to blame."""
-    copied = study.trace.copies.nbytes
+    copied = analysis.trace.copies.nbytes
     return bool(copied.sum() < _LARGE_COPY * len(copied))
 
 
-def first_calls(study: Study) -> Iterator[Finding]:
-    kernels, runs, accounts = study.kernels, study.trace.runs, study.accounts
-    if accounts is None:
+def first_calls(analysis: Analysis) -> Iterator[Finding]:
+    kernels, runs, breakdown = analysis.kernels, analysis.trace.runs, analysis.breakdown
+    if breakdown is None:
         return
     # Where the later calls vary as much, the first is nothing special.
     slow = kernels.is_slow_first & (
@@ -43,12 +43,12 @@ def first_calls(study: Study) -> Iterator[Finding]:
     )
     extra = (kernels.seconds - kernels.warm)[slow]
     excess = spans.covered(runs.start[slow], runs.start[slow] + extra)
-    startup = accounts.overall["startup"]
+    startup = breakdown.overall["startup"]
     evidence = [f"Starting CUDA took {seconds(startup)}."] if startup > excess / 10 else []
     if slow.any():
         worst = int(np.flatnonzero(slow)[extra.argmax()])
         evidence.append(
-            f"The first call of {study.name(worst)} on {device_name(runs.device[worst])} took"
+            f"The first call of {analysis.name(worst)} on {device_name(runs.device[worst])} took"
             f" {seconds(kernels.seconds[worst])}, and later ones {seconds(kernels.warm[worst])}."
         )
     if (count := len(np.unique(kernels.group[slow]))) > 1:
@@ -62,9 +62,9 @@ def first_calls(study: Study) -> Iterator[Finding]:
     )
 
 
-def unstable_kernels(study: Study) -> Iterator[Finding]:
-    kernels, runs = study.kernels, study.trace.runs
-    rows, groups = _alike(study)
+def unstable_kernels(analysis: Analysis) -> Iterator[Finding]:
+    kernels, runs = analysis.kernels, analysis.trace.runs
+    rows, groups = _alike(analysis)
     times = kernels.seconds[rows]
     quick, counts = spans.quantiles(groups, times, 0.25), np.bincount(groups)[groups]
     is_slow = times > _MUCH_LONGER * quick
@@ -72,14 +72,14 @@ def unstable_kernels(study: Study) -> Iterator[Finding]:
     is_slow &= often & (counts >= _ENOUGH_RUNS)
     if not is_slow.any():
         return
-    widths = np.array([study.width(device) for device in range(runs.device.max() + 1)])
+    widths = np.array([analysis.width(device) for device in range(runs.device.max() + 1)])
     lost = np.bincount(groups, is_slow * (times - quick) / widths[runs.device[rows]])
     its = groups == lost.argmax()
     run = int(rows[its][0])
     yield Finding(
         "unstable-kernel",
         float(lost.sum()),
-        f"On {device_name(runs.device[run])}, with the same shapes, {study.name(run)} takes"
+        f"On {device_name(runs.device[run])}, with the same shapes, {analysis.name(run)} takes"
         f" {seconds(quick[its][0])} at times, but {is_slow[its].sum()} of its {its.sum()} runs took"
         f" about {seconds(float(np.median(times[its & is_slow])))}.",
         "Look for work that depends on the values, recompiling, garbage collection, disk access"
@@ -87,9 +87,9 @@ def unstable_kernels(study: Study) -> Iterator[Finding]:
     )
 
 
-def slowed_midway(study: Study) -> Iterator[Finding]:
-    kernels, runs = study.kernels, study.trace.runs
-    rows, groups = _alike(study)
+def slowed_midway(analysis: Analysis) -> Iterator[Finding]:
+    kernels, runs = analysis.kernels, analysis.trace.runs
+    rows, groups = _alike(analysis)
     times = kernels.seconds[rows] + 1e-9
     ratios = np.log(times / spans.quantiles(groups, times, 0.0))
     is_compared = np.bincount(groups)[groups] >= _ENOUGH_RUNS
@@ -99,7 +99,7 @@ def slowed_midway(study: Study) -> Iterator[Finding]:
             first, factor = step
             yield Finding(
                 "slow-device",
-                float(times[own][first:].sum()) * (1 - 1 / factor) / study.width(device),
+                float(times[own][first:].sum()) * (1 - 1 / factor) / analysis.width(device),
                 f"{seconds(runs.start[rows[own][first]])} into the run, {device_name(device)}"
                 f" became {factor:.1f} times slower at the same tasks, and stayed so.",
                 CHECK_THE_DEVICE,
@@ -107,12 +107,12 @@ def slowed_midway(study: Study) -> Iterator[Finding]:
             )
 
 
-def slower_than_its_peers(study: Study) -> Iterator[Finding]:
+def slower_than_its_peers(analysis: Analysis) -> Iterator[Finding]:
     """A card that is slow gets less work, so the loss is the work that it did not do."""
-    trace, kernels, accounts = study.trace, study.kernels, study.accounts
-    if accounts is None:
+    trace, kernels, breakdown = analysis.trace, analysis.kernels, analysis.breakdown
+    if breakdown is None:
         return
-    runs, weights, rates = trace.runs, accounts.weights, copy_rates(trace)
+    runs, weights, rates = trace.runs, breakdown.weights, copy_rates(trace)
     timed = kernels.is_ok & ~kernels.is_first
     for device in filter(None, weights):
         model = trace.gpus[device].name
@@ -135,7 +135,7 @@ def slower_than_its_peers(study: Study) -> Iterator[Finding]:
             signs.append(f"uploads {factor:.1f} times slower, at {rates[device] / 1e9:.2g} GB/s,")
         if signs:
             missing = weights[best] - weights[device]
-            busy = sum(accounts.devices[best][use] for use in ("work", "copies"))
+            busy = sum(breakdown.devices[best][use] for use in ("work", "copies"))
             yield Finding(
                 "slow-device",
                 busy * missing / (1 + missing),
@@ -148,8 +148,13 @@ def slower_than_its_peers(study: Study) -> Iterator[Finding]:
             )
 
 
-def cpu_fallback(study: Study) -> Iterator[Finding]:
-    trace, kernels, runs, events = study.trace, study.kernels, study.trace.runs, study.trace.events
+def cpu_fallback(analysis: Analysis) -> Iterator[Finding]:
+    trace, kernels, runs, events = (
+        analysis.trace,
+        analysis.kernels,
+        analysis.trace.runs,
+        analysis.trace.events,
+    )
     detours = np.flatnonzero(events.kind == trace.number("cpu"))
     guess = f" A GPU is taken to be {CPU_SLOWDOWN} times as fast."
     if trace.header.source == "job" and len(detours):
@@ -181,7 +186,7 @@ def cpu_fallback(study: Study) -> Iterator[Finding]:
     yield Finding(
         "cpu-fallback",
         float(lasted * (1 - instead[fell].sum() / (kernels.seconds[fell].sum() + 1e-9))),
-        f"{counted(fell.sum(), 'run')}, such as of {study.name(longest)}, took"
+        f"{counted(fell.sum(), 'run')}, such as of {analysis.name(longest)}, took"
         f" {seconds(kernels.seconds[fell].sum())} on the CPU because {cause}."
         f"{'' if on_gpu[fell].all() else guess}",
         advice,
@@ -201,9 +206,9 @@ def copy_rates(trace: Trace) -> dict[int, float]:
     }
 
 
-def _alike(study: Study) -> tuple[Array, Array]:
+def _alike(analysis: Analysis) -> tuple[Array, Array]:
     """The runs that can be expected to take as long as others, and a number for each such set."""
-    kernels, runs = study.kernels, study.trace.runs
+    kernels, runs = analysis.kernels, analysis.trace.runs
     # With no arrays, what looks like an index may as well be what sets the work.
     is_known = (runs.nbytes > 0) | ((runs.device > 0) & (kernels.setting == runs.numbers))
     rows = np.flatnonzero(kernels.is_ok & ~kernels.is_first & is_known)
