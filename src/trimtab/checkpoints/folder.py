@@ -1,7 +1,6 @@
 """A loop's folder: its lock, its numbered checkpoints, and saves that are all or nothing."""
 
 import errno
-import logging
 import os
 import re
 from contextlib import suppress
@@ -13,14 +12,13 @@ import filelock
 from trimtab.checkpoints import file
 from trimtab.devices import system
 from trimtab.errors import TrimtabError
+from trimtab.logs import log
 
 _NAME = re.compile(r"checkpoint-([0-9]+)\.trimtab")
 #: The newest, and one to fall back on.
 _KEPT = 2
 #: A process that has just been killed may still hold the lock.
 _LOCK_WAIT_S = 0.5
-
-log = logging.getLogger("trimtab")
 
 
 class Folder:

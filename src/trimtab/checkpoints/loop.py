@@ -1,6 +1,5 @@
 """One run of a resumable loop: when it saves, how it ends, and how it nests in another."""
 
-import logging
 import os
 import signal
 import sys
@@ -20,10 +19,10 @@ from trimtab.checkpoints.restore import Restorer
 from trimtab.checkpoints.signals import GUARD
 from trimtab.checkpoints.writer import Writer
 from trimtab.errors import UsageError
+from trimtab.logs import log
 
 T = TypeVar("T")
 
-log = logging.getLogger("trimtab")
 
 #: The process's loops, oldest first. The first speaks for the job's progress.
 _open: list["Loop[Any]"] = []

@@ -1,6 +1,5 @@
 """Holds back a request to stop until the loop has saved, and then lets it take its course."""
 
-import logging
 import os
 import signal
 import sys
@@ -9,6 +8,8 @@ import time
 from contextlib import suppress
 from types import FrameType
 from typing import Any, Protocol
+
+from trimtab.logs import log
 
 #: How long Ctrl-C waits for the iteration and the save together.
 INTERRUPT_WAIT_S = 3.0
@@ -23,8 +24,6 @@ _FINALISER_S = 0.01
 
 _STOPPING = [getattr(signal, n) for n in ("SIGINT", "SIGTERM", "SIGHUP") if hasattr(signal, n)]
 _CHILD = getattr(signal, "SIGCHLD", None)
-
-log = logging.getLogger("trimtab")
 
 
 class Stoppable(Protocol):

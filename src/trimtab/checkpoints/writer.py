@@ -1,14 +1,12 @@
 """Writes checkpoints in the background, one at a time."""
 
-import logging
 import threading
 
 import numpy as np
 
 from trimtab.checkpoints.file import Bytes, Checkpoint
 from trimtab.checkpoints.folder import Folder
-
-log = logging.getLogger("trimtab")
+from trimtab.logs import log
 
 
 class Writer:

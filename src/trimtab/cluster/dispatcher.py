@@ -28,9 +28,9 @@ from trimtab.cluster.parcels import Linked, Parcel, pack
 from trimtab.cluster.worker import Arguments, Link, Order
 from trimtab.core.model import MAX_UNFINISHED, ON_HOST, Task, Work
 from trimtab.errors import TrimtabError, UsageError
+from trimtab.logs import log
 from trimtab.runtime import submission
 from trimtab.runtime.estimate import Estimate
-from trimtab.runtime.messages import log
 from trimtab.runtime.submission import Submitter
 from trimtab.values import introspect, overlap, tree
 from trimtab.values.contents import MODULE, Contents

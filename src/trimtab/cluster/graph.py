@@ -27,7 +27,7 @@ from trimtab.cluster.parcels import Parcel, unpack
 from trimtab.core.model import Datum
 from trimtab.errors import TrimtabError
 from trimtab.lanes.pool import Pool, SerialPool
-from trimtab.runtime.messages import log
+from trimtab.logs import log
 
 #: Dask advises scattering large data. But only what is in the graph outlives a worker.
 _NO_ADVICE = {"distributed.admin.large-graph-warning-threshold": "1PiB"}

@@ -19,7 +19,7 @@ from trimtab.api.runtime import Runtime
 from trimtab.calls.definition import Definition, Function
 from trimtab.cluster import node
 from trimtab.cluster.parcels import unpack_body
-from trimtab.runtime.messages import log
+from trimtab.logs import log
 from trimtab.runtime.submission import Submitter
 from trimtab.trace import files
 

@@ -15,7 +15,7 @@ import msgspec
 import platformdirs
 
 from trimtab import documents
-from trimtab.units import MOST_BYTES, MOST_SECONDS, brief, parse_path, printable
+from trimtab.units import MOST_BYTES, MOST_SECONDS, brief, parse_path
 
 T = TypeVar("T")
 
@@ -165,13 +165,12 @@ class History:
             yield
         except _TROUBLE as error:
             if not self._warned:
-                import logging  # Only now, to keep `trimtab run` quick.
+                from trimtab.logs import log  # Only now, to keep `trimtab run` quick.
 
                 self._warned = True
                 is_damaged = type(error) is sqlite3.DatabaseError
                 cause = brief(str(error)) + "; delete it to start anew" * is_damaged
-                log = logging.getLogger("trimtab")
-                log.warning("going on without %s in %s: %s", what, self.path, printable(cause))
+                log.warning("going on without %s in %s: %s", what, self.path, cause)
 
 
 def _measurement(row: Any) -> Measurement:

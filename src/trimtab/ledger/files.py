@@ -176,10 +176,10 @@ def _parse(fd: int) -> Entry | None:
 
 def _warn_once(message: str) -> None:
     if not _warned:
-        import logging  # Only now, to keep `trimtab run` quick.
+        from trimtab.logs import log  # Only now, to keep `trimtab run` quick.
 
         _warned.append(message)
-        logging.getLogger("trimtab").warning("%s", message)
+        log.warning("%s", message)
 
 
 def _forget_all() -> None:

@@ -2,19 +2,17 @@
 
 from __future__ import annotations
 
-import logging
 from typing import TYPE_CHECKING
 
 from trimtab.calls.call import Call
 from trimtab.core.commands import Detour, Refuse
 from trimtab.devices.errors import hidden_cause
 from trimtab.errors import DoesNotFit
+from trimtab.logs import log as log
 from trimtab.units import format_size
 
 if TYPE_CHECKING:
     from trimtab.lanes.gpu import GpuLane
-
-log = logging.getLogger("trimtab")
 
 
 def detour(detour: Detour, call: Call, lane: GpuLane | None) -> str:

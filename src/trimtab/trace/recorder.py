@@ -4,7 +4,6 @@ Adding a row is one `list.extend`, which is atomic and never waits. If the disk 
 that a table is full, rows are dropped and counted.
 """
 
-import logging
 import os
 import socket
 import time
@@ -15,6 +14,7 @@ from typing import Final
 import msgspec
 
 from trimtab.devices import system
+from trimtab.logs import log
 from trimtab.trace import files
 from trimtab.trace.schema import TABLES, Gpu, Header, Line
 from trimtab.units import printable
@@ -104,7 +104,7 @@ class Recorder:
         except OSError as error:
             if not self._has_failed:
                 problem = f"the trace {str(self.path)!r} is incomplete: {error.strerror}"
-                logging.getLogger("trimtab").warning("%s", problem)
+                log.warning("%s", problem)
             self._has_failed = True
             return False
         return True
