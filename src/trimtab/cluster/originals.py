@@ -28,7 +28,11 @@ def parts(roots: list[Any]) -> list[Any]:
         kind = tree.kind_of(node)
         if kind not in (SCALAR, tree.HANDLE, tree.FUTURE) and id(node) not in found:
             found[id(node)] = node
-            if not tree.only_scalars(inner := _inner(node, kind)):
+            try:
+                inner = _inner(node, kind)
+            except Exception:
+                continue  # It refuses to be pickled. `pack` says so, and names the argument.
+            if not tree.only_scalars(inner):
                 stack += inner
     return [node for node in found.values() if tree.kind_of(node) is not TUPLE]
 
@@ -53,6 +57,18 @@ def home_of(survey: Contents) -> Any:
 
 def write_back(roots: list[Any], olds: list[Any], news: list[Any], result: Any = None) -> Any:
     """Make `olds`, the parts of `roots`, like `news`. Returns `result` in terms of `olds`."""
+    try:
+        return _write_back(roots, olds, news, result)
+    except (TrimtabError, MemoryError):
+        raise
+    except Exception as error:
+        names = " and ".join(dict.fromkeys(type(root).__name__ for root in roots))
+        raise TrimtabError(
+            f"the {names} that a worker updated cannot be written back in full: {error}"
+        ) from error
+
+
+def _write_back(roots: list[Any], olds: list[Any], news: list[Any], result: Any) -> Any:
     pairs = list(zip(olds, news, strict=True))
     home = home_of(Contents(roots))
     # What a worker has added is taken over as it is.
@@ -67,7 +83,8 @@ def write_back(roots: list[Any], olds: list[Any], news: list[Any], result: Any =
                     " change the original in place; put it in a list, and update that"
                 )
             memo[id(new)] = new
-    for old, new in pairs:
+    # Modules go last: one can be parametrised only once its dictionary has lost the plain tensor.
+    for old, new in sorted(pairs, key=lambda pair: tree.kind_of(pair[0]) is STATEFUL):
         if memo[id(new)] is old and old is not new:
             _overwrite(old, new, memo)
     if home is not None:
@@ -106,7 +123,12 @@ def _attributes(node: Any, kind: str) -> dict[Any, Any]:
         return dict(zip(tree.keys(node, kind), tree.children(node, kind), strict=True))
     if "torch.optim.optimizer.Optimizer" in tree.base_names(node):
         return {name: value for name, value in vars(node).items() if name != "step"}
-    state = node.__getstate__() if kind is STATEFUL else _reduced(node)[2]
+    if kind is STATEFUL:
+        from trimtab.cluster import tensors
+
+        state = tensors.state_of(node)
+    else:
+        state = _reduced(node)[2]
     if isinstance(state, tuple) and len(state) == 2 and not hasattr(node, "__setstate__"):
         return {**(state[0] or {}), **state[1]}  # It has slots.
     return state if isinstance(state, dict) else {}
@@ -174,8 +196,8 @@ def _set_state(old: Any, new: Any, kind: str, memo: dict[int, Any]) -> None:
     if "torch.jit._script.ScriptModule" in names:
         old.load_state_dict(new.state_dict())
         return
-    if type(old) is not type(new):
-        old.__class__ = type(new)  # A lazy module does this to itself.
+    if kind is not STATEFUL and type(old) is not type(new):
+        old.__class__ = type(new)
     attributes = copy.deepcopy(_attributes(new, kind), memo)
     for name in _attributes(old, kind).keys() - attributes.keys():
         object.__delattr__(old, name)
@@ -184,3 +206,7 @@ def _set_state(old: Any, new: Any, kind: str, memo: dict[int, Any]) -> None:
             vars(old)[name] = value
         else:
             object.__setattr__(old, name, value)  # It may be frozen.
+    if kind is STATEFUL:
+        from trimtab.cluster import tensors
+
+        tensors.set_class(old, new)  # A module changes class if it is lazy, or is parametrised.

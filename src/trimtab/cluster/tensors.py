@@ -1,7 +1,7 @@
-"""Pickles tensors and optimisers in full.
+"""Pickles tensors, optimisers and modules in full.
 
 PyTorch's own way drops gradients, hooks and an optimiser's own attributes, sends the whole storage
-of a slice, and puts a tensor on the card of the same number.
+of a slice, and puts a tensor on the card of the same number. It refuses parametrised modules.
 """
 
 from typing import Any
@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch.nn.parameter import is_lazy
+from torch.nn.utils import parametrize
 
 from trimtab.backends.torch import replica as mirror
 from trimtab.backends.torch.copies import HOST, empty_tensor
@@ -21,6 +22,8 @@ def reduce(obj: Any) -> Any:
         # A scheduler's wrapper of `step` is tied to this very object.
         state = {name: None if name == "step" else value for name, value in vars(obj).items()}
         return object.__new__, (type(obj),), state, None, None, _fill_optimizer
+    if (names := _parametrised(obj)) is not None:
+        return _new_parametrised, (_plain_class(obj), names), state_of(obj)
     if type(obj) not in (torch.Tensor, torch.nn.Parameter) or not _has_plain_data(obj):
         return NotImplemented
     with torch.inference_mode(False):
@@ -54,6 +57,28 @@ def build(
         if cls is torch.nn.Parameter:
             return torch.nn.Parameter(tensor, requires_grad)
         return tensor.requires_grad_(requires_grad)
+
+
+def state_of(obj: Any) -> Any:
+    """`__getstate__`, as it would be without parametrisations."""
+    if _parametrised(obj) is None:
+        return obj.__getstate__()
+    get_state = _plain_class(obj).__getstate__
+    if get_state is not torch.nn.RNNBase.__getstate__:
+        return get_state(obj)
+    # Its own would compute the weights, which for `spectral_norm` changes buffers.
+    state = torch.nn.Module.__getstate__(obj)
+    del state["_flat_weight_refs"]
+    return state
+
+
+def set_class(old: Any, new: Any) -> None:
+    """Give `old` the class of `new`. Its parameters must be those of `new` already."""
+    cls, names = _plain_class(new), _parametrised(new)
+    if (_plain_class(old), _parametrised(old)) != (cls, names):
+        old.__class__ = cls
+        if names is not None:
+            _add_properties(old, names)
 
 
 def grad_of(tensor: torch.Tensor) -> torch.Tensor | None:
@@ -90,6 +115,35 @@ def move_new(roots: list[Any], new: set[int], home: torch.device) -> None:
             grad, tensor.grad = grad_of(tensor), None
             tensor.data = tensor.data.to(home)
             tensor.grad = None if grad is None else grad.to(home)
+
+
+def _parametrised(obj: Any) -> list[str] | None:
+    """The names of a module's parametrised tensors; None if it has an ordinary class.
+
+    PyTorch gives such a module a subclass of its own, with a property for each. The properties
+    refer to that very module, so a copy gets a new subclass.
+    """
+    members = vars(type(obj))
+    if getattr(members.get("__getstate__"), "__module__", None) != parametrize.__name__:
+        return None
+    return [name for name, member in members.items() if isinstance(member, property)]
+
+
+def _plain_class(obj: Any) -> Any:
+    return type(obj) if _parametrised(obj) is None else type(obj).__bases__[0]
+
+
+def _new_parametrised(cls: type[torch.nn.Module], names: list[str]) -> torch.nn.Module:
+    module = object.__new__(cls)
+    _add_properties(module, names)
+    return module
+
+
+def _add_properties(module: torch.nn.Module, names: list[str]) -> None:
+    # `register_parametrization` would also replace the tensors with their right inverses.
+    parametrize._inject_new_class(module)
+    for name in names:
+        parametrize._inject_property(module, name)
 
 
 def _has_plain_data(tensor: torch.Tensor) -> bool:
