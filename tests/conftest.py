@@ -7,6 +7,8 @@ cards.py puts real cards in their place.
 import functools
 import os
 import signal
+import sys
+from pathlib import Path
 
 import pytest
 import torch
@@ -103,3 +105,11 @@ def start(clean_cards):
     started = Started()
     yield started
     started.close()
+
+
+@pytest.fixture
+def in_a_new_folder(tmp_path, monkeypatch):
+    """As a reader of the manual is, with `python` and `trimtab` on the path."""
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("TMPDIR", str(tmp_path))
+    monkeypatch.setenv("PATH", str(Path(sys.executable).parent), prepend=os.pathsep)
