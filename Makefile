@@ -17,8 +17,8 @@ DEMO := examples/embed.py $${DEMO_TEXT:+-- "$$DEMO_TEXT"}
 EMULATED := $(BIN)/trimtab-emulate --gpus 2 --memory 64MiB --
 # These folders' tests mostly wait for other processes, so they run beside the rest.
 PROCESS_TESTS := tests/sharing tests/resuming tests/resumable tests/cluster tests/ranks
-# These judge live runs, and would rightly blame the other tests for taking their cores.
-QUIET_TESTS := tests/traces tests/doctor
+# Tests marked `quiet` judge time or CPU use, so they run alone, after everything else.
+NOT_QUIET := -m 'not quiet'
 
 # For real cards: the given Python, the source where it lies, and what `make gpu-packages` brought.
 ON_GPU = PYTHONPATH="$(CURDIR)/src:$(CURDIR)/.gpu-packages$${PYTHONPATH:+:$$PYTHONPATH}" \
@@ -38,16 +38,17 @@ test: setup
 	@$(MAKE) --no-print-directory test-quiet
 
 test-emulator: setup
-	$(BIN)/pytest -q emulator/tests
+	$(BIN)/pytest -q $(NOT_QUIET) emulator/tests
 
 test-library: setup
-	$(EMULATED) $(BIN)/pytest -q $(addprefix --ignore ,$(PROCESS_TESTS) $(QUIET_TESTS) tests/installed)
+	$(EMULATED) $(BIN)/pytest -q $(NOT_QUIET) $(addprefix --ignore ,$(PROCESS_TESTS) tests/installed)
 
 test-processes: setup
-	$(EMULATED) $(BIN)/pytest -q $(PROCESS_TESTS)
+	$(EMULATED) $(BIN)/pytest -q $(NOT_QUIET) $(PROCESS_TESTS)
 
 test-quiet: setup
-	$(EMULATED) $(BIN)/pytest -q $(QUIET_TESTS)
+	$(BIN)/pytest -q -m quiet emulator/tests
+	$(EMULATED) $(BIN)/pytest -q -m quiet
 
 # Installs into clean environments, for which pip needs its index.
 test-install: setup

@@ -28,8 +28,11 @@ signal.signal(signal.SIGINT, signal.default_int_handler)
 
 #: Validating takes time in proportion to the unfinished tasks.
 MOST_VALIDATED = 300
+#: Their tests diagnose live runs, and would rightly blame other tests for taking the cores.
+QUIET_FOLDERS = [Path(__file__).parent / name for name in ("traces", "doctor")]
 
 
+@pytest.hookimpl(tryfirst=True)  # Before `-m` selects by marker.
 def pytest_collection_modifyitems(items):
     count = cards.count()
     lacking = {
@@ -39,6 +42,8 @@ def pytest_collection_modifyitems(items):
         "hardware": not REAL and "needs real hardware; run `make test-gpu`",
     }
     for item in items:
+        if item.path.parent in QUIET_FOLDERS:
+            item.add_marker(pytest.mark.quiet)
         for name, reason in lacking.items():
             if reason and item.get_closest_marker(name):
                 item.add_marker(pytest.mark.skip(reason=reason))

@@ -63,6 +63,7 @@ def test_an_illegal_address_poisons_one_device_of_one_process(python):
     assert torch.ones(1, device="cuda:0").item() == 1
 
 
+@pytest.mark.quiet
 def test_slow_allocations_spare_the_cache():
     emulator.set_allocation_latency(0, 0.2)
     began = time.perf_counter()
@@ -71,6 +72,7 @@ def test_slow_allocations_spare_the_cache():
     assert 0.2 <= time.perf_counter() - began < 2
 
 
+@pytest.mark.quiet
 def test_slow_pinning_spares_the_cache():
     torch._C._host_emptyCache()
     emulator.set_pinning_latency(0.2)

@@ -10,6 +10,8 @@ import pytest
 import torch
 import trimtab_emulator as emulator
 
+pytestmark = pytest.mark.quiet
+
 MB = 10**6
 MILLISECOND = 10**6  # in the nanoseconds that _sleep takes
 

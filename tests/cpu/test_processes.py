@@ -40,6 +40,7 @@ def test_affinity_caps_the_budget(tmp_path):
     assert run(script(tmp_path, source)).stdout == "1\n"
 
 
+@pytest.mark.quiet
 def test_an_idle_runtime_does_not_wake(tmp_path):
     source = """
         import resource, time, trimtab as tt

@@ -51,6 +51,7 @@ def one_gpu(clean_cards):
 
 
 @pytest.mark.parametrize("faster", ["cpu", "gpu"])
+@pytest.mark.quiet
 def test_it_finds_the_faster_device_by_itself(faster):
     task = timed(lambda x: 0.04 * (faster != "cpu"), lambda x: 0.04 * (faster != "gpu"))
     places = [task(X) for _ in range(12)]
@@ -63,12 +64,14 @@ def test_the_cpu_is_not_tried_where_that_could_cost_much():
     assert {task(X) for _ in range(6)} == {"gpu"}
 
 
+@pytest.mark.quiet
 def test_costs_are_kept_by_size_and_interpolated():
     task = timed(lambda x: len(x) * 1e-5, lambda x: 0.02)
     teach(task, np.ones(100), np.ones(10_000))
     assert [task(np.ones(n)) for n in (100, 200, 8000, 10_000)] == ["cpu", "cpu", "gpu", "gpu"]
 
 
+@pytest.mark.quiet
 def test_costs_are_kept_by_dtype():
     task = timed(lambda x: 0.05 * (x.dtype == np.float16), lambda x: 0.02)
     half, single = np.ones(8, np.float16), np.ones(8, np.float32)
@@ -76,6 +79,7 @@ def test_costs_are_kept_by_dtype():
     assert (task(half), task(single)) == ("gpu", "cpu")
 
 
+@pytest.mark.quiet
 def test_a_slow_first_call_and_an_outlier_do_not_count():
     delays = iter([0.5, 0, 0.5])
     task = timed(lambda x: 0.03, lambda x: next(delays, 0))
@@ -83,6 +87,7 @@ def test_a_slow_first_call_and_an_outlier_do_not_count():
     assert task(X) == "gpu"
 
 
+@pytest.mark.quiet
 def test_copies_count_unless_the_data_stays():
     emulator.set_bandwidth(0, "20MiB/s")
     task, x = timed(lambda x: 0.02, lambda x: 0), np.ones(MiB // 8)
@@ -92,6 +97,7 @@ def test_copies_count_unless_the_data_stays():
     assert [task(handle) for _ in range(10)][-3:] == ["gpu"] * 3
 
 
+@pytest.mark.quiet
 def test_a_slow_gpu_gets_no_work_that_would_hold_up_a_batch():
     task = timed(lambda x: 0.005, lambda x: 0.5)
     for on in ("cpu", "cpu", "gpu", "gpu"):
@@ -99,17 +105,20 @@ def test_a_slow_gpu_gets_no_work_that_would_hold_up_a_batch():
     assert {future.result() for future in [task.submit(X) for _ in range(30)]} == {"cpu"}
 
 
+@pytest.mark.quiet
 def test_a_slow_gpu_that_is_unmeasured_gets_little_work():
     task = timed(lambda x: 0.005, lambda x: 0.5)
     assert [future.result() for future in [task.submit(X) for _ in range(60)]].count("gpu") <= 2
 
 
+@pytest.mark.quiet
 def test_a_long_batch_uses_the_cpu_beside_a_gpu():
     task = timed(lambda x: 0.02, lambda x: 0.01)
     places = [future.result() for future in [task.submit(X) for _ in range(80)]]
     assert min(places.count("cpu"), places.count("gpu")) >= 10
 
 
+@pytest.mark.quiet
 def test_costs_persist_until_the_code_changes(monkeypatch):
     def slow_on_gpu(x):
         return 0.03
@@ -173,6 +182,7 @@ class TestHistoryFile:
 
 
 @pytest.mark.two_gpus
+@pytest.mark.quiet
 def test_a_graph_runs_its_longest_chain_first():
     order = []
 

@@ -53,6 +53,7 @@ def test_a_file_is_updated_in_place_along_any_axis(tmp_path, order, axis):
     )  # The table, once each.
 
 
+@pytest.mark.quiet
 def test_host_memory_and_allocations_do_not_grow_with_the_file(tmp_path):
     peaks, mapped = collections.defaultdict(int), collections.defaultdict(int)
 
@@ -91,6 +92,7 @@ def test_reading_a_piece_leaves_no_pages_of_finished_ones_mapped(tmp_path, step)
     assert [each.rss for each in psutil.Process().memory_maps() if each.path == str(path)] == [0]
 
 
+@pytest.mark.quiet
 def test_copies_in_and_out_overlap_the_kernels():
     counters, done, ahead, behind = Counters(), [0], [], []
 
@@ -114,6 +116,7 @@ def test_copies_in_and_out_overlap_the_kernels():
 
 
 @pytest.mark.two_gpus
+@pytest.mark.quiet
 def test_shares_follow_speed():
     rows = collections.Counter()
 
@@ -129,6 +132,7 @@ def test_shares_follow_speed():
 
 
 @pytest.mark.parametrize(("cpu_s", "helps"), [(1, True), (100, False)])
+@pytest.mark.quiet
 def test_the_cpu_takes_pieces_where_that_helps(cpu_s, helps):
     rows, x = collections.Counter(), floats(20)
 

@@ -206,6 +206,7 @@ class TestStatus:
             tt.task(lambda x: x + 1, split="x", on="gpu")(torch.ones(1 << 20))
         assert (tmp_path / "progress.call").read_text().split() == [str(1 << 20)] * 2
 
+    @pytest.mark.quiet
     def test_history_gives_an_eta_and_a_waiters_start(self, start):
         flags = "--name known --gpus 0 --max-concurrent 1"
         first = start.running(flags)

@@ -237,6 +237,7 @@ def test_fragmentation_and_host_memory_are_named():
         assert "the card was not full" in last and words in last
 
 
+@pytest.mark.quiet
 def test_the_summary_shows_phases_and_a_spin_that_cannot_be_cured():
     program = takes(1, "torch.cuda._sleep(2_500_000_000); held.cpu()")
     # An isolated Python ignores PYTHONPATH, as a program in another language would.
@@ -245,6 +246,7 @@ def test_the_summary_shows_phases_and_a_spin_that_cannot_be_cured():
     assert "cudaDeviceScheduleBlockingSync" in summary
 
 
+@pytest.mark.quiet
 def test_cards_are_watched_between_samples(start):
     """Samples of a job with many processes are seconds apart."""
     monitor = Monitor(Grant(cards=dict.fromkeys(list(nvml.cards())[:1], 64 * MiB)))
