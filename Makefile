@@ -23,7 +23,8 @@ QUIET_TESTS := tests/traces tests/doctor
 # For real cards: the given Python, the source where it lies, and what `make gpu-packages` brought.
 ON_GPU = PYTHONPATH="$(CURDIR)/src:$(CURDIR)/.gpu-packages$${PYTHONPATH:+:$$PYTHONPATH}" \
 	PYTHONUNBUFFERED=1 $(PYTHON)
-GPU_TESTS ?= tests/gpu tests/test_random_programs.py tests/resumable/test_devices.py tests/python/test_functions.py
+GPU_TESTS ?= tests/reference tests/gpu tests/test_random_programs.py tests/resumable/test_devices.py \
+	tests/python/test_functions.py
 # An emulated stand-in for real hardware, which the tests reach only as they would a real card.
 CARDS ?= 1
 REHEARSED := $(BIN)/trimtab-emulate --realistic --gpus $(CARDS) --memory 16013MiB \

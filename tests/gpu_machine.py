@@ -20,6 +20,10 @@ ROOT = Path(__file__).parent.parent
 FOLDER = ROOT / ".gpu-packages"
 #: These are large, and built for each other, so the machine's own are used.
 ITS_OWN = ["torch>=2.11", "numpy>=1.26"]
+#: These would bring another torch, so they are fetched without what they depend on.
+ON_TORCH = ["torchmetrics>=1.9", "lightning-utilities>=0.15.3", "peft>=0.22"]
+#: These are large too. Where they are missing, the tests that need them are skipped.
+OPTIONAL = ["transformers>=5", "accelerate>=1"]
 #: The tests' small card, the contexts of three processes, and room to spare.
 LEAST_FREE = 5 << 30
 
@@ -49,7 +53,7 @@ def lacking(requirements):
 
 def check():
     problems = []
-    if small := ", ".join(lacking(small_packages())):
+    if small := ", ".join(lacking(small_packages() + ON_TORCH)):
         version = "{}.{}".format(*sys.version_info)
         problems.append(
             f"{sys.executable} lacks {small}. Run `make gpu-packages FOR_PYTHON={version}` where"
@@ -59,6 +63,8 @@ def check():
         problems.append(f"{sys.executable} lacks {large}. Name another Python with PYTHON=.")
     elif problem := card_problem():
         problems.append(problem)
+    if optional := ", ".join(lacking(OPTIONAL)):
+        print(f"{sys.executable} lacks {optional}, which some tests of real models need.")
     sys.exit("\n".join(problems) or None)
 
 
@@ -81,7 +87,11 @@ def fetch(version=None):
     shutil.rmtree(FOLDER, ignore_errors=True)
     options = ["--quiet", "--no-compile", "--only-binary=:all:", f"--target={FOLDER}"]
     options += [f"--python-version={version}"] if version else []
-    sys.exit(subprocess.call([sys.executable, "-m", "pip", "install", *options, *small_packages()]))
+    install = [sys.executable, "-m", "pip", "install", *options]
+    sys.exit(
+        subprocess.call([*install, *small_packages()])
+        or subprocess.call([*install, "--no-deps", *ON_TORCH])
+    )
 
 
 if __name__ == "__main__":
