@@ -92,9 +92,13 @@ demo: $(if $(shell nvidia-smi -L 2>/dev/null | grep '^GPU'),demo-real,demo-emula
 
 demo-emulated: setup
 	@$(BIN)/trimtab-emulate --gpus 1 --memory 160MiB -- $(BIN)/python $(DEMO)
+	@echo
+	@$(BIN)/trimtab-emulate --gpus 1 --memory 768MiB -- $(BIN)/python examples/train.py
 
 demo-real: .venv-cuda/ready
 	@$(CUDA_BIN)/python $(DEMO)
+	@echo
+	@$(CUDA_BIN)/python examples/train.py
 
 bench: setup
 	@$(BIN)/python benchmarks/overhead.py
@@ -129,5 +133,5 @@ setup: .venv/ready
 
 .venv-cuda/ready: pyproject.toml
 	$(PYTHON) -m venv .venv-cuda
-	$(CUDA_BIN)/pip install -q -e '.[torch]' transformers
+	$(CUDA_BIN)/pip install -q -e '.[torch]' torchmetrics transformers
 	touch $@

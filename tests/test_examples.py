@@ -48,6 +48,18 @@ def test_the_demo(tmp_path):
     assert re.search(r"rows on (cpu and )?cuda:0,", output)
 
 
+@pytest.mark.timeout(400)
+def test_the_demo_trains():
+    command = [*emulate("768MiB"), sys.executable, str(ROOT / "examples" / "train.py")]
+    output = run(command, timeout=380).stdout
+    steps = re.findall(r"^ +\d+ +(\S+) +([\d.]+) +([\d.]+) +([\d.]+) +[\d.]+$", output, re.M)
+    assert [device for device, *_ in steps] == ["cuda:0"] * 12
+    ours, plain, auroc = np.array([figures for _, *figures in steps], dtype=float).T
+    np.testing.assert_allclose(ours, plain, atol=1e-3)
+    assert ours[-1] < ours[0] and auroc[-1] > 0.6
+    assert "the same 12 losses" in output
+
+
 @pytest.mark.parametrize(
     "content",
     [
