@@ -67,7 +67,7 @@ bench-gpu:
 	@$(ON_GPU) tests/gpu_machine.py check
 	@$(ON_GPU) benchmarks/hardware.py
 	@$(ON_GPU) benchmarks/waiting.py
-	@$(ON_GPU) benchmarks/fitting.py
+	@$(ON_GPU) benchmarks/resident_calls.py
 
 # Run it where there is a network. FOR_PYTHON is the version on the machine with the card.
 gpu-packages:
@@ -103,11 +103,12 @@ demo-real: .venv-cuda/ready
 bench: setup
 	@$(BIN)/python benchmarks/overhead.py
 	@$(BIN)/python benchmarks/granularity.py
+	@$(BIN)/python benchmarks/many_handles.py
 	@$(BIN)/python benchmarks/cholesky.py
 	@$(BIN)/python benchmarks/scheduling.py
 	@$(EMULATED) $(BIN)/python benchmarks/live_graphs.py
 	@$(BIN)/trimtab-emulate --gpus 1 --memory 64MiB -- $(BIN)/python benchmarks/waiting.py
-	@$(BIN)/trimtab-emulate --gpus 1 --memory 64MiB -- $(BIN)/python benchmarks/fitting.py
+	@$(BIN)/trimtab-emulate --gpus 1 --memory 64MiB -- $(BIN)/python benchmarks/resident_calls.py
 	@$(BIN)/trimtab-emulate --gpus 4 --memory 16MiB -- $(BIN)/python benchmarks/streaming.py
 	@$(BIN)/python benchmarks/oom.py
 	@$(EMULATED) $(BIN)/python benchmarks/launching.py
@@ -131,7 +132,7 @@ setup: .venv/ready
 	$(BIN)/python -m compileall -q src emulator/src
 	touch $@
 
-.venv-cuda/ready: pyproject.toml
+.venv-cuda/ready: pyproject.toml Makefile
 	$(PYTHON) -m venv .venv-cuda
 	$(CUDA_BIN)/pip install -q -e '.[torch]' torchmetrics transformers
 	touch $@
