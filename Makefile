@@ -23,7 +23,8 @@ NOT_QUIET := -m 'not quiet'
 # For real cards: the given Python, the source where it lies, and what `make gpu-packages` brought.
 ON_GPU = PYTHONPATH="$(CURDIR)/src:$(CURDIR)/.gpu-packages$${PYTHONPATH:+:$$PYTHONPATH}" \
 	PYTHONUNBUFFERED=1 $(PYTHON)
-GPU_TESTS ?= tests/gpu tests/test_random_programs.py tests/resumable/test_devices.py tests/python/test_functions.py
+GPU_TESTS ?= tests/reference tests/gpu tests/test_random_programs.py tests/resumable/test_devices.py \
+	tests/python/test_functions.py
 # An emulated stand-in for real hardware, which the tests reach only as they would a real card.
 CARDS ?= 1
 REHEARSED := $(BIN)/trimtab-emulate --realistic --gpus $(CARDS) --memory 16013MiB \
@@ -67,7 +68,7 @@ bench-gpu:
 	@$(ON_GPU) tests/gpu_machine.py check
 	@$(ON_GPU) benchmarks/hardware.py
 	@$(ON_GPU) benchmarks/waiting.py
-	@$(ON_GPU) benchmarks/fitting.py
+	@$(ON_GPU) benchmarks/resident_calls.py
 
 # Run it where there is a network. FOR_PYTHON is the version on the machine with the card.
 gpu-packages:
@@ -92,18 +93,23 @@ demo: $(if $(shell nvidia-smi -L 2>/dev/null | grep '^GPU'),demo-real,demo-emula
 
 demo-emulated: setup
 	@$(BIN)/trimtab-emulate --gpus 1 --memory 160MiB -- $(BIN)/python $(DEMO)
+	@echo
+	@$(BIN)/trimtab-emulate --gpus 1 --memory 768MiB -- $(BIN)/python examples/train.py
 
 demo-real: .venv-cuda/ready
 	@$(CUDA_BIN)/python $(DEMO)
+	@echo
+	@$(CUDA_BIN)/python examples/train.py
 
 bench: setup
 	@$(BIN)/python benchmarks/overhead.py
 	@$(BIN)/python benchmarks/granularity.py
+	@$(BIN)/python benchmarks/many_handles.py
 	@$(BIN)/python benchmarks/cholesky.py
 	@$(BIN)/python benchmarks/scheduling.py
 	@$(EMULATED) $(BIN)/python benchmarks/live_graphs.py
 	@$(BIN)/trimtab-emulate --gpus 1 --memory 64MiB -- $(BIN)/python benchmarks/waiting.py
-	@$(BIN)/trimtab-emulate --gpus 1 --memory 64MiB -- $(BIN)/python benchmarks/fitting.py
+	@$(BIN)/trimtab-emulate --gpus 1 --memory 64MiB -- $(BIN)/python benchmarks/resident_calls.py
 	@$(BIN)/trimtab-emulate --gpus 4 --memory 16MiB -- $(BIN)/python benchmarks/streaming.py
 	@$(BIN)/python benchmarks/oom.py
 	@$(EMULATED) $(BIN)/python benchmarks/launching.py
@@ -127,7 +133,7 @@ setup: .venv/ready
 	$(BIN)/python -m compileall -q src emulator/src
 	touch $@
 
-.venv-cuda/ready: pyproject.toml
+.venv-cuda/ready: pyproject.toml Makefile
 	$(PYTHON) -m venv .venv-cuda
-	$(CUDA_BIN)/pip install -q -e '.[torch]' transformers
+	$(CUDA_BIN)/pip install -q -e '.[torch]' torchmetrics transformers
 	touch $@
