@@ -153,7 +153,7 @@ def test_leaving_waits_and_leaves_no_thread():
 
 def test_threads_started_inside_with_use_that_runtime():
     with tt.Runtime() as rt, cf.ThreadPoolExecutor(1) as pool:
-        assert pool.submit(add.submit, 1).result()._submitter is rt._submitter
+        assert pool.submit(add.submit, 1).result()._owner is rt._submitter
 
 
 def test_a_callback_may_call_a_task():

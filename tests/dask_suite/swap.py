@@ -17,7 +17,7 @@ import dask.threaded
 from dask.delayed import Delayed
 
 import trimtab.dask
-from trimtab.lanes import attempt
+from trimtab.lanes import body
 
 SCHEDULERS = {"trimtab": trimtab.dask.get, "threaded": dask.threaded.get}
 NAMES = ("sync", "synchronous", "single-threaded", "threads", "threading")
@@ -50,7 +50,7 @@ class Recorder:
         self.lock = threading.Lock()
         self.counts = {"trimtab_tasks": 0, "dask_tasks": 0}
         self.outcome = "passed"
-        self.count(attempt, "run_body", "trimtab_tasks")
+        self.count(body, "run_body", "trimtab_tasks")
         self.count(dask.local, "execute_task", "dask_tasks")
 
     def count(self, module, name, counter):

@@ -17,8 +17,9 @@ from cards import TRACED_AT_LEAST, UNIT, cards
 from support import CARD, Counters, MiB, busy, floats
 from torch import nn
 
+from trimtab.backends.torch.buffers import Buffers
 from trimtab.backends.torch.peak import working_bytes
-from trimtab.backends.torch.replica import Mirror, Rules
+from trimtab.backends.torch.replica import Replica
 
 gpu = pytest.mark.gpu
 CPU, GPU = torch.device("cpu"), torch.device("cuda", 0)
@@ -83,7 +84,7 @@ def step(model, batch, optimizer, scheduler=None):
 
 def assert_close_to_the_true_peak(function, *values):
     before = torch.cuda.memory_allocated()
-    twins = Mirror(list(values), Rules(GPU), Rules(CPU)).twins
+    twins = Replica(list(values), Buffers(GPU, "wait"), {}).twins
     arguments = torch.cuda.memory_allocated() - before
     torch.cuda.reset_peak_memory_stats()
     function(*twins)

@@ -291,7 +291,7 @@ def test_training_matches_plain_pytorch(handles, fused):
 
 
 class TestMisuse:
-    def test_a_model_captured_by_a_closure(self):
+    def test_a_model_captured_by_a_closure(self, caplog):
         encoder = nn.Linear(2, 2)
 
         @tt.task
@@ -299,14 +299,10 @@ class TestMisuse:
         def embed(x):
             return encoder(x)
 
-        with pytest.raises(tt.TrimtabError, match="Pass `encoder` as an argument"):
-            embed(torch.ones(1, 2))
-
-    def test_an_optimiser_captured_by_a_closure(self):
-        model = nn.Linear(2, 2)
-        optimizer = torch.optim.SGD(model.parameters(), lr=1)
-        with pytest.raises(tt.TrimtabError, match="pass `optimizer` as an argument"):
-            tt.task(lambda model: optimizer.step(), updates="model")(model)
+        with pytest.raises(tt.TrimtabError, match=r"on cuda:\d, .* on the CPU.*Pass `encoder` as"):
+            embed.options(on="gpu")(torch.ones(1, 2))
+        assert torch.equal(embed(torch.ones(1, 2)), encoder(torch.ones(1, 2)))
+        assert "runs on the CPU" in caplog.text and "Pass `encoder` as an argument" in caplog.text
 
     def test_an_optimiser_left_out_of_the_handles(self):
         model = nn.Linear(2, 2)

@@ -26,12 +26,12 @@ def first(x):
 
 def test_a_handle_moves_once_each_way():
     x, counters = floats(2), Counters()
-    handle = tt.data(x)
+    handle, home = tt.data(x), x.numpy()
     for _ in range(10):
         bump.submit(handle)
     assert first(handle) == 11
-    assert x[0] == 1
-    assert handle.get() is x and (x == 11).all()
+    assert x.is_cuda and home[0] == 1
+    assert handle.get() is x and x.is_cpu and (home == 11).all()
     assert counters.h2d_bytes == 2 * UNIT
     assert 2 * UNIT <= counters.d2h_bytes < 2 * UNIT + 100
     assert cards.allocated(0) == 0

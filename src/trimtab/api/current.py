@@ -13,11 +13,12 @@ from trimtab import ranks, reporting
 from trimtab.api.remote import Remote
 from trimtab.calls.call import Call
 from trimtab.calls.context import RUNNING
+from trimtab.calls.handles import REGISTRY
 from trimtab.devices import system
 from trimtab.devices.threads import LIMITS
 from trimtab.errors import TrimtabError
 from trimtab.runtime.engine import Engine
-from trimtab.runtime.submission import Submitter
+from trimtab.runtime.submission import Submitter, submitter_of
 
 #: How long an interrupted program gives its running tasks to notice, before it exits anyway.
 _INTERRUPT_GRACE_S = 0.5
@@ -79,7 +80,7 @@ def target() -> Submitter | Remote:
     if _here.stack:
         return _here.stack[-1]
     if RUNNING.call is not None:
-        return RUNNING.call.future._submitter
+        return submitter_of(RUNNING.call)
     with _lock:
         return _entered[-1] if _entered else _get_default()
 
@@ -169,6 +170,8 @@ def _forget_all() -> None:
     for stack in (_here.stack, _entered, _started, _remotes):
         stack.clear()
     RUNNING.call = RUNNING.run = None
+    RUNNING.made = None
+    REGISTRY.after_fork()
     LIMITS.after_fork()
 
 

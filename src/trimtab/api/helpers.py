@@ -1,11 +1,11 @@
 """The small public functions: `data`, `device` and `synchronize`."""
 
-import sys
-import weakref
 from typing import TypeVar
 
-from trimtab.calls.context import RUNNING
-from trimtab.calls.handles import REGISTRY, Handle
+from trimtab.backends import registry
+from trimtab.backends.base import device_name
+from trimtab.calls.context import RUNNING, new_handle
+from trimtab.calls.handles import Handle
 from trimtab.errors import UsageError
 from trimtab.values import tree
 
@@ -14,19 +14,14 @@ T = TypeVar("T")
 
 def data(obj: T) -> Handle[T]:
     """A handle on `obj`. Tasks that take it are ordered by who reads and who updates it, and it
-    stays on a GPU between them. From a submit until `get()`, the object belongs to the runtime.
+    stays on a GPU between them, until `get()`. Leave `obj` alone while such a task is unfinished.
     """
     kind = tree.kind_of(obj)
     if isinstance(obj, Handle):
         return obj
     if kind is tree.FUTURE:
         raise UsageError("a future needs no handle; pass it to a task, or use tt.data(f.result())")
-    handle = REGISTRY.handle(obj, RUNNING.run)
-    if RUNNING.run is not None:
-        if RUNNING.made is None:
-            RUNNING.made = weakref.WeakSet()
-        RUNNING.made.add(handle._store)
-    return handle
+    return new_handle(obj)
 
 
 def device() -> str:
@@ -34,14 +29,10 @@ def device() -> str:
     number = RUNNING.tracing
     if number is None and RUNNING.run is not None:
         number = RUNNING.run.device
-    return f"cuda:{number - 1}" if number else "cpu"
+    return device_name(number or 0)
 
 
 def synchronize() -> None:
     """Wait for the current CUDA stream, without spinning. With no CUDA in use, do nothing."""
-    torch = sys.modules.get("torch")
-    if torch is None or RUNNING.tracing is not None or not torch.cuda.is_initialized():
-        return
-    from trimtab.backends.torch import cuda
-
-    cuda.finish()
+    if RUNNING.tracing is None and registry.cuda_has_started():
+        registry.gpu().finish()

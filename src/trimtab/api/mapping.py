@@ -12,6 +12,7 @@ from trimtab.calls import failures
 from trimtab.calls.definition import Definition
 from trimtab.calls.handles import Handle
 from trimtab.errors import UsageError
+from trimtab.runtime import ownership
 from trimtab.runtime.submission import Submitter
 from trimtab.values.contents import Contents
 
@@ -75,6 +76,9 @@ def _results(
 ) -> Generator[Any, None, None]:
     window: deque[Future[Any]] = deque()
     shared = _share(submitter, definition, [*bound, *fixed.values()], tuple(fixed))
+    turns = None
+    if not isinstance(submitter, Remote):
+        turns = ownership.Turns(definition, shared, tuple(fixed), submitter.engine.fleet)
     bound, fixed = tuple(shared[: len(bound)]), dict(zip(fixed, shared[len(bound) :], strict=True))
     del shared
     roles = definition.roles(len(bound) + len(fixed), tuple(fixed))
@@ -91,6 +95,11 @@ def _results(
                     yield window.popleft().result()
                 raise
             args, kwargs = (bound, {**fixed, keyword: item}) if keyword else ((*bound, item), fixed)
+            if turns is not None and turns.are_needed():
+                while window:
+                    yield window.popleft().result()
+                yield submitter.call(definition, args, kwargs)
+                continue
             window.append(submitter.submit(definition, definition.code.cpu, args, kwargs))
             del item, args, kwargs
             # Running ahead would apply updates that the caller never asks for.
@@ -128,9 +137,12 @@ def _share(
     variant = definition.code.cuda is not None
     chosen = []
     for index, role in enumerate(definition.roles(len(values), keywords)):
-        survey = Contents(values[index])
-        plain = not (role.updates or survey.handles or survey.futures)
-        if plain and survey.movable_bytes(arrays=variant):
+        contents = Contents(values[index])
+        if role.updates or contents.handles or contents.futures:
+            continue
+        if ownership.why_in_place(contents, definition.options.on, submitter.engine.fleet):
+            values[index] = ownership.lend(values[index])
+        elif contents.movable_bytes(arrays=variant):
             chosen.append(index)
     handles: list[Handle[Any]] = []
     if chosen:

@@ -1,6 +1,5 @@
 """`reserve`: GPU memory for a block of code that is no task."""
 
-import logging
 import os
 import sys
 from collections.abc import Iterator
@@ -13,9 +12,8 @@ from trimtab.devices import nvml, visible
 from trimtab.errors import DoesNotFit, UsageError
 from trimtab.ledger.claim import RETURN_S, Claim
 from trimtab.ledger.entries import Request
+from trimtab.logs import log
 from trimtab.units import format_duration, format_size
-
-log = logging.getLogger("trimtab")
 
 _said: set[tuple[int, str]] = set()
 

@@ -7,7 +7,7 @@ import inspect
 import sys
 import types
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from concurrent.futures import CancelledError, Future
+from concurrent.futures import Future
 from typing import (
     TYPE_CHECKING,
     Any,
@@ -29,8 +29,7 @@ from trimtab.calls.definition import Code, Definition
 from trimtab.errors import UsageError
 from trimtab.runtime.estimate import Estimate, estimate
 from trimtab.runtime.submission import Submitter
-from trimtab.values import tree
-from trimtab.values.contents import MODULE
+from trimtab.values import models
 
 P = ParamSpec("P")
 Q = ParamSpec("Q")
@@ -178,19 +177,7 @@ class Task(Generic[P, R]):
         return id(self._definition), *map(id, self._bound)
 
     def _call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        target, definition, args = current.target(), self._definition, self._bound + args
-        if isinstance(target, Remote):
-            return target.call(definition, args, kwargs)
-        future = target.submit(definition, definition.code.cpu, args, kwargs, blocking=True)
-        try:
-            return future.result()
-        except BaseException:
-            if not future.done() and not future.cancel():  # The wait was interrupted.
-                target.abort(future._task, CancelledError())
-                target.note_interrupt()
-            raise
-        finally:
-            del future
+        return current.target().call(self._definition, self._bound + args, kwargs)
 
     def _submit(
         self, target: Submitter | Remote | None, args: tuple[Any, ...], kwargs: dict[str, Any]
@@ -244,9 +231,9 @@ def task(function: Any = None, /, **options: Unpack[TaskOptions]) -> Any:
     def decorate(function: Any) -> Task[..., Any]:
         if isinstance(function, Task):
             return function.options(**options)
-        if MODULE in tree.base_names(function):
+        if models.is_module(function):
             return Task(Definition(Code(_Forward(type(function))), options), (function,))
-        if inspect.ismethod(function) and MODULE in tree.base_names(function.__self__):
+        if inspect.ismethod(function) and models.is_module(function.__self__):
             # Only arguments move, so the module becomes one.
             code = Code(_checked(function.__func__))
             return Task(Definition(code, options), (function.__self__,))

@@ -3,24 +3,22 @@
 from __future__ import annotations
 
 import contextvars
+from collections.abc import Sequence
 from concurrent.futures import CancelledError
-from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from dataclasses import dataclass, field
+from typing import Any
 
+from trimtab.backends.base import Gradients, Handoff, Home
+from trimtab.backends.registry import Modes
 from trimtab.calls import failures
-from trimtab.calls.context import Modes
 from trimtab.calls.definition import Definition, Function, Role
-from trimtab.calls.future import Future
+from trimtab.calls.future import Future, Owner
+from trimtab.calls.store import Store
 from trimtab.core.graph import inherited_failure
-from trimtab.core.model import Run, Task
+from trimtab.core.model import HOST, Run, Task
 from trimtab.values import tree
-from trimtab.values.contents import Contents
-
-if TYPE_CHECKING:
-    from trimtab.backends.torch.streams import Handoff
-    from trimtab.calls.handles import Store
-    from trimtab.runtime.submission import Submitter
-    from trimtab.values.join import Joiner
+from trimtab.values.contents import NOTHING, Contents
+from trimtab.values.join import Joiner
 
 
 @dataclass(slots=True)
@@ -28,20 +26,26 @@ class Argument:
     role: Role
     value: Any
     #: Of the value as it was passed, so without what its handles hold.
-    survey: Contents
+    contents: Contents
+    #: It is only read, but cannot be copied, and moves with an updated argument that it is part of.
+    in_place: bool = False
+
+    @classmethod
+    def of(cls, role: Role, value: Any) -> Argument:
+        return cls(role, value, NOTHING if type(value) in tree.SCALAR_TYPES else Contents(value))
 
     def parts(self) -> list[tuple[Store | None, Contents]]:
         """What it holds plainly, and through each handle."""
-        held = [(h._store, h._store.survey(h._object)) for h in self.survey.handles]
-        is_handle = tree.kind_of(self.value) is tree.HANDLE
-        return [*held] if is_handle else [(None, self.survey), *held]
+        held = [(h._store, h._store.contents(h._object)) for h in self.contents.handles]
+        is_handle = held and self.value is self.contents.handles[0]
+        return [*held] if is_handle else [(None, self.contents), *held]
 
-    def surveys(self) -> list[Contents]:
-        return [survey for _, survey in self.parts()]
+    def all_contents(self) -> list[Contents]:
+        return [contents for _, contents in self.parts()]
 
     def unwrapped(self) -> Any:
         """Its value, with the caller's objects in place of handles."""
-        if not self.survey.handles:
+        if not self.contents.handles:
             return self.value
         return tree.substitute(self.value, lambda x, kind: x._object if kind is tree.HANDLE else x)
 
@@ -52,24 +56,41 @@ class Layout:
 
     #: The stores that it uses, each with whether it writes.
     stores: dict[Store, bool]
-    #: Results go to the GPU of this index, else to the host.
-    destination: int | None = None
+    #: Of those that it only reads, the ones that it uses in place, each with why.
+    in_place: dict[Store, str] = field(default_factory=dict)
+    #: Why it must stay on the CPU, if something that it holds should be used in place and may not.
+    grounded: str | None = None
+    #: The device that results go to.
+    destination: int = HOST
     #: The caller's arrays are NumPy's.
     numpy: bool = False
     handoff: Handoff | None = None
     #: An updated array shares memory with another argument.
     aliased: bool = False
+    #: It runs on the CPU's threads, and nothing is moved for it, wherever its tensors are.
+    as_it_is: bool = False
     #: The length of its split arguments, if it has any.
     rows: int | None = None
     #: Why it cannot be cut, and why a failed attempt cannot be undone.
-    uncuttable: str | None = None
+    unsplittable: str | None = None
     irreversible: str | None = None
-    #: The arguments that it updates but does not cut, so that pieces can only add to gradients.
+    #: If it can be cut: what its finished pieces have given.
+    parts: Joiner | None = None
+    #: The arguments that it updates but does not cut, so that pieces can only add to gradients;
+    #: the sum of those; and the arguments without them, of which a card's pieces share one copy.
     accumulates: tuple[int, ...] = ()
-    #: Those arguments without their gradients. The pieces on a card share one replica of it.
+    gradients: Gradients | None = None
     weights: Store | None = None
     #: The working memory of the whole call on the CPU, once it has been traced; 0 if it cannot be.
     traced_bytes: int | None = None
+
+    @property
+    def home(self) -> Home:
+        return Home(self.destination, False, self.handoff)
+
+
+#: For a call with no handles that has not been looked into. It is never changed.
+NO_LAYOUT = Layout({})
 
 
 class Call:
@@ -82,16 +103,16 @@ class Call:
         "future",
         "keywords",
         "layout",
+        "likeness",
         "modes",
         "number",
-        "parts",
         "task",
         "values",
     )
 
     def __init__(
         self,
-        submitter: Submitter,
+        owner: Owner,
         task: Task,
         definition: Definition,
         function: Function,
@@ -100,7 +121,7 @@ class Call:
         modes: Modes | None,
     ) -> None:
         self.task = task
-        self.future = Future(submitter, task)
+        self.future = Future(owner, task)
         self.definition = definition
         #: The body for the CPU.
         self.function = function
@@ -114,11 +135,15 @@ class Call:
         #: was submitted from, as (the submitting run, the call's number).
         self.number = 0
         self.ancestry: tuple[tuple[Run | None, int], ...] = ()
-        #: None for a simple call; then the layout is None too, unless it has handles.
-        self.arguments: list[Argument] | None = None
-        self.layout: Layout | None = None
-        #: What its finished pieces have given, if it can be cut.
-        self.parts: Joiner | None = None
+        #: `SIMPLE` until its values have been looked into. Those of many calls never are.
+        self.arguments: Sequence[Argument] = SIMPLE
+        self.layout = NO_LAYOUT
+        #: What later calls must share with it to be placed as it was, without the core.
+        self.likeness: object = None
+
+    def scan(self, values: Sequence[Any]) -> list[Argument]:
+        roles = self.definition.roles(len(values), self.keywords)
+        return list(map(Argument.of, roles, values))
 
     def lineage(self) -> tuple[tuple[Run | None, int], ...]:
         return self.ancestry or ((None, self.number),)
@@ -140,9 +165,19 @@ class Call:
 
     def settle(self) -> None:
         """Give the future its outcome, once nothing here keeps the arguments alive."""
-        self.values = ()
-        self.arguments = self.layout = self.parts = None
+        self.values, self.arguments, self.layout, self.likeness = (), SIMPLE, NO_LAYOUT, None
         cause = self.task.cause
         if cause is not None and self.definition.checked and not self.task.awaited:
-            failures.note(self.future._submitter, self.definition.code.name, cause)
+            failures.note(self.future._owner, self.definition.code.name, cause)
         self.future._finish(cause)
+
+
+SIMPLE: Sequence[Argument] = ()
+
+
+def stores_of(arguments: Sequence[Argument]) -> dict[Store, bool]:
+    stores: dict[Store, bool] = {}
+    for argument in arguments:
+        for handle in argument.contents.handles:
+            stores[handle._store] = argument.role.updates or stores.get(handle._store, False)
+    return stores

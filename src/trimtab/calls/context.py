@@ -1,18 +1,15 @@
-"""What a thread carries: the run that it is executing, and the torch modes that a task inherits."""
+"""What a thread carries while it executes a run."""
 
 from __future__ import annotations
 
-import sys
 import threading
 import weakref
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any
 
-if TYPE_CHECKING:
-    from trimtab.calls.call import Call
-    from trimtab.calls.handles import Store
-    from trimtab.core.model import Run
+from trimtab.calls.call import Call
+from trimtab.calls.handles import REGISTRY, Handle
+from trimtab.calls.store import Store
+from trimtab.core.model import Run
 
 
 class _Running(threading.local):
@@ -27,49 +24,11 @@ class _Running(threading.local):
 RUNNING = _Running()
 
 
-class Modes(NamedTuple):
-    grad: bool
-    inference: bool
-    #: The dtype to autocast to, on the CPU and on a GPU.
-    autocast: tuple[Any, Any] | None
-
-    @contextmanager
-    def applied(self) -> Iterator[None]:
-        torch = sys.modules["torch"]
-        with ExitStack() as stack:
-            # Entering it, even to leave it off, resets autograd's choice of thread.
-            if self.inference != torch.is_inference_mode_enabled():
-                stack.enter_context(torch.inference_mode(self.inference))
-            stack.enter_context(torch.set_grad_enabled(self.grad))
-            if self.autocast is not None:
-                stack.enter_context(torch.autocast("cpu", self.autocast[0]))
-                if torch.cuda.is_initialized():
-                    stack.enter_context(torch.autocast("cuda", self.autocast[1]))
-            yield
-
-
-def capture_modes() -> Modes | None:
-    """This thread's modes, or None if they are the defaults."""
-    torch = sys.modules.get("torch")
-    if torch is None or not hasattr(torch, "autocast"):  # Another thread may be importing it.
-        return None
-    grad = torch.is_grad_enabled()
-    cpu, gpu = torch.is_autocast_enabled("cpu"), torch.is_autocast_enabled("cuda")
-    inference = torch.is_inference_mode_enabled()
-    if grad and not (cpu or gpu or inference):
-        return None
-    autocast = None
-    if cpu or gpu:
-        # The caller cannot know where the task will run, so one device's setting serves both.
-        autocast = (
-            torch.get_autocast_dtype("cpu" if cpu else "cuda"),
-            torch.get_autocast_dtype("cuda" if gpu else "cpu"),
-        )
-    return Modes(grad, inference, autocast)
-
-
-def reset_grad_mode() -> None:
-    """A body that switches it off must not do so for the next task on its thread."""
-    torch = sys.modules.get("torch")
-    if torch is not None and hasattr(torch, "autocast") and not torch.is_grad_enabled():
-        torch.set_grad_enabled(True)
+def new_handle(obj: Any, cls: type[Handle[Any]] = Handle) -> Handle[Any]:
+    """One that a task makes lasts only as long as that run."""
+    handle = REGISTRY.handle(obj, RUNNING.run, cls)
+    if RUNNING.run is not None:
+        if RUNNING.made is None:
+            RUNNING.made = weakref.WeakSet()
+        RUNNING.made.add(handle._store)
+    return handle

@@ -2,318 +2,303 @@
 
 from __future__ import annotations
 
+import dataclasses
 import math
-from typing import TYPE_CHECKING, Any
+from collections.abc import Sequence
+from typing import Protocol
 
-from trimtab.calls import splittable
+from trimtab.backends import registry
+from trimtab.backends.base import Handoff, Home, device_name
+from trimtab.calls import checks, splittable, stateful
 from trimtab.calls.call import Argument, Call, Layout
-from trimtab.calls.handles import Handle, Store
-from trimtab.core.model import ON_HOST, Datum, Use, Work
+from trimtab.calls.handles import Loan
+from trimtab.calls.store import Store
+from trimtab.core.costs import Family
+from trimtab.core.model import HOST, ON_HOST, Datum, Use, Work
 from trimtab.errors import DoesNotFit, UsageError
-from trimtab.values import introspect, overlap, reachable, tree
-from trimtab.values.contents import NOTHING, Contents
+from trimtab.values import arrays, reachable, tree
+from trimtab.values.contents import Contents
 from trimtab.values.join import Joiner
-
-if TYPE_CHECKING:
-    from trimtab.backends.torch.streams import Handoff
-    from trimtab.runtime.engine import Engine
+from trimtab.values.tracked import Tracked
 
 
-def scan(call: Call) -> list[Argument]:
-    roles = call.definition.roles(len(call.values), call.keywords)
-    return [
-        Argument(role, value, NOTHING if type(value) in tree.SCALAR_TYPES else Contents(value))
-        for role, value in zip(roles, call.values, strict=True)
-    ]
+class Gpus(Protocol):
+    def mask(self, on: str) -> int:
+        """The GPUs that a task's `on` allows."""
+
+    def describe(self) -> str:
+        """In words, which there are."""
 
 
-def stores_of(arguments: list[Argument]) -> dict[Store, bool]:
-    stores: dict[Store, bool] = {}
-    for argument in arguments:
-        for handle in argument.survey.handles:
-            stores[handle._store] = argument.role.updates or stores.get(handle._store, False)
-    return stores
+class Costs(Protocol):
+    def family(self, code: str, name: str) -> Family: ...
 
 
-def with_results(call: Call) -> None:
-    """Put the results of the futures among a call's arguments in their places."""
+def describe(call: Call, arguments: Sequence[Argument], gpus: Gpus, costs: Costs) -> Description:
+    """Its stores are taken, and no future is left among `arguments`. The call is not changed."""
+    description = Description(call, arguments)
+    if call.definition.checked:
+        description.work_out(gpus, costs)
+    return description
 
-    def result(leaf: Any, kind: str) -> Any:
-        return leaf._result if kind is tree.FUTURE else leaf
 
-    call.values = tuple(tree.substitute(value, result) for value in call.values)
-    call.arguments = scan(call)
-    call.layout = call.layout or Layout({})
-    if stores_of(call.arguments) != call.layout.stores:
+def host_uses(layout: Layout) -> tuple[Use, ...]:
+    if not layout.in_place:
+        return tuple([store.uses[writes] for store, writes in layout.stores.items()])
+    return tuple(_use(layout, store) for store in layout.stores)
+
+
+def handoff(arguments: Sequence[Argument]) -> Handoff | None:
+    """Marks the calling thread's streams, if any of the arguments live on a GPU."""
+    devices = {d for a in arguments for contents in a.all_contents() for d in contents.native}
+    return registry.gpu().handoff(devices) if devices else None
+
+
+def _use(layout: Layout, store: Store, *, moves: bool = False, cut: bool = False) -> Use:
+    in_place = store in layout.in_place
+    writes = layout.stores[store] or in_place
+    return Use(store.datum, writes, moves, cut, store.private, reads_in_place=in_place)
+
+
+class Description:
+    def __init__(self, call: Call, arguments: Sequence[Argument]) -> None:
+        #: What the core is told.
+        self.work = Work(ON_HOST, cpus=call.definition.options.cpus)
+        self.uses = host_uses(call.layout)
+        #: What the lanes are told. Plain arguments that all pieces need are now in private stores.
+        self.arguments = list(arguments)
+        self.layout = dataclasses.replace(call.layout, stores=dict(call.layout.stores))
+        self.private_stores: list[Store] = []
+        #: By topic.
+        self.warnings: dict[str, str] = {}
+        self._call, self._name = call, call.definition.code.name
+        self._options = call.definition.options
+        self._variant = call.definition.code.cuda is not None
+        self._parts = [(a, contents) for a in arguments for contents in a.all_contents()]
+
+    def work_out(self, gpus: Gpus, costs: Costs) -> None:
+        call, options, layout, work = self._call, self._options, self.layout, self.work
+        self._find_home()
+        if options.updates:
+            for argument, contents in self._parts:
+                if argument.role.updates and contents.opaque:
+                    layout.irreversible = f"`{argument.role.name}` holds {contents.opaque}"
+            layout.aliased = checks.is_aliased(self.arguments, layout.stores)
+        if options.split:
+            layout.rows = splittable.count_rows(call, self.arguments)
+        has_tensors = any(contents.tensors for _, contents in self._parts)
+        work.movable = options.on != "cpu" and (call.definition.wants_gpu or has_tensors)
+        work.devices, work.serial = self._devices(gpus), bool(layout.in_place)
+        if options.on != "cpu" and not has_tensors:
+            self._warn_of_wrapped_model(gpus)
+        self._find_family(costs)
+        if layout.rows is not None and layout.rows > 1:
+            self._allow_pieces(layout.rows)
+        if work.devices != ON_HOST:
+            work.declared_bytes, work.wait = options.gpu_memory, options.wait
+            work.numbers = numbers(self.arguments)
+            if work.rows > 1:
+                self._share_unsplit()
+            self.uses = self._weigh() + self._share_weights()
+
+    def _find_home(self) -> None:
+        """Results go where the first tensor lives. A module's count only if there is no other."""
+        layout, parts = self.layout, [contents for _, contents in self._parts]
+        first = next((contents.loose[0] for contents in parts if contents.loose), None)
+        layout.numpy = tree.kind_of(first) is tree.ARRAY
+        if any(contents.native for contents in parts):
+            devices = [c.loose_device for c in parts] + [c.first_device for c in parts]
+            layout.destination = next(device for device in devices if device is not None)
+            layout.numpy &= layout.destination == HOST
+            layout.handoff = layout.handoff or handoff(self.arguments)
+
+    def _devices(self, gpus: Gpus) -> int:
+        layout, on = self.layout, self._options.on
+        fixed = self._why_fixed()
+        layout.as_it_is = fixed is not None
+        if layout.aliased and layout.handoff is not None and not fixed:
+            return self._where_they_live(gpus)
+        if not self.work.movable:
+            return ON_HOST
+        allowed = gpus.mask(on)
+        if not allowed:
+            if on == "any":
+                return ON_HOST
+            raise DoesNotFit(f"{self._name}() has on={on!r}, but {gpus.describe()}")
+        obstacle = fixed or self._obstacle()
+        if on == "any":
+            # An attempt on a GPU may fail halfway, so it needs updates that can be undone.
+            return ON_HOST if obstacle or layout.irreversible else ON_HOST | allowed
+        if obstacle:
+            raise UsageError(
+                f"{self._name}() cannot run on a GPU, because {obstacle}; use on='any'"
+            )
+        return allowed
+
+    def _why_fixed(self) -> str | None:
+        """Why nothing may be moved for it, not even from a card to the host."""
+        for argument, contents in self._parts:
+            name = argument.role.name
+            if contents.managed:
+                return f"`{name}` holds {contents.managed}, and moves by itself"
+            if argument.role.updates and self._has_history(contents):
+                return (
+                    f"`{name}` is to be updated, but was computed from tensors outside the task,"
+                    " which its gradients could not reach from there"
+                )
+        return None
+
+    def _has_history(self, contents: Contents) -> bool:
+        """A module's own cached products of its weights are none."""
+        updated = [c.seen for a, c in self._parts if a.role.updates]
+        for tensor in contents.tensors:
+            sources = arrays.of(tensor).sources(tensor)
+            if any(not any(id(source) in seen for seen in updated) for source in sources):
+                return True
+        return any(getattr(leaf, "grad_fn", None) is not None for leaf in contents.loose)
+
+    def _obstacle(self) -> str | None:
+        layout = self.layout
+        if layout.aliased:
+            return "an array that it updates shares memory with another of its arguments"
+        for argument, contents in self._parts:
+            name, updates = argument.role.name, argument.role.updates
+            if contents.immovable:
+                return f"`{name}` holds {contents.immovable}"
+            if updates and not all(array.flags.writeable for array in contents.arrays):
+                return f"`{name}` is to be updated, but holds a read-only array"
+            if self._variant and contents.unconvertible:
+                return f"`{name}` holds {contents.unconvertible}, which its variant cannot be given"
+            is_copied = contents is argument.contents and not (updates or argument.in_place)
+            if is_copied and (why := stateful.why_in_place(contents, may_move=True)):
+                return (
+                    f"`{name}` cannot be copied, as it holds {why}, and is not the task's to move"
+                )
+        return layout.grounded
+
+    def _where_they_live(self, gpus: Gpus) -> int:
+        """Copies of overlapping views would not overlap, so the call must go to where they are."""
+        parts, on = [contents for _, contents in self._parts], self._options.on
+        cards = {device for contents in parts for device in contents.native}
+        place = device_name(min(cards))
+        is_all_there = len(cards) == 1 and not any(contents.has_host_tensors for contents in parts)
+        if is_all_there and on in ("any", "gpu", place) and (mask := gpus.mask(place)):
+            return mask
         raise UsageError(
-            "a task returned a handle, which cannot be passed on through its future;"
-            " pass future.result() instead"
+            f"{self._name}() updates an array that shares memory with another of its arguments,"
+            f" so it can run only where they live; put all its tensors on {place} and allow"
+            " that device, or pass a copy"
         )
 
+    def _warn_of_wrapped_model(self, gpus: Gpus) -> None:
+        """With no tensor of the call's on a GPU, no error would show that a model stayed behind."""
+        for argument, contents in self._parts:
+            for holder in contents.foreign:
+                if reachable.holds_host_model(holder) and gpus.mask("any"):
+                    self.warnings["wrapped"] = (
+                        f"leaves a model on the CPU: it is inside the {type(holder).__name__} in"
+                        f" `{argument.role.name}`, which does not move. Pass the model as an"
+                        " argument of its own, or use on='cpu'."
+                    )
 
-def describe(call: Call, engine: Engine) -> tuple[Work, tuple[Use, ...]]:
-    """Also fills in the call's layout. Its stores are taken, and its futures resolved."""
-    arguments, layout, options = call.arguments, call.layout, call.definition.options
-    assert arguments is not None and layout is not None
-    contents = [(a, survey) for a in arguments for survey in a.surveys()]
-    work = Work(ON_HOST, cpus=options.cpus)
-    if not call.definition.checked:
-        return work, host_uses(layout.stores)
-    _find_home(layout, contents)
-    if options.updates:
-        check_updates(layout, contents)
-    if options.split:
-        layout.rows = splittable.count_rows(call)
-    has_tensors = any(survey.tensors for _, survey in contents)
-    work.movable = options.on != "cpu" and (call.definition.wants_gpu or has_tensors)
-    work.devices = _devices(call, engine, contents, movable=work.movable)
-    if options.on != "cpu" and not has_tensors:
-        _warn_of_wrapped_model(call, engine, contents)
-    _find_family(call, engine, work, contents)
-    if layout.rows is not None and layout.rows > 1:
-        layout.uncuttable = splittable.why_not(call)
-        if layout.uncuttable is None:
-            layout.accumulates = splittable.accumulating(call)
-            axis = next(iter(options.split.values()))
-            work.rows, call.parts = layout.rows, Joiner(options.combine, axis, layout.rows)
-    if work.devices == ON_HOST:
-        return work, host_uses(layout.stores)
-    work.declared_bytes, work.wait = options.gpu_memory, options.wait
-    work.numbers = {i: value for i, value in enumerate(call.values) if type(value) in (int, float)}
-    if work.rows > 1:
-        _share_unsplit(call, engine)
-    return work, _weigh(call, work) + _share_weights(call, engine)
+    def _find_family(self, costs: Costs) -> None:
+        """Calls of one family differ only in the sizes of their arrays, or of their split ones."""
+        call, work = self._call, self.work
+        family = "" if call.modes is None else f"{call.modes} "
+        for argument, contents in self._parts:
+            family += contents.dtypes
+            if self.layout.rows is not None and argument.role.axis is None:
+                family += contents.shapes
+            else:
+                work.shape += contents.shapes
+                work.size += contents.size
+        if family or work.devices != ON_HOST or self._variant:
+            work.family = costs.family(call.definition.code.fingerprint, family)
 
+    def _allow_pieces(self, rows: int) -> None:
+        layout, options = self.layout, self._options
+        layout.unsplittable = splittable.why_not(self._call, self.arguments, aliased=layout.aliased)
+        if layout.unsplittable is None:
+            self.work.rows = rows
+            layout.parts = Joiner(options.combine, next(iter(options.split.values())), rows)
+            layout.accumulates = splittable.accumulating(self.arguments)
+            if layout.accumulates:
+                layout.gradients = registry.gpu().gradients(rows, mean=options.combine == "mean")
 
-def host_uses(stores: dict[Store, bool]) -> tuple[Use, ...]:
-    return tuple([store.uses[writes] for store, writes in stores.items()])
+    def _share_unsplit(self) -> None:
+        """Put the plain arguments that every piece needs in a store, so that they move once."""
+        shared = {
+            index: a
+            for index, a in enumerate(self.arguments)
+            if a.role.axis is None
+            and not (a.role.updates or a.in_place or a.contents.handles)
+            and a.contents.movable_bytes(arrays=self._variant)
+            and not self._is_updated(a.contents)
+        }
+        if not shared:
+            return
+        store = Store([argument.value for argument in shared.values()], private=True)
+        whole = next(iter(shared.values())).contents if len(store.roots) == 1 else None
+        store.take(moves_arrays=self._variant, whole=whole)
+        self.private_stores.append(store)
+        self.layout.stores[store] = False
+        for index, argument in shared.items():
+            self.arguments[index] = Argument.of(argument.role, Loan(argument.value, store))
 
+    def _is_updated(self, contents: Contents) -> bool:
+        """Whether it holds parts of an updated argument, as a list of parameters does."""
+        return any(a.role.updates and contents.shares_tensors(c) for a, c in self._parts)
 
-def is_resident(store: Store, *, variant: bool) -> bool:
-    """Whether a GPU run can work on the store's replica."""
-    whole = store.whole
-    moves = bool(whole.tensors or (variant and whole.array_bytes))
-    return moves and (store.moves_arrays == variant or not whole.array_bytes)
+    def _share_weights(self) -> tuple[Use, ...]:
+        """The same for a model that pieces add gradients to. A whole run has no use for this."""
+        updated = [self.arguments[index] for index in self.layout.accumulates]
+        if not updated:
+            return ()
+        sizes = {id(t): t.nbytes for a in updated for c in a.all_contents() for t in c.tensors}
+        roots = [argument.unwrapped() for argument in updated]
+        # It is not taken, since earlier tasks may still be changing a handle's object.
+        store = self.layout.weights = Store(roots, private=True)
+        home = Home(HOST, False, self.layout.handoff)
+        store.resident = registry.gpu().resident(lambda: Tracked(roots), home, weights_only=True)
+        store.datum = Datum(sum(sizes.values()))
+        self.private_stores.append(store)
+        return (Use(store.datum, writes=False, private=True, for_pieces=True),)
 
-
-def handoff(arguments: list[Argument]) -> Handoff | None:
-    """Marks the calling thread's streams, if any of the arguments live on a GPU."""
-    indices = {i for argument in arguments for survey in argument.surveys() for i in survey.native}
-    if not indices:
-        return None
-    from trimtab.backends.torch.streams import Handoff
-
-    return Handoff(indices)
-
-
-Inspected = list[tuple[Argument, Contents]]
-
-
-def _find_home(layout: Layout, contents: Inspected) -> None:
-    """Results go where the first tensor lives, and a module's count only if there is no other."""
-    loose = [leaf for _, survey in contents for leaf in survey.loose]
-    layout.numpy = bool(loose) and tree.kind_of(loose[0]) is tree.ARRAY
-    if not any(survey.native for _, survey in contents):
-        return
-    tensors = [leaf for leaf in loose if tree.kind_of(leaf) is tree.TENSOR]
-    first = (tensors or [tensor for _, survey in contents for tensor in survey.tensors])[0]
-    if first.is_cuda:
-        layout.destination, layout.numpy = first.device.index, False
-    layout.handoff = layout.handoff or handoff([argument for argument, _ in contents])
-
-
-def check_updates(layout: Layout, contents: Inspected) -> None:
-    stores = layout.stores
-    for argument, survey in contents:
-        if argument.role.updates and survey.opaque:
-            layout.irreversible = f"`{argument.role.name}` holds {survey.opaque}"
-    # The registry already knows how handles overlap.
-    layout.aliased = any(
-        store.self_overlapping or (store.overlaps and not stores.keys().isdisjoint(store.overlaps))
-        for store, writes in stores.items()
-        if writes
-    )
-    updated = (leaf for a, survey in contents if a.role.updates for leaf in survey.loose)
-    layout.aliased |= any(map(overlap.is_broadcast, updated))
-    if any(a.survey.tensors or a.survey.arrays for a, _ in contents):
-        written = [leaf for a, survey in contents if a.role.updates for leaf in survey.leaves]
-        others = [leaf for a, survey in contents if not a.role.updates for leaf in survey.leaves]
-        layout.aliased |= overlap.written_overlap(written, others)
-        plain = {id(leaf) for argument, _ in contents for leaf in argument.survey.leaves}
-        if any(not plain.isdisjoint(store.whole.seen) for store in stores):
-            raise UsageError(
-                "this call gets the same array both through a handle and as a plain argument, and"
-                " a GPU would have two copies of it; pass each object through tt.data, or neither"
-            )
-
-
-def _devices(call: Call, engine: Engine, contents: Inspected, *, movable: bool) -> int:
-    definition, name = call.definition, call.definition.code.name
-    on = definition.options.on
-    assert call.layout is not None
-    if call.layout.aliased and call.layout.handoff is not None:
-        return _in_place(call, engine, contents)
-    if not movable:
-        return ON_HOST
-    gpus = engine.fleet.mask(on)
-    if not gpus:
-        if on == "any":
-            return ON_HOST
-        raise DoesNotFit(f"{name}() has on={on!r}, but {engine.fleet.describe()}")
-    if definition.options.updates:
-        check_captured(call, contents)
-    obstacle = _obstacle(call, contents)
-    if obstacle and on != "any":
-        raise UsageError(f"{name}() cannot run on a GPU, because {obstacle}; use on='any'")
-    if on != "any":
-        return gpus
-    # An attempt on a GPU may fail halfway, so it needs updates that can be undone.
-    return ON_HOST if obstacle or call.layout.irreversible else ON_HOST | gpus
-
-
-def _warn_of_wrapped_model(call: Call, engine: Engine, contents: Inspected) -> None:
-    """With no tensor of the call's on a GPU, no error would show that a model has stayed behind."""
-    for argument, survey in contents:
-        for holder in survey.strangers:
-            if reachable.holds_host_model(holder) and engine.fleet.mask("any"):
-                text = (
-                    f"leaves a model on the CPU: it is inside the {type(holder).__name__} in"
-                    f" `{argument.role.name}`, which does not move. Pass the model as an argument"
-                    " of its own, or use on='cpu'."
-                )
-                engine.post(engine.warn, call, "wrapped", text)
-
-
-def _in_place(call: Call, engine: Engine, contents: Inspected) -> int:
-    """Copies of overlapping views would not overlap, so the call must go to where they are."""
-    on = call.definition.options.on
-    places = {str(leaf.device) for _, survey in contents for leaf in survey.tensors}
-    place = min(places - {"cpu"})
-    if len(places) == 1 and on in ("any", "gpu", place) and (mask := engine.fleet.mask(place)):
-        return mask
-    raise UsageError(
-        f"{call.definition.code.name}() updates an array that shares memory with another of its"
-        f" arguments, so it can run only where they live; put all its tensors on {place} and allow"
-        " that device, or pass a copy"
-    )
-
-
-def _obstacle(call: Call, contents: Inspected) -> str | None:
-    assert call.layout is not None
-    if call.layout.aliased:
-        return "an array that it updates shares memory with another of its arguments"
-    for argument, survey in contents:
-        if survey.immovable:
-            return f"`{argument.role.name}` holds {survey.immovable}"
-        if argument.role.updates and not all(array.flags.writeable for array in survey.arrays):
-            return f"`{argument.role.name}` is to be updated, but holds a read-only array"
-        if call.definition.code.cuda and any(
-            type(a).__name__ == "MaskedArray" for a in survey.arrays
-        ):
-            return f"`{argument.role.name}` holds a masked array"
-    return None
-
-
-def check_captured(call: Call, contents: Inspected) -> None:
-    """An optimiser in a closure would step the originals while the GPU trains their copies."""
-    weights = {id(t) for a, survey in contents if a.role.updates for t in survey.tensors}
-    code = call.definition.code
-    for name, value in introspect.captured(code.cuda or code.cpu) if weights else ():
-        if tree.kind_of(value) is tree.STATEFUL and not weights.isdisjoint(Contents(value).seen):
-            raise UsageError(
-                f"{code.name}() updates parameters that it also reaches through the"
-                f" {type(value).__name__} `{name}`, which is no argument and so would not move"
-                f" with them; pass `{name}` as an argument, and name it in updates="
-            )
-
-
-def _share_unsplit(call: Call, engine: Engine) -> None:
-    """Put the plain arguments that every piece needs in a store, so that they move only once."""
-    assert call.arguments is not None and call.layout is not None
-    variant = call.definition.code.cuda is not None
-    shared = [
-        argument
-        for argument in call.arguments
-        if argument.role.axis is None
-        and not (argument.role.updates or argument.survey.handles or argument.survey.futures)
-        and argument.survey.movable_bytes(arrays=variant)
-    ]
-    if not shared:
-        return
-    store = Store([argument.value for argument in shared], private=True)
-    store.take(None, moves_arrays=variant, surveys=[argument.survey for argument in shared])
-    engine.stores[id(store.datum)] = store
-    call.layout.stores[store] = False
-    for argument in shared:
-        argument.value = Handle(argument.value, store)
-        argument.survey = Contents(argument.value)
-
-
-def _share_weights(call: Call, engine: Engine) -> tuple[Use, ...]:
-    """The same for a model that pieces add gradients to. A whole run has no use for this copy."""
-    assert call.arguments is not None and call.layout is not None
-    updated = [call.arguments[index] for index in call.layout.accumulates]
-    if not updated:
-        return ()
-    surveys = [survey for argument in updated for survey in argument.surveys()]
-    sizes = {id(t): t.nbytes for s in surveys for t in s.tensors if id(t) not in s.gradients}
-    # It is not taken, since earlier tasks may still be changing a handle's object.
-    store = call.layout.weights = Store([a.unwrapped() for a in updated], private=True)
-    store.weights_only, store.handoff = True, call.layout.handoff
-    store.datum = Datum(sum(sizes.values()))
-    engine.stores[id(store.datum)] = store
-    return (Use(store.datum, writes=False, private=True, for_pieces=True),)
-
-
-def _weigh(call: Call, work: Work) -> tuple[Use, ...]:
-    """Count the bytes that a GPU run moves, and say which stores it uses through replicas."""
-    assert call.arguments is not None and call.layout is not None
-    variant = call.definition.code.cuda is not None
-    resident = {store for store in call.layout.stores if is_resident(store, variant=variant)}
-    # A piece starts from the host's copy of what it cuts, and of what it adds gradients to.
-    cut = {
-        handle._store
-        for index, argument in enumerate(call.arguments)
-        for handle in argument.survey.handles
-        if argument.role.axis is not None or index in call.layout.accumulates
-    }
-    counted: set[tuple[int, bool]] = set()
-    split_bytes = 0
-    for index, argument in enumerate(call.arguments):
-        is_split = argument.role.axis is not None
-        for store, survey in argument.parts():
-            if store in resident and store not in cut:
-                continue
-            for leaf in survey.tensors + (survey.arrays if variant else []):
-                if (id(leaf), is_split) in counted:
+    def _weigh(self) -> tuple[Use, ...]:
+        """Count the bytes that a GPU run moves, and say which stores stay there."""
+        layout, work = self.layout, self.work
+        staying = {store for store in layout.stores if store.can_stay(variant=self._variant)}
+        # A piece starts from the host's copy of what it cuts, and of what it adds gradients to.
+        cut = {
+            handle._store
+            for index, argument in enumerate(self.arguments)
+            for handle in argument.contents.handles
+            if argument.role.axis is not None or index in layout.accumulates
+        }
+        counted: set[tuple[int, bool]] = set()
+        split_bytes = 0
+        for index, argument in enumerate(self.arguments):
+            is_split = argument.role.axis is not None
+            for store, contents in argument.parts():
+                if store in staying and store not in cut:
                     continue
-                counted.add((id(leaf), is_split))
-                if is_split:
-                    split_bytes += leaf.nbytes
-                elif index not in call.layout.accumulates:
-                    work.piece_bytes += leaf.nbytes
-                if store not in resident:
-                    work.plain_bytes += leaf.nbytes
-                    if getattr(leaf, "is_cuda", False):
-                        device = leaf.device.index + 1
-                        work.plain_native[device] = work.plain_native.get(device, 0) + leaf.nbytes
-    work.row_bytes = math.ceil(split_bytes / work.rows)
-    return tuple(
-        Use(store.datum, writes, store in resident, store in cut, store.private)
-        for store, writes in call.layout.stores.items()
-    )
+                moved = contents.tensors + contents.gradients()
+                for leaf in moved + (contents.arrays if self._variant else []):
+                    if (id(leaf), is_split) in counted:
+                        continue
+                    counted.add((id(leaf), is_split))
+                    nbytes, _, device, *_ = arrays.of(leaf).info(leaf)
+                    if is_split:
+                        split_bytes += nbytes
+                    elif index not in layout.accumulates:
+                        work.piece_bytes += nbytes
+                    if store not in staying:
+                        work.plain_bytes += nbytes
+                        if device:
+                            work.plain_native[device] = work.plain_native.get(device, 0) + nbytes
+        work.row_bytes = math.ceil(split_bytes / work.rows)
+        return tuple(_use(layout, s, moves=s in staying, cut=s in cut) for s in layout.stores)
 
 
-def _find_family(call: Call, engine: Engine, work: Work, contents: Inspected) -> None:
-    """Calls of one family differ only in the sizes of their arrays, or of their split arguments."""
-    assert call.layout is not None
-    family = "" if call.modes is None else f"{call.modes} "
-    for argument, survey in contents:
-        family += survey.dtypes
-        if call.layout.rows is not None and argument.role.axis is None:
-            family += survey.shapes
-        else:
-            work.shape += survey.shapes
-            work.size += survey.size
-    if family or work.devices != ON_HOST or call.definition.code.cuda is not None:
-        work.family = engine.learning.family(call.definition.code.fingerprint, family)
+def numbers(arguments: Sequence[Argument]) -> dict[int, float]:
+    return {i: a.value for i, a in enumerate(arguments) if type(a.value) in (int, float)}

@@ -5,11 +5,11 @@ it is the exception that is marked.
 """
 
 import itertools
-import logging
 import traceback
 from concurrent.futures import CancelledError, Future
 from typing import Any
 
+from trimtab.logs import log
 from trimtab.units import brief, printable
 
 MARK = "_trimtab_failure"
@@ -63,7 +63,7 @@ def report(runtime: object) -> None:
             texts.append(text)
     if texts:
         others = f" So did {len(texts) - 1} more." if len(texts) > 1 else ""
-        logging.getLogger("trimtab").error(
+        log.error(
             "A submitted call failed, and nothing has asked for its result.%s What depends on it"
             " has not run, so handles may lack updates. %s",
             others,

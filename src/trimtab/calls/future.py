@@ -7,14 +7,25 @@ import concurrent.futures
 import threading
 from concurrent.futures._base import CANCELLED, FINISHED, PENDING
 from concurrent.futures._base import RUNNING as STARTED
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
-from trimtab.calls.context import RUNNING
 from trimtab.calls.failures import Noticed
 from trimtab.core.model import Task
 
-if TYPE_CHECKING:
-    from trimtab.runtime.submission import Submitter
+
+class Owner(Protocol):
+    """All that a future or a handle needs of its runtime."""
+
+    def abort(self, task: Task, cause: BaseException) -> None: ...
+
+    def waiting_for(self, future: Future) -> None:
+        """The calling thread is about to wait for it."""
+
+    def reclaim(self, store: Any) -> None:
+        """Wait for the tasks on a store, bring it home, and give it back to the program."""
+
+    def abandon(self, store: Any) -> None:
+        """A store's last handle has gone. This is called from finalisers, so it takes no lock."""
 
 
 class _LazyCondition(_thread.RLock):  # type: ignore[misc]
@@ -38,7 +49,7 @@ class _LazyCondition(_thread.RLock):  # type: ignore[misc]
 class Future(Noticed):
     """A standard future that can also be passed to a task."""
 
-    def __init__(self, submitter: Submitter, task: Task) -> None:
+    def __init__(self, owner: Owner, task: Task) -> None:
         # As the base class does, but for the condition and the lists.
         self._condition: Any = _LazyCondition()
         self._state = PENDING
@@ -46,7 +57,7 @@ class Future(Noticed):
         #: Its waiters and callbacks, once it has any. Two lists for every task would keep the
         #: garbage collector busy.
         self._watchers: tuple[list[Any], list[Any]] | None = None
-        self._submitter = submitter
+        self._owner = owner
         self._task = task
 
     @property
@@ -69,7 +80,7 @@ class Future(Noticed):
             if self._state == CANCELLED:
                 # At once, not when the task's turn comes, or `wait` would not see it until then.
                 self.set_running_or_notify_cancel()
-                self._submitter.abort(self._task, concurrent.futures.CancelledError())
+                self._owner.abort(self._task, concurrent.futures.CancelledError())
         return True
 
     def result(self, timeout: float | None = None) -> Any:
@@ -82,24 +93,14 @@ class Future(Noticed):
 
     def exception(self, timeout: float | None = None) -> BaseException | None:
         if self._state != FINISHED:
-            self._step_aside()
+            self._owner.waiting_for(self)
         return super().exception(timeout)
 
     def _await(self) -> None:
         """For the runtime's own waits, which do not show a failure to the program."""
         if self._state != FINISHED:
-            self._step_aside()
+            self._owner.waiting_for(self)
         concurrent.futures.Future.exception(self)
-
-    def _step_aside(self) -> None:
-        """A task that waits must not keep the only worker. For its own children it never does."""
-        call = RUNNING.call
-        if call is None:
-            if threading.current_thread() is not threading.main_thread():
-                engine = self._submitter.engine
-                engine.send(engine.from_threads.append, self._task)
-        elif not self.done() and self._task.parent is not RUNNING.run:
-            call.future._submitter.follow(self)
 
     def _start(self) -> bool:
         """False if it was cancelled. Each attempt and piece asks."""

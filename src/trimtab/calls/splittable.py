@@ -1,29 +1,24 @@
 """How many rows a call has, and whether its pieces would give the answer of the whole."""
 
-from typing import Any
+from collections.abc import Sequence
 
 from trimtab.calls.call import Argument, Call
 from trimtab.errors import UsageError
-from trimtab.values import introspect, tree
-from trimtab.values import split as pieces
-from trimtab.values.contents import MODULE, uses_batch_statistics
+from trimtab.values import introspect, models, reachable, split, tree
+from trimtab.values.contents import Contents
 
 _BATCH_NORM = "uses the statistics of the whole batch, so pieces would give other results"
 
 
-def count_rows(call: Call) -> int | None:
+def count_rows(call: Call, arguments: Sequence[Argument]) -> int | None:
     """The length of the split arguments, or None if none was passed."""
-    split = [a for a in call.arguments or () if a.role.axis is not None and a.value is not None]
-    found = [
-        length
-        for a in split
-        for length in pieces.lengths(a.unwrapped(), a.role.axis or 0, a.role.name)
-    ]
+    cut = [a for a in arguments if a.role.axis is not None and a.value is not None]
+    found = [n for a in cut for n in split.lengths(a.unwrapped(), a.role.axis or 0, a.role.name)]
     name = call.definition.code.name
-    if split and not found:
+    if cut and not found:
         raise UsageError(
-            f"{name}() has split={split[0].role.name!r}, but that is a"
-            f" {type(split[0].value).__name__} with no tensor, array or list to cut"
+            f"{name}() has split={cut[0].role.name!r}, but that is a"
+            f" {type(cut[0].value).__name__} with no tensor, array or list to cut"
         )
     for path, length in found:
         if length != found[0][1]:
@@ -34,72 +29,80 @@ def count_rows(call: Call) -> int | None:
     return found[0][1] if found else None
 
 
-def why_not(call: Call) -> str | None:
-    assert call.arguments is not None and call.layout is not None
-    if call.layout.aliased:
+def why_not(call: Call, arguments: Sequence[Argument], *, aliased: bool) -> str | None:
+    if aliased:
         return "an array that it updates shares memory with another of its arguments"
-    for argument in call.arguments:
-        for survey in argument.surveys():
-            if survey.batch_norm:
-                return f"the {survey.batch_norm} in `{argument.role.name}` {_BATCH_NORM}"
+    for argument in arguments:
+        for contents in argument.all_contents():
+            if contents.batch_norm:
+                return f"the {contents.batch_norm} in `{argument.role.name}` {_BATCH_NORM}"
         is_reduced = argument.role.axis is not None and call.definition.options.combine != "concat"
-        if is_reduced and _may_be_samples(argument.unwrapped()):
+        if is_reduced and split.may_be_samples(argument.unwrapped()):
             return (
                 f"`{argument.role.name}` is a list of like arrays, which may be samples rather than"
                 " columns; stack samples, or pass columns as a tuple"
             )
-        if reason := _why_not_updated(call, argument):
-            return reason
+        if argument.role.updates and argument.value is not None:
+            check = _why_no_gradients if argument.role.axis is None else _why_no_rows
+            if reason := check(call, arguments, argument):
+                return reason
     for name, value in introspect.captured(call.definition.code.cuda or call.function):
-        if MODULE in tree.base_names(value):
-            for layer in filter(uses_batch_statistics, value.modules()):
+        if models.is_module(value):
+            for layer in filter(models.of(value).uses_batch_statistics, value.modules()):
                 return f"the {type(layer).__name__} in `{name}` {_BATCH_NORM}"
     return None
 
 
-def accumulating(call: Call) -> tuple[int, ...]:
+def accumulating(arguments: Sequence[Argument]) -> tuple[int, ...]:
     """The arguments that are updated but not cut."""
     return tuple(
         index
-        for index, a in enumerate(call.arguments or ())
+        for index, a in enumerate(arguments)
         if a.role.updates and a.role.axis is None and a.value is not None
     )
 
 
-def _why_not_updated(call: Call, argument: Argument) -> str | None:
-    assert call.arguments is not None
+def _why_no_rows(call: Call, arguments: Sequence[Argument], argument: Argument) -> str | None:
+    """Why its pieces could not each update their own rows."""
     role, value = argument.role, argument.unwrapped()
-    if not role.updates or value is None:
-        return None
-    if role.axis is not None:
-        if accumulating(call):
-            return "it updates both its rows and another argument"
-        if getattr(value, "requires_grad", False):
-            return f"the rows of `{role.name}` would not pass their gradients on to it"
-        if tree.kind_of(value) in tree.CONTAINERS:
-            return f"changes to the container `{role.name}` could not be put together"
-        written = {id(leaf) for survey in argument.surveys() for leaf in survey.leaves}
-        for other in call.arguments:
-            if other.role.axis != role.axis and any(
-                written & s.seen.keys() for s in other.surveys()
-            ):
-                return f"`{other.role.name}` is also `{role.name}`, which its pieces update"
-        return None
-    has_gradients = MODULE in tree.base_names(value) or getattr(value, "requires_grad", False)
-    if not has_gradients or (call.modes is not None and not call.modes.grad):
-        return f"each piece would update all of `{role.name}`"
-    if call.definition.options.combine not in ("sum", "mean"):
-        return (
-            f"only combine='sum' or 'mean' says how to weigh the pieces' gradients of `{role.name}`"
-        )
+    if accumulating(arguments):
+        return "it updates both its rows and another argument"
+    if getattr(value, "requires_grad", False):
+        return f"the rows of `{role.name}` would not pass their gradients on to it"
+    if tree.kind_of(value) in tree.CONTAINERS:
+        return f"changes to the container `{role.name}` could not be put together"
+    written = {id(leaf) for contents in argument.all_contents() for leaf in contents.leaves}
+    for other in arguments:
+        if other.role.axis != role.axis and any(
+            not written.isdisjoint(contents.seen) for contents in other.all_contents()
+        ):
+            return f"`{other.role.name}` is also `{role.name}`, which its pieces update"
     return None
 
 
-def _may_be_samples(value: Any) -> bool:
-    """Cut along an axis, each sample would be in every piece. With "concat" the result shows it."""
-    kind = tree.kind_of(value)
-    if kind not in tree.CONTAINERS or tree.only_scalars(items := tree.children(value, kind)):
-        return False
-    if kind is tree.LIST and all(tree.kind_of(x) in (tree.TENSOR, tree.ARRAY) for x in items):
-        return len({(item.dtype, item.ndim) for item in items}) == 1
-    return any(map(_may_be_samples, items))
+def _why_no_gradients(call: Call, arguments: Sequence[Argument], argument: Argument) -> str | None:
+    """Why its pieces could not each add to the gradients of a copy."""
+    name, value = argument.role.name, argument.unwrapped()
+    has_gradients = models.is_module(value) or getattr(value, "requires_grad", False)
+    if not has_gradients or (call.modes is not None and not call.modes.grad):
+        return f"each piece would update all of `{name}`"
+    if call.definition.options.combine not in ("sum", "mean"):
+        return f"only combine='sum' or 'mean' says how to weigh the pieces' gradients of `{name}`"
+    for contents in argument.all_contents():
+        if contents.lost_in_copy:
+            return f"its pieces need copies of `{name}`, which holds {contents.lost_in_copy}"
+        if way := _way_around(call, arguments, contents):
+            return f"its pieces need copies of `{name}`, and `{way}` refers to the original"
+    return None
+
+
+def _way_around(call: Call, arguments: Sequence[Argument], model: Contents) -> str | None:
+    """The name of something that the body captures or is given, which leads to `model`."""
+    named = list(introspect.captured(call.definition.code.cuda or call.function))
+    named += [
+        (a.role.name, part)
+        for a in arguments
+        if not a.role.updates
+        for part in (*a.contents.foreign, *a.contents.functions)
+    ]
+    return next((name for name, value in named if reachable.leads_to(value, model.holds)), None)

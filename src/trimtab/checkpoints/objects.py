@@ -49,7 +49,7 @@ def access(obj: Any) -> Access | None:
 
 
 def peek(handle: Handle[Any]) -> Any:
-    """A handle's object, up to date, for reading. Unlike `get`, it leaves the GPU replicas."""
+    """A handle's object, up to date and at home, for reading. Unlike `get`, it keeps GPU copies."""
     store = handle._store
     if not isinstance(store.owner, Submitter) or store.owner.closing or store.whole.native:
         return handle.get()

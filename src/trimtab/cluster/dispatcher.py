@@ -16,11 +16,13 @@ from typing import Any, NamedTuple
 
 from trimtab.api import current
 from trimtab.api.remote import Remote
-from trimtab.calls import describe
-from trimtab.calls.call import Argument, Call, Layout
-from trimtab.calls.context import RUNNING, capture_modes
+from trimtab.backends.registry import capture_modes
+from trimtab.calls import checks
+from trimtab.calls.call import Argument, Call, Layout, stores_of
+from trimtab.calls.context import RUNNING
 from trimtab.calls.definition import Definition, Function
-from trimtab.calls.handles import Handle, Store
+from trimtab.calls.handles import Handle
+from trimtab.calls.store import Store
 from trimtab.cluster import graph, host, originals, spreading, variables
 from trimtab.cluster.graph import Graph, Value
 from trimtab.cluster.holdings import Holdings
@@ -29,11 +31,10 @@ from trimtab.cluster.worker import Arguments, Link, Order
 from trimtab.core.model import MAX_UNFINISHED, ON_HOST, Task, Work
 from trimtab.errors import TrimtabError, UsageError
 from trimtab.logs import log
-from trimtab.runtime import submission
 from trimtab.runtime.estimate import Estimate
 from trimtab.runtime.submission import Submitter
-from trimtab.values import introspect, overlap, tree
-from trimtab.values.contents import MODULE, Contents
+from trimtab.values import introspect, models, overlap, reachable, tree
+from trimtab.values.contents import Contents
 
 #: Below this, sending something with every call costs less than an input of its own.
 _SMALL_BYTES = 1 << 16
@@ -134,14 +135,14 @@ class Dispatcher(Remote):
         roles = definition.roles(len(values), keywords)
         shared = list(values)
         for index, role in enumerate(roles):
-            survey = Contents(values[index])
-            if role.axis is not None or role.updates or survey.handles or survey.futures:
+            contents = Contents(values[index])
+            if role.axis is not None or role.updates or contents.handles or contents.futures:
                 continue
-            if survey.seen:
+            if contents.seen:
                 classes: dict[type, None] = {}
                 data = pack(values[index], f"the argument `{role.name}`", copied=classes)
-                if survey.tensors or len(data) > _SMALL_BYTES:
-                    value = self._by_content(data, originals.home_of(survey))
+                if contents.tensors or len(data) > _SMALL_BYTES:
+                    value = self._by_content(data, originals.home_of(contents))
                     shared[index] = _Shared(value, classes, next(self._users))
         return shared
 
@@ -217,32 +218,29 @@ class Dispatcher(Remote):
         task.awaited = awaited
         owner: Any = self
         call = Call(owner, task, definition, function, values, keywords, capture_modes())
-        call.arguments = describe.scan(call)
-        call.layout = Layout(describe.stores_of(call.arguments))
+        call.arguments = call.scan(values)
+        call.layout = Layout(stores_of(call.arguments))
         for argument in call.arguments:
             if argument.role.updates and not estimate:
-                submission.check_updated(call, argument)
+                checks.check_updated(call, argument)
         for store, writes in call.layout.stores.items():
             self._holdings.make_way(store, writes=writes)
         return call
 
     def _take_handles(self, call: Call) -> bool:
         """Call with the gate held. Returns whether the call can leave this process."""
-        assert call.arguments is not None and call.layout is not None
         self._check_open()
         for store in call.layout.stores:
             self._holdings.take(store)
         if call.definition.options.updates:
-            contents = [(a, survey) for a in call.arguments for survey in a.surveys()]
-            describe.check_updates(call.layout, contents)
-            describe.check_captured(call, contents)
-            return not (call.layout.aliased or self._has_hidden_views(call))
+            _check_captured(call)
+            is_aliased = checks.is_aliased(call.arguments, call.layout.stores)
+            return not (is_aliased or self._has_hidden_views(call))
         return True
 
     def _has_hidden_views(self, call: Call) -> bool:
-        """Pickle also parts the views inside modules and other objects, which no survey lists."""
-        assert call.arguments is not None and call.layout is not None
-        if not any(s.strangers or s.tensors for a in call.arguments for s in a.surveys()):
+        """Pickle also parts the views inside modules and other objects, which no contents lists."""
+        if not any(s.foreign or s.tensors for a in call.arguments for s in a.all_contents()):
             return False
         parts: dict[bool, list[Any]] = {True: [], False: []}
         for argument in call.arguments:
@@ -253,7 +251,6 @@ class Dispatcher(Remote):
         return overlap.written_overlap(*map(originals.arrays, parts.values()))
 
     def _cuts(self, call: Call) -> list[slice]:
-        assert call.layout is not None
         workers = self._workers().workers
         with self._gate:
             self._take_handles(call)
@@ -269,7 +266,6 @@ class Dispatcher(Remote):
         return self._keep_home(call)
 
     def _send_away(self, call: Call, resources: Any, estimate: bool) -> graph.Future:
-        assert call.arguments is not None and call.layout is not None
         definition, inputs = call.definition, _Inputs(self._graph, self._holdings)
         name = introspect.name_of(
             call.function if not definition.checked else definition.code.function
@@ -331,9 +327,9 @@ class Dispatcher(Remote):
 
     def _resident(self, call: Call, argument: Argument, updates_plain: bool) -> Any:
         """A read-only model is known by its bytes, so it is sent and uploaded only once."""
-        role, survey = argument.role, argument.survey
-        is_model = MODULE in tree.base_names(argument.value) and survey.tensors
-        is_alone = not (updates_plain or role.updates or survey.handles or survey.futures)
+        role, contents = argument.role, argument.contents
+        is_model = models.is_module(argument.value) and contents.tensors
+        is_alone = not (updates_plain or role.updates or contents.handles or contents.futures)
         if not (is_model and is_alone and role.axis is None and call.definition.checked):
             return argument.value
         classes: dict[type, None] = {}
@@ -387,7 +383,7 @@ class _Inputs:
             store = target._store
             self._holdings.make_way(store, writes=False)  # It may be a captured one.
             self.stores.add(store)
-            root = [id(root) for root in store.roots].index(id(target._object))
+            root = list(store.roots).index(id(target._object))
             holding = self._holdings.take(store)
             self.classes |= holding.classes
             return Link("handle", self.slot(holding.version), root)
@@ -396,6 +392,19 @@ class _Inputs:
         value = Value()
         target.add_done_callback(functools.partial(_provide, self._graph, value))
         return Link("result", self.slot(value))
+
+
+def _check_captured(call: Call) -> None:
+    """The body and the arguments travel apart, so on a worker it would reach a copy of its own."""
+    code = call.definition.code
+    updated = [c for a in call.arguments if a.role.updates for c in a.all_contents() if c.tensors]
+    for name, value in introspect.captured(code.cuda or code.cpu) if updated else ():
+        if reachable.leads_to(value, lambda part: any(c.holds(part) for c in updated)):
+            raise UsageError(
+                f"{code.name}() updates parameters that it also reaches through the"
+                f" {type(value).__name__} `{name}`, which is no argument and so would not go to a"
+                f" worker with them; pass `{name}` as an argument, and name it in updates="
+            )
 
 
 def _provide(graph: Graph, value: Value, future: concurrent.futures.Future[Any]) -> None:
@@ -419,9 +428,9 @@ def _settings() -> list[tuple[str | None, bytes]]:
 
 def _home(call: Call, inputs: _Inputs) -> Any:
     """Results come back where the first tensor argument lives."""
-    surveys = [survey for argument in call.arguments or () for survey in argument.surveys()]
-    if not any(survey.tensors for survey in surveys):
+    parts = [contents for argument in call.arguments for contents in argument.all_contents()]
+    if not any(contents.tensors for contents in parts):
         return next((value.home for value in inputs.values if value.home is not None), None)
-    if not any(survey.native for survey in surveys):
+    if not any(contents.native for contents in parts):
         return None
-    return originals.home_of(Contents([argument.unwrapped() for argument in call.arguments or ()]))
+    return originals.home_of(Contents([argument.unwrapped() for argument in call.arguments]))

@@ -6,7 +6,8 @@ import threading
 from dataclasses import dataclass, field
 from typing import Any
 
-from trimtab.calls.handles import Handle, Store
+from trimtab.calls.handles import REGISTRY
+from trimtab.calls.store import Store
 from trimtab.cluster import originals
 from trimtab.cluster.graph import Graph, Value
 from trimtab.cluster.parcels import Parcel, pack, unpack
@@ -42,7 +43,7 @@ class Holdings:
         for other in (store, *store.overlaps):
             owner: Any = other.owner
             if owner is not None and owner is not self:
-                other.reclaim()
+                REGISTRY.reclaim(other)
             holding = self._held.get(other)
             if holding is not None and other is not store and (holding.updated or writes):
                 self._release(other)
@@ -50,11 +51,12 @@ class Holdings:
     def take(self, store: Store) -> Holding:
         """Call with the gate held."""
         if store not in self._held:
-            store.take(None)
-            parts = originals.parts(store.roots)
-            what = f"a handle's {type(store.roots[0]).__name__}"
+            REGISTRY.take(store)
+            roots = list(store.roots.values())
+            parts = originals.parts(roots)
+            what = f"a handle's {type(roots[0]).__name__}"
             classes: dict[type, None] = {}
-            data = pack((store.roots, parts), what, copied=classes)
+            data = pack((roots, parts), what, copied=classes)
             self._held[store] = Holding(Value(Parcel(data)), parts, classes)
             self._held[store].version.failure = store.failure
             store.owner = self  # type: ignore[assignment]
@@ -83,9 +85,9 @@ class Holdings:
                 if self._held.get(store) is holding and holding.version is version:
                     self._give_back(store, parts, version.failure or failure)
 
-    def abandon(self, store: Store, handle: Handle[Any]) -> None:
-        """A handle is being collected. This can run at any moment, so it takes no lock."""
-        if self.broken is None and all(other is handle for other in store.handles):
+    def abandon(self, store: Store) -> None:
+        """Its last handle has gone. This can run at any moment, so it takes no lock."""
+        if self.broken is None:
             self._sweeper.run(self._release, store)
 
     def close(self) -> None:
@@ -105,7 +107,7 @@ class Holdings:
     def _give_back(self, store: Store, parts: list[Any] | None, failure: Any) -> None:
         try:
             if parts is not None:
-                originals.write_back(store.roots, self._held[store].parts, parts)
+                originals.write_back(list(store.roots.values()), self._held[store].parts, parts)
         except Exception as error:
             failure = failure or error
         del self._held[store]

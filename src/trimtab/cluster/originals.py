@@ -49,9 +49,9 @@ def arrays(parts: list[Any]) -> list[Any]:
     return [part for part in parts if tree.kind_of(part) in (TENSOR, ARRAY)]
 
 
-def home_of(survey: Contents) -> Any:
+def home_of(contents: Contents) -> Any:
     """The card of the first tensor, a module's counting only if there is no other; else None."""
-    tensors = [leaf for leaf in survey.loose if tree.kind_of(leaf) is TENSOR] or survey.tensors
+    tensors = [leaf for leaf in contents.loose if tree.kind_of(leaf) is TENSOR] or contents.tensors
     return tensors[0].device if tensors and tensors[0].is_cuda else None
 
 

@@ -15,11 +15,11 @@ import cloudpickle  # type: ignore[import-untyped]
 import numpy as np
 from tblib import pickling_support  # type: ignore[import-untyped]
 
+from trimtab.backends.numpy import frozen
 from trimtab.calls import failures
 from trimtab.calls.handles import Handle
 from trimtab.cluster import classes, variables
 from trimtab.errors import TrimtabError, UsageError
-from trimtab.lanes import guards
 from trimtab.values import introspect, tree
 
 
@@ -107,7 +107,7 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         if self._link is not None and isinstance(obj, Handle | Future | Linked):
             return _follow, (self._link(obj),)
         if type(obj) in (np.ndarray, np.memmap) and not (obj.flags.writeable or obj.flags.forc):
-            return guards.frozen, (np.array(obj),)  # NumPy's own copy would be writable.
+            return frozen, (np.array(obj),)  # NumPy's own copy would be writable.
         if isinstance(obj, np.memmap):
             return np.asarray(obj).__reduce_ex__(5)
         if isinstance(obj, contextvars.ContextVar):

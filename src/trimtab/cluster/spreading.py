@@ -28,14 +28,22 @@ _MOST_BYTES = 32 << 20
 
 def plan(call: Call, workers: int, updated: bool) -> list[slice]:
     """The pieces, or none if it goes whole. `updated`: a handle's object here is out of date."""
-    arguments = call.arguments or []
+    arguments = call.arguments
     split = [argument for argument in arguments if argument.role.axis is not None]
-    if updated or any(a.survey.futures for a in arguments) or any(a.survey.handles for a in split):
+    if (
+        updated
+        or any(a.contents.futures for a in arguments)
+        or any(a.contents.handles for a in split)
+    ):
         return []
-    rows = splittable.count_rows(call) or 0
-    size = sum(argument.survey.size for argument in split)
+    rows = splittable.count_rows(call, arguments) or 0
+    size = sum(argument.contents.size for argument in split)
     count = min(rows, max(_PER_WORKER * workers * (workers > 1), math.ceil(size / _MOST_BYTES)))
-    if count < 2 or splittable.accumulating(call) or splittable.why_not(call):
+    if (
+        count < 2
+        or splittable.accumulating(arguments)
+        or splittable.why_not(call, arguments, aliased=False)
+    ):
         return []
     edges = (rows * index // count for index in range(count + 1))
     return list(itertools.starmap(slice, itertools.pairwise(edges)))
@@ -48,7 +56,7 @@ def run(dispatcher: Dispatcher, call: Call, cuts: list[slice]) -> Any:
     if callable(options.combine):
         changes["combine"] = list  # The function must see all the parts at once.
     part = Definition(code, definition.given | changes)
-    axes = [argument.role.axis for argument in call.arguments or ()]
+    axes = [argument.role.axis for argument in call.arguments]
     values = dispatcher.share(definition, list(call.values), call.keywords)
     joiner = Joiner(options.combine, next(iter(options.split.values())), rows)
     window: deque[tuple[slice, list[Any], Future[Any]]] = deque()

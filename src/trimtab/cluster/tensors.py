@@ -11,10 +11,11 @@ import torch
 from torch.nn.parameter import is_lazy
 from torch.nn.utils import parametrize
 
-from trimtab.backends.torch import replica as mirror
+from trimtab.backends.torch import models
+from trimtab.backends.torch.arrays import is_dense
 from trimtab.backends.torch.copies import HOST, empty_tensor
 from trimtab.values import overlap
-from trimtab.values.contents import Contents, is_dense
+from trimtab.values.contents import Contents
 
 
 def reduce(obj: Any) -> Any:
@@ -108,9 +109,9 @@ def overwrite(old: torch.Tensor, new: torch.Tensor, grad: torch.Tensor | None) -
 
 def move_new(roots: list[Any], new: set[int], home: torch.device) -> None:
     """Put the tensors that a worker has added where the others live."""
-    survey = Contents(roots)
-    counters = {key for optimizer in survey.optimizers for key in mirror.step_counters(optimizer)}
-    for tensor in survey.tensors:
+    contents = Contents(roots)
+    counters = contents.host_bound
+    for tensor in contents.tensors:
         if id(tensor) in new and id(tensor) not in counters:
             grad, tensor.grad = grad_of(tensor), None
             tensor.data = tensor.data.to(home)
@@ -167,4 +168,4 @@ def _fill_tensor(tensor: torch.Tensor, extras: Any) -> None:
 def _fill_optimizer(optimizer: torch.optim.Optimizer, state: dict[str, Any]) -> None:
     vars(optimizer).update(state)
     optimizer._patch_step_function()  # As its constructor does, so that `step` runs hooks.
-    mirror.tie(optimizer, optimizer)
+    models.tie(optimizer, optimizer)

@@ -11,7 +11,7 @@ from typing import Any, Literal, NamedTuple
 from distributed import Reschedule, get_worker
 from distributed.core import Status
 
-from trimtab.calls.context import Modes
+from trimtab.backends.registry import Modes
 from trimtab.calls.definition import PLAIN, Definition
 from trimtab.calls.handles import REGISTRY, Handle
 from trimtab.cluster.classes import States

@@ -77,7 +77,7 @@ def unlink(task: Task, ready: list[Task]) -> None:
             datum.fences.pop(task, None)
         if datum.writer is task:
             datum.writer = None
-        if datum.cause is None and not task.awaited:
+        if datum.cause is None and not (task.awaited or use.reads_in_place):
             datum.cause = task.cause
     for successor in task.successors:
         successor.blockers -= 1

@@ -96,6 +96,9 @@ class Use(NamedTuple):
     #: It is a copy of a model's weights, for the pieces of a call that accumulates gradients.
     #: A whole run does not use it.
     for_pieces: bool = False
+    #: The task only reads it, but cannot use a replica. So it `writes`, as far as order and copies
+    #: go, and yet its failure leaves the datum whole.
+    reads_in_place: bool = False
 
     def is_resident(self, *, whole: bool) -> bool:
         """Whether a GPU run of all the rows, or of some, works on a replica."""
@@ -144,6 +147,8 @@ class Work:
     #: It could use a GPU, whether or not there is one.
     movable: bool = False
     quota: Quota | None = None
+    #: Its pieces take turns, since they use an object in place.
+    serial: bool = False
 
     def point(self, rows: int) -> tuple[str, int]:
         """Where a run over this many rows lies on the cost curves."""
@@ -310,6 +315,10 @@ class Run:
         self.plan: Plan = NO_PLAN
 
     @property
+    def is_inline(self) -> bool:
+        return self.plan.inline
+
+    @property
     def whole(self) -> bool:
         return self.rows == self.task.work.rows
 
@@ -351,6 +360,8 @@ class Plan:
     started: float = 0.0
     #: The data that, as the body starts, are valid on this GPU only.
     only_copies: tuple[Datum, ...] = ()
+    #: The driver started it by itself, on the thread that made the call.
+    inline: bool = False
 
 
 NO_PLAN: Final = Plan()

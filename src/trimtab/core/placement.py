@@ -69,6 +69,8 @@ class Placement:
             return True
         allowed = [gpu for gpu in self._gpus.values() if work.devices >> gpu.device & 1]
         while progress is None or (progress.todo and not progress.needs_whole):
+            if work.serial and progress is not None and (task.runs or progress.has_cpu_piece):
+                return self._leaves_queue(task)
             fitting = [
                 gpu
                 for gpu in allowed

@@ -12,6 +12,7 @@ from trimtab.core.model import (
     HOST,
     ON_HOST,
     QUEUED,
+    READY,
     RUNNING,
     STAGED,
     Datum,
@@ -50,6 +51,23 @@ class Scheduler(Decisions):
                 self.lookahead.add(task)
         if not task.blockers:
             self.unblocked.append(task)
+
+    def adopt(self, run: Run) -> None:
+        """Add a task that the driver started by itself, when nothing else was unfinished.
+
+        `run` repeats an earlier one that the core had placed, and its data is where it was then.
+        """
+        task = run.task
+        self.submit(task)
+        self.unblocked.remove(task)
+        task.state, task.runs = READY, 1
+        if run.device == HOST:
+            self.cores.hold(run)
+            return
+        gpu = self.gpus[run.device]
+        gpu.runs.append(run)
+        for use in run.plan.resident:
+            gpu.pins[use.datum] = 1
 
     def unblock(self, task: Task, cause: BaseException | None, result_bytes: int) -> None:
         """Something outside the graph, which the fence `task` stands for, has ended."""

@@ -10,6 +10,8 @@ from typing import Any
 
 import threadpoolctl
 
+from trimtab.devices import system
+
 
 class _ThisThread(threading.local):
     #: The limit that was last set, and for which scan of the libraries.
@@ -65,6 +67,10 @@ class ThreadLimits:
             if not self._wanted and self._torch_default:
                 sys.modules["torch"].set_num_threads(self._torch_default)
                 self._this_thread.limit = (0, 0)
+
+    def is_unlimited(self, threads: int) -> bool:
+        """Whether the program's own threads use no more than this many as it is."""
+        return threads >= max(self._torch_default, system.cpu_budget())
 
     def after_fork(self) -> None:
         """In the child, no runtime is busy and no thread holds the lock."""

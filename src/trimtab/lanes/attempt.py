@@ -1,287 +1,412 @@
-"""One run of a call's body: its arguments going in, and its results and updates coming out."""
+"""One run of a call's body: its arguments going in, and its results and updates coming out.
+
+What the body updates, it gets itself, with its memory moved to the run's device. For what it only
+reads it gets a replica, unless a copy would not behave as the original does.
+"""
 
 from __future__ import annotations
 
-import sys
-from collections.abc import Iterable
 from contextlib import nullcontext
-from contextvars import Context
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
+from trimtab.backends import registry
+from trimtab.backends.base import Buffers, Home, Move, Opened, Order, Piece, Replica
+from trimtab.calls import stateful
 from trimtab.calls.call import Argument, Call
-from trimtab.calls.context import RUNNING, reset_grad_mode
-from trimtab.calls.definition import Function
-from trimtab.calls.future import Future
-from trimtab.calls.handles import Handle, Store
+from trimtab.calls.handles import Loan
+from trimtab.calls.store import Store
 from trimtab.core.model import HOST, Run
 from trimtab.devices.errors import is_gpu_out_of_memory, is_host_out_of_memory
 from trimtab.errors import DoesNotFit
-from trimtab.lanes import guards
-from trimtab.values import reachable, tree
-from trimtab.values import split as pieces
-from trimtab.values.contents import NOTHING, Contents, is_dense
-
-if TYPE_CHECKING:
-    from trimtab.backends.torch.gradients import Share
-    from trimtab.backends.torch.replica import Mirror, Rules
-
-
-def run_body(call: Call, run: Run, function: Function, values: Any) -> Any:
-    RUNNING.call, RUNNING.run = call, run
-    try:
-        # Pieces run side by side, and a context can be entered only once at a time.
-        context = Context() if call.context is None else call.context.copy()
-        if call.modes is None:
-            return context.run(call.invoke, function, values)
-        with call.modes.applied():
-            return context.run(call.invoke, function, values)
-    finally:
-        if RUNNING.made is not None:
-            made, RUNNING.made = RUNNING.made, None
-            for store in list(made):
-                store.end_scope()
-        RUNNING.call = RUNNING.run = None
-        reset_grad_mode()
-
-
-def run_simple(call: Call, run: Run) -> int:
-    """A CPU run whose arguments are scalars, futures of scalars, and simple handles."""
-    values: Any = call.values
-    if call.layout is None:
-        if run.task.inputs:
-            values = [value._result if type(value) is Future else value for value in values]
-        return publish(call, run_body(call, run, call.function, values))
-    stores = call.layout.stores
-    values = [
-        v if type(v) is not Handle else v._object if stores[v._store] else v._store.read_only
-        for v in values
-    ]
-    try:
-        result = run_body(call, run, call.function, values)
-    except ValueError as error:
-        roles = call.definition.roles(len(values), call.keywords)
-        pairs = zip(roles, call.values, strict=True)
-        read = [role.name for role, value in pairs if type(value) is Handle and not role.updates]
-        guards.explain_frozen(error, call.definition.code.name, read)
-        raise
-    finally:
-        _note_changes(stores)
-    return publish(call, _detached(result, stores))
-
-
-def _note_changes(stores: dict[Store, bool]) -> None:
-    for store, writes in stores.items():
-        if writes:
-            store.changed()
-
-
-def _detached(result: Any, stores: Iterable[Store]) -> Any:
-    if type(result) in tree.SCALAR_TYPES:
-        return result
-    held = [s.current(root, HOST)[1] for s in stores if not s.private for root in s.roots]
-    return guards.detach_from_handles(result, held) if held else result
-
-
-def publish(call: Call, result: Any) -> int:
-    """Make `result` available to the tasks that take it. Returns its size for the core."""
-    call.future._result = result
-    cls = type(result)
-    if cls in tree.SCALAR_TYPES:
-        return len(result) if (cls is bytes or cls is str) and len(result) > 4096 else 0
-    try:
-        survey = Contents(result)
-    except RecursionError:
-        return 1  # Too deep to look into, but a result all the same.
-    if call.definition.checked:
-        guards.check_no_autograd(call.definition.code.name, survey)
-    return max(survey.size, survey.tensor_bytes) + sys.getsizeof(result, 1)
-
-
-def join(call: Call, run: Run) -> int:
-    """The last run of a call that was cut."""
-    assert call.parts is not None and call.layout is not None
-    if call.layout.accumulates:
-        from trimtab.backends.torch import gradients
-
-        gradients.apply(call)
-        _note_changes(call.layout.stores)
-    return _publish_combined(call, run, call.parts.result())
-
-
-def _publish_combined(call: Call, run: Run, result: Any) -> int:
-    combine = call.definition.options.combine
-    if callable(combine):
-        # Even for one part, since it may give something of another sort.
-        result = run_body(call, run, lambda *_, **__: combine(result), call.values)
-        _settle(call, result)
-    return publish(call, result)
-
-
-def _settle(call: Call, made: Any) -> None:
-    """Finish with tensors that this thread has made on the caller's GPU."""
-    if call.layout is not None and call.layout.destination is not None:
-        from trimtab.backends.torch.streams import settle
-
-        settle(Contents(made).tensors, call.layout.handoff)
-
-
-def _axis(call: Call) -> int:
-    return next(iter(call.definition.options.split.values()))
+from trimtab.lanes import body, guards, misplaced
+from trimtab.values import split, tree
+from trimtab.values.contents import NOTHING, Contents
+from trimtab.values.tracked import Tracked
 
 
 class Attempt:
-    """Call `stage`, `execute` and `deliver` in turn. Until the last, the caller's objects are
-    untouched by a GPU run, but for those that already lived on that GPU.
+    """Call `stage`, `open`, `move`, `execute` and `deliver` in turn. `stage` touches nothing of the
+    caller's, so it can be done ahead of time, and called off.
     """
 
+    #: The plain arguments that it uses in place.
+    moved: Move | None = None
+    #: Copies of the plain arguments that it reads; and of the updated ones that hold NumPy arrays,
+    #: which cannot move, and are written back.
+    replica: Replica | None = None
+    converted: Replica | None = None
+    piece: Piece | None = None
+    result: Any = None
+    #: The caller's objects have had some of its updates, so it cannot be run again.
+    committed = False
+    #: Its body has changed the state of a model that is known to keep some, on a replica.
+    lost_turn = False
+
     def __init__(self, call: Call, run: Run) -> None:
-        assert call.arguments is not None and call.layout is not None
-        self.call, self.run = call, run
-        self.arguments, self.layout = call.arguments, call.layout
-        code = call.definition.code
-        self.variant = run.device != HOST and code.cuda is not None
-        self.function = code.cuda if self.variant and code.cuda else call.function
-        resident = {use.datum for use in run.plan.resident}
-        #: The stores whose replicas it works on. The objects of the others are treated as plain.
-        self.resident = [store for store in self.layout.stores if store.datum in resident]
-        #: A piece computes its gradients on a copy of the model, even on the CPU.
-        self._accumulates = () if run.whole else self.layout.accumulates
-        self._mirrors = bool(run.device or self.layout.handoff or self._accumulates)
-        self.mirror: Mirror | None = None
-        self.gradients: Share | None = None
-        self.values: list[Any] | None = None
-        self.result: Any = None
-        #: The caller's objects have had some of its updates, so it cannot be run again.
-        self.committed = False
+        self.call, self.run, self.layout = call, run, call.layout
+        self.arguments = call.arguments
+        code, layout = call.definition.code, call.layout
+        self._variant = run.device != HOST and code.cuda is not None
+        self._function = code.cuda if self._variant and code.cuda else call.function
+        resident = [use.datum for use in run.plan.resident]
+        #: The stores that are on its GPU. The objects of the others are treated as plain.
+        self.resident = [store for store in layout.stores if store.datum in resident]
+        self.opened: dict[Store, Opened] = {}
         #: Stores that the body wrote to without saying so.
         self.spoiled: list[Store] = []
+        self.buffers: list[Buffers] = []
+        #: A piece computes its gradients on a copy of the model, even on the CPU.
+        self._accumulates = () if run.whole else layout.accumulates
+        self._moves = bool(
+            run.device or self._accumulates or (layout.handoff and not layout.as_it_is)
+        )
+        self._order: Order = "inline" if run.plan.inline else "queue"
+        #: For each argument: what the body gets, but for the handles in it, and what that holds.
+        self._values: list[Any] = []
+        self._contents: list[Contents] = []
+        #: The models that it only reads, each with what shows whether it has changed them.
+        self._read: list[tuple[Contents, Tracked, object]] = []
+        self._made = NOTHING
 
     def stage(self) -> None:
-        """Cut the plain arguments, and bring them to the run's device."""
-        self.values = values = [self._plain(argument) for argument in self.arguments]
-        if not self._mirrors:
-            return
-        from trimtab.backends.torch.replica import Mirror
-        from trimtab.lanes import devices as strays
-
-        strays.watch_optimizers()
+        """Cut the plain arguments, and copy their arrays to the run's device."""
+        if self._moves and not self.run.plan.inline:
+            if self.layout.handoff is not None:
+                self.layout.handoff.wait()
+            for store in self.layout.stores:
+                store.wait_for_caller()
         for store in self.layout.stores:
-            if store.handoff is not None:
-                store.handoff.wait()
-        moving = [index for index, a in enumerate(self.arguments) if self._moves(a)]
-        self.mirror = Mirror(
-            [values[index] for index in moving],
-            self._rules_in(),
-            self._rules_out(alias=True),
-            self.layout.handoff,
-        )
-        for index, twin in zip(moving, self.mirror.twins, strict=True):
-            values[index] = twin
+            if store.is_away and store not in self.resident:
+                self._open(store, HOST)  # Another run is still reading it on a GPU.
+        for argument in self.arguments:
+            value = self._plain(argument)
+            self._values.append(value)
+            self._contents.append(argument.contents if value is argument.value else Contents(value))
+        if self._moves:
+            self._copy()
+
+    def open(self) -> None:
+        """Take up the handles that are on the run's GPU."""
+        for store in self.resident:
+            self._open(store, self.run.device)
+
+    def move(self) -> None:
+        """Put the memory of what it uses in place on the run's device."""
+        for move in self._all_moves():
+            move.start()
 
     def execute(self) -> Contents:
         """Run the body, and check what it did. On a GPU, its kernels may still be running."""
-        call, name = self.call, self.call.definition.code.name
+        call, run, name = self.call, self.run, self.call.definition.code.name
         options = call.definition.options
         if self._accumulates:
-            from trimtab.backends.torch.gradients import Share
-
-            assert self.mirror is not None and self.values is not None
-            twins = [self.values[index] for index in self._accumulates]
-            self.gradients = Share(call, self.run.rows, self.mirror, twins, self.strangers())
-        guard = guards.Guard(name, self.writable())
-        values = self._arguments(guard)
-        _note_changes(self.layout.stores)  # Or their surveys would hold on to old gradients.
+            self._begin_piece()
+        guard = guards.Guard(name, self.updated() if options.updates else [])
+        values = self._guarded(guard)
         try:
-            with nullcontext() if self.gradients is None else self.gradients:
-                result = run_body(call, self.run, self.function, values)
+            if self.piece is None:
+                result = body.run_body(call, run, self._function, values)
+            else:
+                with self.piece:
+                    result = body.run_body(call, run, self._function, values)
         except BaseException as error:
             self.spoiled = [store for store in guard.written() if store is not None]
             guards.explain_frozen(error, name, guard.frozen)
-            if not (self.run.whole or is_gpu_out_of_memory(error)):
-                whole = self.run.task.work.rows
-                pieces.explain_mismatch(error, name, self.run.rows, whole, list(options.split))
-            if self.run.device != HOST:
-                from trimtab.lanes import devices as strays
-
-                strays.explain(error, call, self.run)
+            if not (run.whole or is_gpu_out_of_memory(error)):
+                split.explain_mismatch(error, name, run.rows, run.task.work.rows, [*options.split])
+            if run.device != HOST:
+                misplaced.explain(error, call, run)
             raise
-        finally:
-            _note_changes(self.layout.stores)
         if written := guard.written():
             self.spoiled = [store for store in written if store is not None]
             raise guard.complaint(next(iter(written.values())))
-        if self.gradients is not None:
-            self.gradients.check()
+        if self.piece is not None:
+            self.piece.check()
         self.result = result = guard.release(result)
-        survey = NOTHING if type(result) in tree.SCALAR_TYPES else Contents(result)
+        made = self._made = NOTHING if type(result) in tree.SCALAR_TYPES else Contents(result)
         if call.definition.checked:
-            guards.check_no_autograd(name, survey)
+            guards.check_no_autograd(name, made)
         if self.layout.rows is not None and isinstance(combine := options.combine, str):
             if combine == "concat":
-                rows = self.layout.rows if self.run.whole else self.run.rows
-                pieces.check_result(result, _axis(call), rows, name)
+                rows = self.layout.rows if run.whole else run.rows
+                split.check_result(result, next(iter(options.split.values())), rows, name)
             else:
-                pieces.check_addable(result, combine, name)
-        return survey
+                split.check_addable(result, combine, name)
+        self._keep_state()
+        # Or it would keep the sources of slices alive.
+        self._made = made if made.all_arrays or made.foreign or made.modules else NOTHING
+        return made
 
     def deliver(self) -> int:
-        """Hand over the result, then apply the updates. Returns the result's size."""
+        """Hand over the result, then bring the plain arguments home. Returns the result's size."""
+        call, run, layout = self.call, self.run, self.layout
         result, self.result = self.result, None
-        if self.mirror is not None:
-            from trimtab.backends.torch.replica import deliver
-
-            shares_replica = any(not store.private for store in self.resident)
-            rules = self._rules_out(alias=not shares_replica, results=True)
-            result = deliver(result, rules, self.mirror, self.layout.handoff)
-            if self.gradients is None:
-                self._write_back(self._updated())
-        result = _detached(result, [s for s in self.layout.stores if s not in self.resident])
-        call, run = self.call, self.run
+        lent = self.lent()
+        if self._moves and type(result) not in tree.SCALAR_TYPES:
+            result = self._fetch(result, lent)
+        if self.moved is not None or self.converted is not None:
+            self._bring_home()
+        for store, opened in self.opened.items():
+            opened.close(home=store in lent)
+        # Tensors that came from a GPU are copies already.
+        shared = (s for s in layout.stores if self._made is not NOTHING or s not in self.resident)
+        result = body.detached(result, [store for store in shared if store not in lent])
         if not run.whole:
             self._add_piece(result)
             return 0
-        if self.layout.rows is None:
-            return publish(call, result)
+        if layout.rows is None:
+            return body.publish(call, result)
         is_custom = callable(call.definition.options.combine)
-        return _publish_combined(call, run, [result] if is_custom else result)
+        return body.publish_combined(call, run, [result] if is_custom else result)
+
+    def abandon(self) -> None:
+        """After a failure with no rollback. What was written stays, as in a plain call."""
+        try:
+            if self.moved is not None and self.moved.tracked.is_away:
+                self.moved.finish()
+        except Exception:
+            assert self.moved is not None
+            self.moved.undo()
+        lent = self.lent()
+        for store, opened in self.opened.items():
+            if opened.is_new:
+                opened.undo()  # It has not moved yet.
+            opened.close(home=store in lent)
+
+    def updated(self) -> list[Contents]:
+        """All that the body may write to."""
+        found = [c for a, c in zip(self.arguments, self._contents, strict=True) if a.role.updates]
+        handles = [handle for contents in found for handle in contents.handles]
+        return found + [self._held(handle)[1] for handle in handles]
+
+    def lent(self) -> list[Store]:
+        """The stores that stand for plain arguments."""
+        handles = (h for argument in self.arguments for h in argument.contents.handles)
+        return [handle._store for handle in handles if type(handle) is Loan]
+
+    def compact(self) -> None:
+        """Let go of what the slices in the result are slices of."""
+        own = [move.tracked.whole.seen for move in self._all_moves()]
+
+        def compacted(leaf: Any, kind: str) -> Any:
+            is_made = kind is tree.TENSOR and not any(id(leaf) in seen for seen in own)
+            return registry.gpu().compact(leaf) if is_made else leaf
+
+        self.result = tree.substitute(self.result, compacted)
 
     def update_bytes(self) -> int:
         """After `execute` on a GPU: how much `deliver` will fetch to the host for its updates."""
-        if self.gradients is not None:
-            return self.gradients.nbytes
-        assert self.mirror is not None
-        pairs = self.mirror.originals().values()
-        on_cards = {id(twin) for twin, original in pairs if getattr(original, "is_cuda", False)}
-        tensors = Contents(self._updated()).tensors
-        return sum(t.nbytes for t in tensors if t.is_cuda and is_dense(t) and id(t) not in on_cards)
+        if self.piece is not None:
+            return self.piece.nbytes
+        native = sum(self.run.task.work.plain_native.values())
+        updated = [v for a, v in zip(self.arguments, self._values, strict=True) if a.role.updates]
+        return max(0, Contents(updated).native.get(self.run.device, 0) - native)
 
-    def _updated(self) -> list[Any]:
-        assert self.values is not None
-        return [v for a, v in zip(self.arguments, self.values, strict=True) if a.role.updates]
+    def _all_moves(self) -> list[Move]:
+        moves = [opened.move for opened in self.opened.values()]
+        return [move for move in (*moves, self.moved) if move is not None]
 
-    def _write_back(self, updated: list[Any]) -> None:
-        from trimtab.backends.torch.staging import ARRIVED
+    def _open(self, store: Store, device: int) -> None:
+        in_place = self.layout.stores[store] or store in self.layout.in_place
+        order: Order = "inline" if self.run.plan.inline else "wait"
+        self.opened[store] = store.on_gpus().open(device, in_place=in_place, order=order)
 
-        assert self.mirror is not None
-        if not updated:
-            return
-        before, self.committed = ARRIVED.parts, True
+    def _plain(self, argument: Argument) -> Any:
+        axis, run, value = argument.role.axis, self.run, argument.value
+        is_cut = axis is not None and not run.whole
+        if argument.contents.handles and (is_cut or self._moves):
+            value = tree.substitute(value, self._unless_resident)
+        return (
+            split.cut(value, axis or 0, slice(run.start, run.start + run.rows)) if is_cut else value
+        )
+
+    def _unless_resident(self, leaf: Any, kind: str) -> Any:
+        if kind is not tree.HANDLE or leaf._store in self.resident:
+            return leaf
+        opened = self.opened.get(leaf._store)
+        return leaf._object if opened is None else opened.twin(leaf._object)
+
+    def _copy(self) -> None:
+        own: list[int] = []
+        read: list[int] = []
+        for index, (argument, contents) in enumerate(
+            zip(self.arguments, self._contents, strict=True)
+        ):
+            if contents is NOTHING or (contents.handles and len(contents.seen) == 1):
+                continue
+            if self._is_in_place(argument) and index not in self._accumulates:
+                own.append(index)
+            elif contents.tensors or (self._variant and contents.arrays):
+                read.append(index)
+        keep: dict[int, Any] = {}
+        if own:
+            keep = self._prepare_move(own)
+        if read:
+            for index in read:
+                if self._contents[index].modules:
+                    keep |= {
+                        id(part): part for part in self._contents[index].back_references.shared
+                    }
+            self.replica = self._replicate(read, keep)
+
+    def _is_in_place(self, argument: Argument) -> bool:
+        if argument.role.updates or argument.in_place:
+            return True
+        return any(handle._store in self.layout.in_place for handle in argument.contents.handles)
+
+    def _prepare_move(self, indices: list[int]) -> dict[int, Any]:
+        """Returns what stands for each part of those arguments."""
+        roots, with_arrays = [], []
+        for index in indices:
+            contents = self._contents[index]
+            if self._variant and contents.arrays:
+                with_arrays.append(index)
+                loose = [leaf for leaf in contents.loose if tree.kind_of(leaf) is tree.TENSOR]
+                roots += [*loose, *contents.modules, *contents.optimizers]
+            else:
+                roots.append(self._values[index])
+        keep: dict[int, Any] = {}
+        if roots:
+            is_one = len(roots) == 1 and not with_arrays
+            tracked = Tracked(roots, self._contents[indices[0]] if is_one else None)
+            buffers = self._new_buffers()
+            buffers.load([tracked.whole])
+            self.moved = registry.gpu().move(tracked, buffers, self.layout.home)
+            keep = dict(tracked.whole.seen)
+        if with_arrays:
+            self.converted = self._replicate(with_arrays, keep)
+            keep = self.converted.seen
+        return keep
+
+    def _replicate(self, indices: list[int], keep: dict[int, Any]) -> Replica:
+        roots = [self._values[index] for index in indices]
+        replica = registry.gpu().replicate(roots, self._new_buffers(), keep)
+        for index, twin in zip(indices, replica.twins, strict=True):
+            original = self._contents[index]
+            if original.modules and index not in self._accumulates:
+                tracked = Tracked([twin])
+                self._read.append((original, tracked, tracked.mark()))
+                self._contents[index] = tracked.whole
+            else:
+                self._contents[index] = Contents(twin)
+            self._values[index] = twin
+        return replica
+
+    def _new_buffers(self) -> Buffers:
+        device, weights = self.run.device, self.layout.weights
+        shared = None
+        if self._accumulates and device != HOST and weights is not None:
+            shared = weights.on_gpus().buffers_on(device)
+        buffers = registry.gpu().buffers(
+            device, self._order, arrays=self._variant, weights=shared, piece=bool(self._accumulates)
+        )
+        self.buffers.append(buffers)
+        return buffers
+
+    def _begin_piece(self) -> None:
+        assert self.layout.gradients is not None and self.replica is not None
+        twins = [self._values[index] for index in self._accumulates]
+        self.piece = self.layout.gradients.piece(
+            self.run.rows, self.replica, twins, Contents(twins)
+        )
+
+    def _held(self, handle: Any) -> tuple[Any, Contents]:
+        """What the body gets for a handle."""
+        store = handle._store
+        if (opened := self.opened.get(store)) is None:
+            return handle._object, store.contents(handle._object)
+        value = opened.twin(handle._object)
+        return value, opened.tracked.found.roots[id(value)]
+
+    def _guarded(self, guard: guards.Guard) -> list[Any]:
+        checked, values = self.call.definition.checked, []
+        for store, writes in self.layout.stores.items():
+            if store not in self.opened and not (self._moves or self.run.plan.inline):
+                store.tracked.refresh()
+            if store not in self.opened and not (writes or self._moves) and store.whole.modules:
+                self._read.append((store.whole, store.tracked, store.tracked.mark()))
+        for argument, value, contents in zip(
+            self.arguments, self._values, self._contents, strict=True
+        ):
+            name = argument.role.name
+            watched = not (argument.role.updates or self.layout.aliased)
+
+            def held(leaf: Any, kind: str, name: str = name, watched: bool = watched) -> Any:
+                if kind is not tree.HANDLE:
+                    return leaf
+                own, parts = self._held(leaf)
+                return guard.protect(name, own, parts, leaf._store) if watched else own
+
+            if watched and checked and contents.modules and contents is argument.contents:
+                tracked = Tracked([value], contents)
+                self._read.append((contents, tracked, tracked.mark()))
+            if watched and checked and (contents.loose or contents.tensors or contents.optimizers):
+                value = guard.protect(name, value, contents)
+            values.append(tree.substitute(value, held) if contents.handles else value)
+        return values
+
+    def _keep_state(self) -> None:
+        """Note which of the models that it read have changed, and pass on what replicas have."""
+        is_replica = self.replica is not None
+        for original, tracked, before in self._read:
+            tracked.refresh()
+            self._note_state(original, tracked.mark() != before, is_replica=is_replica)
+        if self.replica is not None and any(t.mark() != before for _, t, before in self._read):
+            if self.run.device != HOST:
+                registry.gpu().finish(self.run.device)
+            self.replica.write_back(self.layout.home, arrays=False)
+        for store, opened in self.opened.items():
+            whole, wrote = store.whole, self.layout.stores[store]
+            changed = opened.after_body(wrote=wrote)
+            if whole.modules and not wrote:
+                self._note_state(whole, changed, is_replica=opened.move is None)
+
+    def _note_state(self, model: Contents, changed: bool, *, is_replica: bool) -> None:
+        stateful.note(model, changed=changed)
+        self.lost_turn |= changed and is_replica and stateful.keeps_state(model)
+
+    def _fetch(self, result: Any, lent: list[Store]) -> Any:
+        """An argument that is returned comes back as itself."""
+        known: dict[int, Any] = {}
+        moves = [self.moved, *(self.opened[store].move for store in lent if store in self.opened)]
+        for move in moves:
+            if move is not None:
+                move.tracked.refresh()
+                known |= move.tracked.whole.seen
+        for replica in (self.replica, self.converted):
+            if replica is not None:
+                known |= replica.originals()
+        layout = self.layout
+        handoff = None if self.run.plan.inline else layout.handoff
+        home = Home(layout.destination, self._variant and layout.numpy, handoff)
+        alias = all(store.private for store in self.resident)
+        order: Order = "inline" if self.run.plan.inline else "wait"
+        return registry.gpu().fetch(result, home, order, alias=alias, known=known)
+
+    def _bring_home(self) -> None:
+        before, self.committed = registry.gpu().parts_downloaded(), True
         try:
-            self.mirror.write_back(updated)
+            if self.converted is not None:
+                home = self.layout.home._replace(numpy=self.layout.numpy)
+                self.converted.write_back(home, arrays=True)
+            if self.moved is not None:
+                self.moved.finish()
         except Exception:
-            only_arrays = all(tree.kind_of(value) is tree.TENSOR for value in updated)
-            self.committed = ARRIVED.parts != before or not only_arrays
+            has_containers = self.converted is not None and any(
+                tree.kind_of(twin) is not tree.TENSOR for twin in self.converted.twins
+            )
+            self.committed = registry.gpu().parts_downloaded() != before or has_containers
             raise
 
     def _add_piece(self, result: Any) -> None:
-        call, run = self.call, self.run
-        assert call.parts is not None
+        call, run, parts = self.call, self.run, self.layout.parts
+        assert parts is not None
         try:
-            with call.parts.lock, nullcontext() if call.modes is None else call.modes.applied():
-                if self.gradients is not None:
-                    self.gradients.collect()
-                call.parts.add(run.start, run.rows, result)
-                _settle(call, call.parts.total)
+            with parts.lock, nullcontext() if call.modes is None else call.modes.applied():
+                if self.piece is not None:
+                    self.piece.collect()
+                parts.add(run.start, run.rows, result)
+                body.settle(call, parts.total)
         except (MemoryError, RuntimeError) as error:
             if is_gpu_out_of_memory(error) or is_host_out_of_memory(error):
                 name = call.definition.code.name  # Smaller pieces would not help.
@@ -291,95 +416,4 @@ class Attempt:
             raise
         for argument in self.arguments:
             if argument.role.axis is not None:
-                pieces.forget_pages(self._plain(argument))
-
-    def _plain(self, argument: Argument) -> Any:
-        axis, run = argument.role.axis, self.run
-        if axis is not None and not run.whole:
-            return pieces.cut(argument.unwrapped(), axis, slice(run.start, run.start + run.rows))
-        if argument.survey.handles and self._mirrors:
-            return tree.substitute(argument.value, self._unless_resident)
-        return argument.value
-
-    def _unless_resident(self, leaf: Any, kind: str) -> Any:
-        return leaf._object if kind is tree.HANDLE and leaf._store not in self.resident else leaf
-
-    def _moves(self, argument: Argument) -> bool:
-        survey = argument.survey
-        if argument.role.updates or survey.tensors or survey.handles:
-            return True
-        return self.variant and bool(survey.arrays)
-
-    def _survey(self, argument: Argument, value: Any) -> Contents:
-        """Of what `stage` made of the argument."""
-        return argument.survey if value is argument.value else Contents(value)
-
-    def strangers(self) -> reachable.Snapshot:
-        """Of what updated modules hold that their twins share with them."""
-        surveys = (s for a in self.arguments if a.role.updates for s in a.surveys())
-        found = (stranger for survey in surveys for stranger in survey.strangers)
-        parts = self.call.parts
-        if not self._accumulates or parts is None:
-            return reachable.Snapshot(found)
-        with parts.lock:  # One for all pieces, from before any has run.
-            if parts.strangers is None:
-                parts.strangers = reachable.Snapshot(found)
-            return parts.strangers
-
-    def writable(self) -> set[int]:
-        """The ids of all that the updated arguments hold."""
-        assert self.values is not None
-        writable: set[int] = set()
-        for argument, value in zip(self.arguments, self.values, strict=True):
-            if argument.role.updates:
-                survey = self._survey(argument, value)
-                writable.update(survey.seen)
-                for handle in survey.handles:
-                    writable.update(handle._store.current(handle._object, self.run.device)[1].seen)
-        return writable
-
-    def _arguments(self, guard: guards.Guard) -> list[Any]:
-        assert self.values is not None
-        device, checked = self.run.device, self.call.definition.checked
-        values = []
-        for argument, value in zip(self.arguments, self.values, strict=True):
-            name = argument.role.name
-            watched = not (argument.role.updates or self.layout.aliased)
-
-            def held(leaf: Any, kind: str, name: str = name, watched: bool = watched) -> Any:
-                if kind is not tree.HANDLE:
-                    return leaf
-                twin, survey = leaf._store.current(leaf._object, device)
-                return guard.protect(name, twin, survey, leaf._store) if watched else twin
-
-            if watched and checked and type(value) is not Handle and argument.survey is not NOTHING:
-                value = guard.protect(name, value, self._survey(argument, value))
-            values.append(tree.substitute(value, held) if argument.survey.handles else value)
-        return values
-
-    def _rules_in(self) -> Rules:
-        from trimtab.backends.torch.replica import Rules, device_of
-
-        on_gpu = self.run.device != HOST
-        updates = (on_gpu or bool(self._accumulates)) and bool(self.call.definition.options.updates)
-        device = device_of(self.run.device)
-        arrays: Any = "move" if self.variant else "copy" if updates else "share"
-        if not self._accumulates:
-            return Rules(device, arrays, await_uploads=False)
-        weights = self.layout.weights
-        lender = weights.replicas[self.run.device] if on_gpu and weights is not None else None
-        return Rules(
-            device, arrays, alias=False, await_uploads=False, gradients=False, lender=lender
-        )
-
-    def _rules_out(self, *, alias: bool, results: bool = False) -> Rules:
-        from trimtab.backends.torch.replica import Rules, device_of
-
-        destination = self.layout.destination
-        return Rules(
-            device_of(HOST if destination is None else destination + 1),
-            lift=results,
-            alias=alias,
-            to_numpy=self.variant and self.layout.numpy,
-            results=results,
-        )
+                split.forget_pages(self._plain(argument))

@@ -1,15 +1,172 @@
-"""Raised within a run, to have its task placed again. The program never sees them."""
+"""What a lane is told, and what it reports."""
+
+from dataclasses import dataclass
+from typing import NamedTuple, Protocol
+
+from trimtab.calls.call import Call
+from trimtab.calls.store import Store
+from trimtab.core.commands import Copy, Stage
+from trimtab.core.model import Datum, Run
+
+#: A start and an end, as `time.perf_counter_ns` gives them.
+Span = tuple[int, int]
 
 
-class MustRunWhole(Exception):
-    """A piece did more to an updated argument than add to its gradients."""
+class Timing(NamedTuple):
+    """For a trace: what a GPU run did, and when."""
+
+    upload: Span | None
+    kernels: Span
+    download: Span | None
+    download_bytes: int
+    #: The body's CPU time, and its memory.
+    cpu: int
+    working_bytes: int
+
+
+@dataclass(slots=True)
+class Staged:
+    run: Run
+
+
+@dataclass(slots=True)
+class Launched:
+    """A GPU body has returned. Its kernels may still be running."""
+
+    run: Run
+    result_bytes: int
+    peak: int | None
+
+
+@dataclass(slots=True)
+class Finished:
+    run: Run
+    seconds: float
+    result_bytes: int
+    upload_seconds: float | None = None
+    timing: Timing | None = None
+
+
+@dataclass(slots=True)
+class Setback:
+    """A run that did not finish. All but `Failed` have had no effect, and are placed again."""
+
+    run: Run
+    #: On a GPU, from when its body began, if it did, until it failed.
+    span: Span
+
+
+@dataclass(slots=True)
+class Failed(Setback):
+    error: BaseException
+
+
+@dataclass(slots=True)
+class OutOfMemory(Setback):
+    error: BaseException
+    #: The working memory that it is known to need.
+    wanted: int
+
+
+@dataclass(slots=True)
+class TooBigForHost(Setback):
+    """The host has room for only `rows` of its rows."""
+
+    rows: int
+    needed: int
+    room: int
+
+
+@dataclass(slots=True)
+class Displaced(Setback):
+    """Its card has broken."""
+
+    error: BaseException
+
+
+@dataclass(slots=True)
+class RunElsewhere(Setback):
+    device: int
+    #: For a warning; None if there is nothing to say.
+    reason: str | None
+
+
+@dataclass(slots=True)
+class RunWhole(Setback):
+    pass
+
+
+@dataclass(slots=True)
+class Copied:
+    copy: Copy
+    seconds: float
+    span: Span | None
+
+
+@dataclass(slots=True)
+class CopyFailed:
+    copy: Copy
+    error: BaseException
+    no_memory: bool
+
+
+@dataclass(slots=True)
+class Resized:
+    datum: Datum
+    nbytes: int
+    device: int
+
+
+@dataclass(slots=True)
+class Damaged:
+    datum: Datum
+    cause: BaseException
+
+
+@dataclass(slots=True)
+class Opened:
+    """A card has its context, which took this long."""
+
+    device: int
+    span: Span
+
+
+@dataclass(slots=True)
+class Warn:
+    call: Call
+    topic: str
+    text: str
+
+
+Outcome = (
+    Staged | Launched | Finished | Setback | Copied | CopyFailed | Resized | Damaged | Opened | Warn
+)
+
+
+class Outbox(Protocol):
+    """All that a lane needs of its runtime."""
+
+    def post(self, outcome: Outcome) -> None:
+        """Leave it for the next decision."""
+
+    def report(self, outcome: Outcome | None, device: int | None = None) -> tuple[Run, Call] | None:
+        """Have all acted on now. Returns the next run on `device`, for the calling thread."""
+
+    def is_alone(self, call: Call) -> bool:
+        """Whether no other call is unfinished."""
+
+    def crash(self, error: BaseException) -> None:
+        """A fault in trimtab itself."""
+
+
+class Lane(Protocol):
+    def start(self, command: Stage | Run | Copy, subject: Call | Store) -> None: ...
+    def close(self) -> None: ...
 
 
 class MustRunOn(Exception):
-    """The body needs something that is on one device, and does not move."""
+    """The body needs something that is on one device, and does not move. Only lanes see this."""
 
     def __init__(self, device: int, reason: str) -> None:
-        super().__init__(
-            f"runs on {f'cuda:{device - 1}' if device else 'the CPU'}, because {reason}."
-        )
+        super().__init__(reason)
         self.device = device

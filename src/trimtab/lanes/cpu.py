@@ -1,28 +1,33 @@
 """Carries out a run on the CPU, unless the host has no room for it."""
 
-from __future__ import annotations
-
 import time
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TypeVar
 
-from trimtab.calls.call import Call
+from trimtab.backends.base import NotSplittable
+from trimtab.calls.call import SIMPLE, Call
 from trimtab.core.model import HOST, ON_HOST, Run
 from trimtab.devices import system
 from trimtab.devices.errors import drop_frames, is_gpu_out_of_memory, is_host_out_of_memory
 from trimtab.devices.threads import LIMITS
 from trimtab.errors import DoesNotFit
-from trimtab.lanes import attempt
-from trimtab.lanes import peak as foresight
-from trimtab.lanes.base import MustRunOn, MustRunWhole
+from trimtab.lanes import body, misplaced, peak
+from trimtab.lanes.attempt import Attempt
+from trimtab.lanes.base import (
+    Damaged,
+    Failed,
+    Finished,
+    MustRunOn,
+    Outbox,
+    RunElsewhere,
+    RunWhole,
+    Setback,
+    TooBigForHost,
+)
 from trimtab.units import format_size
-from trimtab.values.contents import is_dense
-
-if TYPE_CHECKING:
-    from trimtab.runtime.engine import Engine
+from trimtab.values import arrays
 
 T = TypeVar("T")
-Event = tuple[Callable[..., None], tuple[Any, ...]]
 
 #: Pieces are sized for this share of the headroom. Running out would get the process killed.
 _FILL = 0.5
@@ -31,46 +36,57 @@ _GUESS = 4
 #: A body can need this many times its rows' bytes, as a transformer does with token ids. If even
 #: that would fit, tracing it could change nothing.
 _WORST = 10_000
+#: The thread that runs it does the timing.
+_NO_SPAN = (0, 0)
 
 
-def execute(engine: Engine, call: Call, run: Run) -> Event | float:
-    """Returns the event that says how it went; only its time if it finished with a small result."""
-    core, trial = engine.core, None
+def execute(outbox: Outbox, call: Call, run: Run) -> Finished | Setback | float:
+    """Says how it went; only its time if it finished with a small result."""
+    attempt = None
     try:
         call.start()
-        LIMITS.limit_this_thread(run.threads)
-        if call.arguments is None and run.task.work.family is None:
-            size = attempt.run_simple(call, run)
-            return (core.finished, (run, 0.0, size)) if size else 0.0
+        if not run.plan.inline:
+            LIMITS.limit_this_thread(run.threads)
+        if call.arguments is SIMPLE and run.task.work.family is None:
+            size = body.run_simple(call, run)
+            return Finished(run, 0.0, size) if size else 0.0
         start = time.perf_counter()
-        if call.arguments is None:
-            size = attempt.run_simple(call, run)
+        if call.arguments is SIMPLE:
+            size = body.run_simple(call, run)
         elif not run.rows:
-            size = attempt.join(call, run)
-        elif shortage := _shortage(engine, call, run):
-            return core.too_big_for_host, (run, *shortage)
+            size = body.join(call, run)
+        elif not run.plan.inline and (shortage := _shortage(outbox, call, run)):
+            return TooBigForHost(run, _NO_SPAN, *shortage)
         else:
-            if run.task.work.devices != ON_HOST and call.definition.code.cuda is None:
-                _check_strays(call, run)
+            if run.task.work.devices != ON_HOST and not run.plan.inline:
+                _check_cards(call, run)
             start = time.perf_counter()
-            trial = attempt.Attempt(call, run)
-            _copying(call, trial.stage, updating=False)
-            trial.execute()
-            size = _copying(call, trial.deliver, updating=bool(call.definition.options.updates))
+            attempt = Attempt(call, run)
+            _copying(call, attempt.stage, updating=False)
+            _copying(call, attempt.move, updating=False)
+            attempt.execute()
+            size = _copying(call, attempt.deliver, updating=bool(call.definition.options.updates))
         seconds = time.perf_counter() - start
-        return (core.finished, (run, seconds, size)) if size else seconds
-    except MustRunOn as elsewhere:
-        return core.must_run_on, (run, elsewhere.device)
-    except MustRunWhole:
-        return core.must_run_whole, (run,)
+        return Finished(run, seconds, size) if size else seconds
     except BaseException as error:
-        for store in trial.spoiled if trial is not None else ():
-            engine.post(core.damage, store.datum, error)
-        # On the CPU an update is made in place, so it cannot be tried again.
-        if is_host_out_of_memory(error) and run.rows > 1 and not call.definition.options.updates:
-            drop_frames(error)
-            return core.too_big_for_host, (run, max(1, run.rows // 4), 0, system.memory_headroom())
-        return core.failed, (run, error)
+        if attempt is not None:
+            attempt.abandon()
+            for store in attempt.spoiled:
+                outbox.post(Damaged(store.datum, error))
+        return _setback(call, run, error)
+
+
+def _setback(call: Call, run: Run, error: BaseException) -> Setback:
+    if isinstance(error, MustRunOn):
+        return RunElsewhere(run, _NO_SPAN, error.device, None)
+    if isinstance(error, NotSplittable):
+        call.layout.unsplittable = str(error)
+        return RunWhole(run, _NO_SPAN)
+    # On the CPU an update is made in place, so it cannot be tried again.
+    if is_host_out_of_memory(error) and run.rows > 1 and not call.definition.options.updates:
+        drop_frames(error)
+        return TooBigForHost(run, _NO_SPAN, max(1, run.rows // 4), 0, system.memory_headroom())
+    return Failed(run, _NO_SPAN, error)
 
 
 def _copying(call: Call, step: Callable[[], T], *, updating: bool) -> T:
@@ -89,30 +105,28 @@ def _copying(call: Call, step: Callable[[], T], *, updating: bool) -> T:
         ) from error
 
 
-def _check_strays(call: Call, run: Run) -> None:
+def _check_cards(call: Call, run: Run) -> None:
     """Before the body, since on the CPU its updates could not be undone."""
-    if run.task.progress is None or run.task.progress.cpu_fallback is None:
-        from trimtab.lanes import devices as strays
+    progress = run.task.progress
+    if call.definition.code.cuda is None and (progress is None or progress.cpu_fallback is None):
+        misplaced.check_cards(call, run)
 
-        strays.check_cards(call, run)
 
-
-def _shortage(engine: Engine, call: Call, run: Run) -> tuple[int, int, int] | None:
+def _shortage(outbox: Outbox, call: Call, run: Run) -> tuple[int, int, int] | None:
     """If the host cannot hold `run`: the rows that it can, the call's need, and the headroom."""
-    assert call.layout is not None
     work, layout = run.task.work, call.layout
-    cpu_fallback = run.task.progress.cpu_fallback if run.task.progress else None
-    if work.rows == 1 and cpu_fallback is None:
+    fallback = run.task.progress.cpu_fallback if run.task.progress else None
+    if work.rows == 1 and fallback is None:
         return None
     room = system.memory_headroom()
-    least, expected = cpu_fallback or (0, None)
-    if expected is None and work.size * (_WORST if cpu_fallback else _widening(call)) > room:
+    least, expected = fallback or (0, None)
+    if expected is None and work.size * (_WORST if fallback else _widening(call)) > room:
         if layout.traced_bytes is None:
-            layout.traced_bytes = foresight.trace(engine, call, HOST) or 0
+            layout.traced_bytes = peak.trace(call, HOST, is_alone=outbox.is_alone(call)) or 0
         expected = layout.traced_bytes or None
     smallest = max(least, (expected or 0) // work.rows)
     if smallest > room:
-        unsplit = f" It is not split, because {layout.uncuttable}." if layout.uncuttable else ""
+        unsplit = f" It is not split, because {layout.unsplittable}." if layout.unsplittable else ""
         raise DoesNotFit(
             f"{call.definition.code.name}() fits on no GPU, nor on the CPU: it needs"
             f" {format_size(smallest)} of working memory, and the host has {format_size(room)} to"
@@ -127,12 +141,11 @@ def _shortage(engine: Engine, call: Call, run: Run) -> tuple[int, int, int] | No
 
 def _widening(call: Call) -> float:
     """How many times their bytes the rows could take in the call's models; 0 if it has none."""
-    surveys = [survey for argument in call.arguments or () for survey in argument.surveys()]
-    loose = [leaf for survey in surveys for leaf in survey.loose]
+    parts = [contents for argument in call.arguments for contents in argument.all_contents()]
+    loose = [leaf for contents in parts for leaf in contents.loose]
     given = set(map(id, loose))
-    weights = [
-        t for s in surveys for t in s.tensors if id(t) not in given and is_dense(t) and t.ndim > 1
-    ]
+    inner = (t for contents in parts for t in contents.tensors if id(t) not in given)
+    weights = [t for t in inner if arrays.of(t).info(t).dtype and t.ndim > 1]
     if weights and not all(getattr(leaf, "is_floating_point", bool)() for leaf in loose):
         return _WORST
     return _GUESS * sum(weight.shape[0] / max(1, weight.shape[1]) for weight in weights)

@@ -1,47 +1,62 @@
 """Carries out the core's commands on one GPU.
 
 Four threads work side by side: one uploads, one runs bodies, one waits for kernels and fetches
-results, and one writes replicas back. A run's kernels wait on the card for its own uploads. For all
-else, a thread sleeps until its stream has finished before it tells the core. So no tensor is freed
+results, and one brings handles' objects home. A run's kernels wait on the card for its own uploads.
+For all else, a thread sleeps until its stream has finished before it reports. So no tensor is freed
 while a stream still uses it.
 """
-
-from __future__ import annotations
 
 import gc
 import threading
 import time
-from contextlib import nullcontext, suppress
+from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
-from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from typing import Any, Literal
 
-import torch
-
-from trimtab.backends.torch import cuda
-from trimtab.backends.torch.replica import Mirror, Rules, device_of
-from trimtab.calls.handles import Store
-from trimtab.core.commands import Copy
+from trimtab.backends import registry
+from trimtab.backends.base import Card, NotSplittable
+from trimtab.calls.call import Call
+from trimtab.calls.store import Store
+from trimtab.core.commands import Copy, Stage
 from trimtab.core.memory import Gpu
-from trimtab.core.model import HOST, RUNNING, Run
+from trimtab.core.model import HOST, Run
 from trimtab.devices.errors import clear_frames, drop_frames, requested_bytes
 from trimtab.devices.threads import LIMITS
 from trimtab.errors import DoesNotFit
-from trimtab.lanes import peak as foresight
+from trimtab.lanes import peak
 from trimtab.lanes.attempt import Attempt
-from trimtab.lanes.base import MustRunOn, MustRunWhole
+from trimtab.lanes.base import (
+    Copied,
+    CopyFailed,
+    Damaged,
+    Displaced,
+    Failed,
+    Finished,
+    Launched,
+    MustRunOn,
+    Opened,
+    Outbox,
+    OutOfMemory,
+    Resized,
+    RunElsewhere,
+    RunWhole,
+    Setback,
+    Staged,
+    Timing,
+    Warn,
+)
 from trimtab.lanes.pool import Pool, SerialPool
 from trimtab.lanes.rollback import Rollback
-from trimtab.runtime.gpu_recording import GpuRecording
-from trimtab.runtime.lease import Lease
-from trimtab.values import tree
-from trimtab.values.contents import Contents, is_dense
-
-if TYPE_CHECKING:
-    from trimtab.runtime.engine import Engine
+from trimtab.lanes.timing import Clocks, Interval
 
 #: The true peak is at least this share of a traced one.
 _TRACE_CERTAINTY = 0.75
+_LOST_TURN = (
+    "reads a model that keeps state as it runs. Calls that were submitted before that showed have"
+    " used copies of it side by side, and may each have missed the others' changes. Name it in"
+    " updates= to have them take turns."
+)
 
 
 @dataclass(slots=True)
@@ -50,92 +65,68 @@ class Flight:
 
     attempt: Attempt
     rollback: Rollback | None = None
-    storages: list[torch.UntypedStorage] | None = None
+    #: Keeps its uploads from being freed before its kernels have ended.
+    storages: list[Any] | None = None
     #: What the card's allocator held just before the body.
     baseline: int | None = None
-    #: Before and after its upload, and its kernels.
-    upload: tuple[torch.cuda.Event, torch.cuda.Event] | None = None
-    began: torch.cuda.Event | None = None
-    ended: torch.cuda.Event | None = None
-    #: For a trace: when those were queued, the body's CPU time, and its memory.
-    upload_queued: int = 0
-    download_queued: int = 0
-    queued: int = 0
+    upload: Interval | None = None
+    kernels: Interval | None = None
+    #: For a trace: the body's CPU time, its memory, and what its delivery fetches to the host.
     cpu: int = 0
-    planned_bytes: int = 0
-    peak: int | None = None
-    #: What goes to the host when it is delivered.
+    working_bytes: int = 0
     download_bytes: int = 0
-    download_began: torch.cuda.Event | None = None
 
 
 class GpuLane:
-    def __init__(self, engine: Engine, index: int, cap: int | None) -> None:
-        self.card = cuda.card(index)
-        self.lease = Lease(self.card)
-        self._engine = engine
-        self._core = engine.core
-        self._device = index + 1
-        self._cap = cap
+    def __init__(
+        self,
+        card: Card,
+        books: Gpu,
+        outbox: Outbox,
+        cap: int | None,
+        foreign: Callable[[], int],
+        *,
+        timed: bool,
+    ) -> None:
+        """`books` are the core's, to read. `foreign` gives what else the program has there."""
+        self.card, self._device = card, card.number
+        self._backend = registry.gpu()
+        self._books, self._outbox, self._cap, self._foreign = books, outbox, cap, foreign
+        self._clocks = Clocks(card) if timed else None
         self._opened = False
         self._flights: dict[Run, Flight] = {}
-        #: What other processes hold on the card.
-        self._others = 0
-        self._last_reach = -1
-        self._uploads = SerialPool(f"cuda{index}-in", engine.crash)
+        name = f"cuda{card.index}"
+        self._uploads = SerialPool(f"{name}-in", outbox.crash)
         # cuBLAS and cuDNN keep memory and plans for each thread, so bodies share one if they can.
-        self._bodies = SerialPool(f"cuda{index}", engine.crash)
-        self._nested = Pool(f"cuda{index}-nested", engine.crash)
+        self._bodies = SerialPool(name, outbox.crash)
+        self._nested = Pool(f"{name}-nested", outbox.crash)
         self._prepared: threading.Event | None = None
         self._woken = 0
-        self._results = SerialPool(f"cuda{index}-results", engine.crash)
-        self._write_backs = SerialPool(f"cuda{index}-out", engine.crash)
-
-    @cached_property
-    def _recording(self) -> GpuRecording | None:
-        recording = self._engine.recording
-        return None if recording is None else GpuRecording(recording, self._device)
+        self._results = SerialPool(f"{name}-results", outbox.crash)
+        self._results_lock = threading.Lock()
+        self._write_backs = SerialPool(f"{name}-out", outbox.crash)
 
     # Called in the engine's step.
 
-    def copy(self, copy: Copy, store: Store) -> None:
-        self._wake()
-        (self._write_backs if copy.target == HOST else self._uploads).run(self._copy, copy, store)
-
-    def stage(self, run: Run) -> None:
-        self._wake()
-        self._uploads.run(self._stage, run)
+    def start(self, command: Stage | Run | Copy, subject: Call | Store) -> None:
+        if self._prepared is None:
+            self._prepared, self._woken = threading.Event(), time.perf_counter_ns()
+            self._bodies.run(self._prepare, self._prepared)
+        if isinstance(command, Copy):
+            pool = self._write_backs if command.target == HOST else self._uploads
+            pool.run(self._copy, command, subject)
+        elif isinstance(command, Stage):
+            self._uploads.run(self._stage, command.run, subject)
+        else:
+            pool = self._nested if self._books.parents() else self._bodies  # type: ignore[assignment]
+            pool.run(self._execute, [(command, subject)])
 
     def unstage(self, run: Run) -> None:
         self._flights.pop(run, None)
 
-    def execute(self, run: Run) -> None:
-        self._wake()
-        is_nested = self._core.gpus[self._device].parents()
-        (self._nested if is_nested else self._bodies).run(self._execute, run)
-
-    def measure(self, gpu: Gpu) -> tuple[int, int]:
-        """The memory that the runtime may use now, and if other processes left."""
-        lease = self.lease
-        try:
-            if not any(run.state is RUNNING for run in gpu.runs):
-                lease.foreign = max(0, self.card.usage().allocated - gpu.held())
-            reach = self.card.reach()
-            if reach != self._last_reach:
-                self._others = sum(holder.nbytes for holder in self.card.other_holders())
-                # What a holder has freed meanwhile is in neither reading, and would seem lost.
-                self._others += max(0, self.card.reach() - reach)
-                self._last_reach = reach
-            best = min(reach + self._others, self.card.limit(), lease.most)
-            reach = min(reach, lease.allowed)
-        except RuntimeError:
-            return gpu.capacity, gpu.ceiling  # A broken card. Its runs will say how.
-        cap = self.card.total if self._cap is None else self._cap
-        return min(cap, max(0, reach - lease.foreign)), min(cap, max(0, best - lease.foreign))
-
     def release_cache(self) -> None:
         if self._opened:
-            cuda.release_cache()
+            self._backend.release_cache()
 
     def close(self) -> None:
         for pool in (self._uploads, self._bodies, self._nested, self._results, self._write_backs):
@@ -143,12 +134,26 @@ class GpuLane:
         if self._opened and self._cap is not None and self.card.lost is None:
             self.card.set_cap(self, None)
         self.release_cache()
-        self.lease.leave()
 
-    def _wake(self) -> None:
-        if self._prepared is None:
-            self._prepared, self._woken = threading.Event(), time.perf_counter_ns()
-            self._bodies.run(self._prepare, self._prepared)
+    # Called by the program's thread.
+
+    def run_inline(self, call: Call, run: Run, reuse: list[Any]) -> int | Setback:
+        """All of a run at once, on this thread and its stream. Returns the size of its result."""
+        flight = Flight(attempt := Attempt(call, run))
+        try:
+            with self.card.borrow_thread():
+                attempt.stage()
+                attempt.open()
+                self._move(flight, reuse)
+                attempt.execute()
+                size = attempt.deliver()
+        except BaseException as error:
+            self._flights[run] = flight
+            del flight, attempt
+            return self._give_up(run, call, error)
+        if flight.rollback is not None:
+            flight.rollback.forget()
+        return size
 
     # Jobs for the threads.
 
@@ -156,261 +161,239 @@ class GpuLane:
         """Before anything else is on the card, so that it is outside the cap and all peaks."""
         try:
             with suppress(RuntimeError):  # A run that needs what failed will meet it again.
-                self.card.start_cublas()
+                self.card.start_libraries()
         finally:
             done.set()
 
     def _copy(self, copy: Copy, store: Store) -> None:
+        is_upload, span = copy.target != HOST, None
         try:
-            streams = self._open()
-            start = time.perf_counter()
-            stream = (streams.copy_out if copy.target == HOST else streams.copy_in).stream
-            cuda.adopt(stream)
-            with self._recording.copying(copy, stream) if self._recording else nullcontext():
-                if copy.target == HOST:
-                    store.replicas[self._device].write_back()
-                    store.changed()
-                else:
-                    store.replicas[self._device] = self._replicate(store)
-                    self._report_size(store)
+            self._enter("upload" if is_upload else "download")
+            resident, start = store.on_gpus(), time.perf_counter()
+            interval = self._begin() if self._clocks else None
+            (resident.upload if is_upload else resident.download)(self._device)
+            if is_upload:
+                self._report_size(store)
+            if self._clocks and interval:
+                interval.ended = self.card.mark()
+                span = self._clocks.span("uploads" if is_upload else "downloads", interval)
         except Exception as error:
-            no_memory = self.card.ran_out(error)
-            clear_frames(error)
-            self._check_card(error)
-            self._engine.report(self._copy_failed, copy, error, no_memory)
+            self._outbox.report(self._copy_failure(copy, error))
         else:
-            self._engine.report(self._core.copied, copy, time.perf_counter() - start)
+            self._outbox.report(Copied(copy, time.perf_counter() - start, span))
 
-    def _stage(self, run: Run) -> None:
-        self._flights[run] = Flight(Attempt(self._engine.calls[run.task], run))
+    def _stage(self, run: Run, call: Call) -> None:
+        self._flights[run] = Flight(Attempt(call, run))
         try:
             self._upload(self._flights[run])
         except Exception as error:
-            self._give_up(run, error)
+            self._outbox.report(self._give_up(run, call, error))
         else:
-            self._engine.report(self._core.staged, run)
+            self._outbox.report(Staged(run))
 
-    def _execute(self, first: Run) -> None:
-        run: Run | None = first
-        # Or a backward pass would run on PyTorch's own thread, with a workspace of its own.
-        torch.autograd.set_multithreading_enabled(False)
-        while run is not None:
+    def _execute(self, jobs: list[tuple[Run, Call]]) -> None:
+        while jobs:
+            run, call = jobs.pop()
             try:
-                event = self._launch(run)
+                launched = self._launch(run, call)
             except BaseException as error:
-                self._give_up(run, error)
+                self._outbox.report(self._give_up(run, call, error))
                 return
-            self._engine.post(self._launched, run, *event)
-            run = self._engine.step(self._device)
+            # In this order, so that the engine hears of its end after its launch.
+            self._outbox.post(launched)
+            with self._results_lock:
+                self._results.run(self._finish, run, call)
+            del run, call
+            if following := self._outbox.report(None, self._device):
+                jobs.append(following)
+            del following
 
-    def _launched(self, run: Run, result_bytes: int, peak: int | None) -> None:
-        self._core.launched(run, result_bytes, peak)
-        self._results.run(self._finish, run)
-
-    def _finish(self, run: Run) -> None:
+    def _finish(self, run: Run, call: Call) -> None:
+        outcome: Finished | Setback
         try:
-            seconds, result_bytes = self._collect(run)
+            outcome = self._collect(run)
         except BaseException as error:
-            self._give_up(run, error)
+            outcome = self._give_up(run, call, error)
         else:
             del self._flights[run]
-            self._engine.post(self._core.finished, run, seconds, result_bytes)
-            self._engine.report(self._engine.fleet.sharing.after_run, self._device)
+        self._outbox.report(outcome)
 
     # Their parts. Tensors are held only by these frames and the flight, so both can be cleared.
 
-    def _open(self) -> cuda.Streams:
+    def _enter(self, stream: Literal["compute", "upload", "download"]) -> None:
         LIMITS.limit_this_thread(1)
         assert self._prepared is not None
         self._prepared.wait()
-        streams = self.card.streams()
+        self.card.enter(stream)
         if not self._opened:
             self._opened = True
-            if (recording := self._engine.recording) is not None:
-                recording.event("context", self._woken, time.perf_counter_ns(), device=self._device)
             if self._cap is not None:
                 self.card.set_cap(self, self._cap)
-            self._engine.post(self._engine.fleet.refresh)  # The context has taken its share.
-        return streams
+            self._outbox.post(Opened(self._device, (self._woken, time.perf_counter_ns())))
+
+    def _begin(self) -> Interval:
+        return Interval(time.perf_counter_ns(), self.card.mark())
 
     def _upload(self, flight: Flight) -> None:
-        stream = self._open().copy_in.stream
-        cuda.adopt(stream)
-        flight.upload_queued, began = time.perf_counter_ns(), cuda.mark(stream, timed=True)
-        flight.attempt.stage()
-        assert flight.attempt.mirror is not None
-        if flight.attempt.run.whole and flight.attempt.call.definition.options.updates:
-            self._protect(flight.attempt.mirror)
+        self._enter("upload")
+        attempt, upload = flight.attempt, self._begin()
+        attempt.stage()
+        if attempt.run.whole and attempt.call.definition.options.updates:
+            for buffers in attempt.buffers:
+                buffers.protect()
         else:
-            # Recording would delay their reuse, and freeing them on a card that a later run has
+            # Protecting would delay their reuse, and freeing them on a card that a later run has
             # just broken would abort the process.
-            flight.storages = [t.untyped_storage() for t in flight.attempt.mirror.uploads()]
-        flight.upload = began, cuda.mark(stream, timed=True)
+            flight.storages = [each for buffers in attempt.buffers for each in buffers.storages()]
+        attempt.buffers.clear()
+        upload.ended = self.card.mark()
+        flight.upload = upload
 
-    def _replicate(self, store: Store) -> Mirror:
-        arrays = store.moves_arrays
-        rules = Rules(self.card.device, "move" if arrays else "share" if store.private else "copy")
-        if store.weights_only:
-            rules = Rules(self.card.device, alias=False, gradients=False)
-        first = next(iter(store.whole.tensors), None)
-        home = Rules(
-            device_of(HOST) if first is None else first.device, lift=False, to_numpy=arrays
-        )
-        return self._protect(Mirror(list(store.roots), rules, home, store.handoff))
-
-    def _protect(self, mirror: Mirror) -> Mirror:
-        """A body can free an upload while its kernels still read it, as `p.data = ...` does."""
-        for tensor in mirror.uploads():
-            self.card.record(tensor, self.card.streams().compute)
-        return mirror
+    def _move(self, flight: Flight, reuse: list[Any] | None = None) -> None:
+        attempt = flight.attempt
+        flight.rollback = Rollback(attempt, reuse)
+        attempt.move()
+        flight.rollback.save_tensors()
 
     def _report_size(self, store: Store) -> None:
         """An update may have added gradients or optimiser state, or let some go."""
-        replica = store.replicas[self._device]
-        if store.is_one_array:
-            return
-        survey = Contents(replica.twins)
-        replica.keep_only(survey.seen)
-        size = survey.native.get(self.card.index, 0)
-        if size != store.datum.size:
-            self._engine.post(self._core.resized, store.datum, size, self._device)
+        if store.likeness is None and store.datum.size and not store.private:
+            size = store.on_gpus().nbytes(self._device)
+            if size != store.datum.size:
+                self._outbox.post(Resized(store.datum, size, self._device))
 
-    def _launch(self, run: Run) -> tuple[int, int | None]:
-        call = self._engine.calls[run.task]
+    def _launch(self, run: Run, call: Call) -> Launched:
         if run not in self._flights:
             self._flights[run] = Flight(Attempt(call, run))
-        flight = self._flights[run]
+        flight, card = self._flights[run], self.card
         attempt = flight.attempt
         call.start()
         if flight.upload is None:
             self._upload(flight)
         assert flight.upload is not None
-        stream = self._open().compute
-        cuda.adopt(stream)
-        stream.wait_event(flight.upload[1])
-        # For tensors that the body captures, which the program made on the default stream.
-        stream.wait_stream(torch.cuda.default_stream(self.card.device))
-        flight.rollback = Rollback(attempt)
+        self._enter("compute")
+        card.follow(flight.upload.ended)
+        card.follow_program()  # For tensors that the body captures.
+        attempt.open()
+        self._move(flight)
         if run.plan.measure:
-            self.card.reset_peak()
-            flight.baseline = self.card.usage().allocated
-        flight.planned_bytes, cpu = run.plan.working_bytes, time.thread_time_ns()
-        flight.queued, flight.began = time.perf_counter_ns(), cuda.mark(stream, timed=True)
+            card.reset_peak()
+            flight.baseline = card.usage().allocated
+        cpu, flight.kernels = time.thread_time_ns(), self._begin()
         results = attempt.execute()
         result_bytes, flight.cpu = results.tensor_bytes, time.thread_time_ns() - cpu
-        others = results.native.keys() - {self.card.index}
+        others = results.native.keys() - {self._device}
         del results  # Or it would keep the sources of slices alive.
         if result_bytes:
-            attempt.result = tree.substitute(attempt.result, _compact)
-        flight.ended = cuda.mark(stream, timed=True)
-        for index in others:  # The body has worked there too, which that event does not cover.
-            cuda.finish(index)
+            attempt.compact()
+        flight.kernels.ended = card.mark()
+        for device in others:  # The body has worked there too, which that event does not cover.
+            self._backend.finish(device)
         for store in attempt.resident:
-            if attempt.layout.stores[store]:
+            if attempt.layout.stores[store] or store in attempt.layout.in_place:
                 self._report_size(store)
-        if flight.baseline is not None:
-            flight.peak = max(0, self.card.usage().peak - flight.baseline)
-        if self._recording is not None and attempt.layout.destination is None:
+        if attempt.lost_turn and not call.task.awaited:
+            self._outbox.post(Warn(call, "state", _LOST_TURN))
+        measured = None if flight.baseline is None else max(0, card.usage().peak - flight.baseline)
+        flight.working_bytes = run.plan.working_bytes if measured is None else measured
+        if self._clocks is not None and attempt.layout.destination == HOST:
             flight.download_bytes = result_bytes + attempt.update_bytes()
         # A piece's gradients stay on the card until it is delivered, as its results do.
-        return result_bytes + (attempt.gradients.nbytes if attempt.gradients else 0), flight.peak
+        return Launched(
+            run, result_bytes + (attempt.piece.nbytes if attempt.piece else 0), measured
+        )
 
-    def _collect(self, run: Run) -> tuple[float, int]:
+    def _collect(self, run: Run) -> Finished:
         flight = self._flights[run]
-        attempt, upload, ended = flight.attempt, flight.upload, flight.ended
-        assert upload is not None and flight.began is not None and ended is not None
-        stream = self._open().copy_out.stream
-        cuda.adopt(stream)
-        changes_nothing = not attempt.call.definition.options.updates and run.whole
-        if changes_nothing and len(self._flights) == 1 and attempt.layout.destination is None:
+        attempt, upload, kernels = flight.attempt, flight.upload, flight.kernels
+        assert upload is not None and kernels is not None and flight.rollback is not None
+        self._enter("download")
+        layout = attempt.layout
+        changes_nothing = not (attempt.call.definition.options.updates or layout.in_place)
+        is_alone = len(self._flights) == 1 and run.whole and layout.destination == HOST
+        if overlaps := changes_nothing and is_alone:
             # Nothing else needs the bus, so the download is prepared while the kernels run.
-            stream.wait_event(ended)
-            result_bytes = self._deliver(flight, stream)
-            ended.synchronize()
-            seconds = time.monotonic() - run.plan.started
-            uploading = upload[0].elapsed_time(upload[1]) / 1000
-            seconds = max(seconds - uploading, flight.began.elapsed_time(ended) / 1000)
+            self.card.follow(kernels.ended)
         else:
-            ended.synchronize()
+            kernels.ended.synchronize()
             # Before the delivery, after which a failure could not be undone.
-            uploading = upload[0].elapsed_time(upload[1]) / 1000
-            seconds = flight.began.elapsed_time(ended) / 1000 - time.monotonic()
-            result_bytes = self._deliver(flight, stream)
+            uploading, seconds = upload.seconds, kernels.seconds - time.monotonic()
+        download = self._begin() if flight.download_bytes else None
+        result_bytes = attempt.deliver()
+        if overlaps:
+            kernels.ended.synchronize()
+            uploading = upload.seconds
+            seconds = max(time.monotonic() - run.plan.started - uploading, kernels.seconds)
+        else:
             seconds += time.monotonic()
-        self._engine.post(self._core.uploaded, run, uploading)
-        if self._recording is not None:
+        flight.rollback.forget()
+        finished = Finished(run, seconds, result_bytes, uploading)
+        if (clocks := self._clocks) is not None:
             # The run has taken effect, so a card that breaks just now must not fail it.
-            room = self._core.gpus[self._device].capacity
             with suppress(RuntimeError):
-                self._recording.finished(flight, stream, result_bytes, room)
-        return seconds, result_bytes
+                if download is not None:
+                    download.ended = self.card.mark()
+                finished.timing = Timing(
+                    clocks.span("arguments", upload) if run.plan.upload_bytes else None,
+                    clocks.span("kernels", kernels),
+                    None if download is None else clocks.span("results", download),
+                    flight.download_bytes,
+                    flight.cpu,
+                    flight.working_bytes,
+                )
+        return finished
 
-    def _deliver(self, flight: Flight, stream: torch.cuda.Stream) -> int:
-        if flight.download_bytes:
-            flight.download_queued = time.perf_counter_ns()
-            flight.download_began = cuda.mark(stream, timed=True)
-        return flight.attempt.deliver()
-
-    def _give_up(self, run: Run, error: BaseException) -> None:
+    def _give_up(self, run: Run, call: Call, error: BaseException) -> Setback:
         """Free all that a failed run holds, and undo it if it is to be tried again."""
-        engine, core = self._engine, self._core
-        flight = self._flights.pop(run, None)
-        no_memory, wanted = self.card.ran_out(error), requested_bytes(error)
-        if no_memory and flight is not None and flight.baseline is not None and run.plan.alone:
-            usage = self.card.usage()
+        flight, card = self._flights.pop(run), self.card
+        now = time.perf_counter_ns()
+        span = now if flight.kernels is None else flight.kernels.queued, now
+        no_memory, wanted = card.ran_out(error), requested_bytes(error)
+        if no_memory and flight.baseline is not None and run.plan.alone:
+            usage = card.usage()
             wanted = max(wanted, max(usage.allocated + wanted, usage.peak) - flight.baseline)
         (drop_frames if no_memory else clear_frames)(error)
-        broken = self._check_card(error)
-        cause = error
-        if flight is not None and flight.rollback is not None:
-            retry = no_memory or broken or isinstance(error, MustRunOn)
-            cause = flight.rollback.after(error, retry=retry, broken=broken)
-            for store, why in flight.rollback.damaged.items():
-                engine.post(core.damage, store.datum, why)
-        if self._recording is not None:
-            is_redone = broken or isinstance(error, MustRunOn | MustRunWhole)
-            outcome = "oom" if no_memory else "redone" if is_redone else "failed"
-            queued = 0 if flight is None else flight.queued
-            self._recording.failed(engine.calls[run.task], run, queued, outcome, wanted)
-        del flight
-        if cause is not error:
-            engine.report(core.failed, run, cause)
-        elif broken:
-            engine.report(core.displaced, run, error)
-        elif no_memory:
-            expected = core.gpus[self._device].stored + self.lease.foreign
-            if self.card.usage().allocated > expected:
-                gc.collect()  # A reference cycle may hold the attempt's tensors.
-            cuda.release_cache()  # cuBLAS and cuDNN allocate outside PyTorch's cache.
-            wanted = max(wanted, self._foresee(run))
-            engine.post(engine.fleet.refresh)
-            engine.report(core.out_of_memory, run, error, wanted)
-        elif isinstance(error, MustRunOn):
-            engine.post(engine.warn, engine.calls[run.task], "stray", str(error))
-            engine.report(core.must_run_on, run, error.device)
-        elif isinstance(error, MustRunWhole):
-            engine.report(core.must_run_whole, run)
+        card.settle(error)
+        broken, cause = card.lost is not None, error
+        if (rollback := flight.rollback) is None:
+            flight.attempt.abandon()
         else:
-            engine.report(core.failed, run, error)
+            if isinstance(error, MustRunOn) and error.__cause__ and not rollback.can_undo():
+                cause = error = error.__cause__  # Its note says what is where.
+            retry = no_memory or broken or isinstance(error, MustRunOn)
+            cause = rollback.after(error, retry=retry, broken=broken)
+            for store, why in rollback.damaged.items():
+                self._outbox.post(Damaged(store.datum, why))
+        del flight, rollback
+        if cause is not error:
+            return Failed(run, span, cause)
+        if broken:
+            return Displaced(run, span, error)
+        if no_memory:
+            if card.usage().allocated > self._books.stored + self._foreign():
+                gc.collect()  # A reference cycle may hold the attempt's tensors.
+            self._backend.release_cache()  # cuBLAS and cuDNN allocate outside PyTorch's cache.
+            return OutOfMemory(run, span, error, max(wanted, self._traced_need(run, call)))
+        if isinstance(error, MustRunOn):
+            return RunElsewhere(run, span, error.device, str(error))
+        if isinstance(error, NotSplittable):
+            call.layout.unsplittable = str(error)
+            return RunWhole(run, span)
+        return Failed(run, span, error)
 
-    def _foresee(self, run: Run) -> int:
+    def _traced_need(self, run: Run, call: Call) -> int:
         """Trace a call that cannot be cut, if that tells how much to wait for others to free."""
-        call, gpu = self._engine.calls[run.task], self._core.gpus[self._device]
-        others_hold = bool(self.card.other_holders())
-        if run.task.work.rows > 1 or run.plan.setbacks or not others_hold:
+        if run.task.work.rows > 1 or run.plan.setbacks or not self.card.other_holders():
             return 0
-        traced = foresight.trace(self._engine, call, self._device) or 0
+        traced = peak.trace(call, self._device, is_alone=self._outbox.is_alone(call)) or 0
         # A trace alone never rules out the empty card.
-        return min(int(traced * _TRACE_CERTAINTY), gpu.ceiling - run.plan.upload_bytes - gpu.stored)
+        most = self._books.ceiling - run.plan.upload_bytes - self._books.stored
+        return min(int(traced * _TRACE_CERTAINTY), most)
 
-    def _check_card(self, error: BaseException) -> bool:
+    def _copy_failure(self, copy: Copy, error: BaseException) -> CopyFailed:
+        no_memory = self.card.ran_out(error)
+        clear_frames(error)
         self.card.settle(error)
-        if self.card.lost is not None:
-            self._engine.post(self._engine.fleet.refresh)
-        return self.card.lost is not None
-
-    def _copy_failed(self, copy: Copy, error: BaseException, no_memory: bool) -> None:
-        self._engine.fleet.refresh()
         if no_memory and copy.target == HOST:
             cause = error
             error = DoesNotFit(
@@ -418,11 +401,4 @@ class GpuLane:
                 f" card that its object lives on had no room to take them back: {cause}"
             )
             error.__cause__ = cause
-        self._core.copy_failed(copy, error, no_memory=no_memory)
-
-
-def _compact(leaf: Any, kind: str) -> Any:
-    """A slice would keep all of its source alive while it waits to be copied out."""
-    if kind is tree.TENSOR and leaf.is_cuda and is_dense(leaf):
-        return leaf.clone() if leaf.nbytes != leaf.untyped_storage().nbytes() else leaf
-    return leaf
+        return CopyFailed(copy, error, no_memory)

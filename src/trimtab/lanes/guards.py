@@ -1,14 +1,13 @@
 """Catches the mistakes that would make a task's answer depend on where it ran."""
 
 import copy
-import sys
+from collections.abc import Callable
 from typing import Any
 
-import numpy as np
-
 from trimtab.errors import UsageError
-from trimtab.values import overlap, reachable, tree
-from trimtab.values.contents import Contents, is_dense
+from trimtab.values import arrays, overlap, reachable, tree
+from trimtab.values.contents import Contents
+from trimtab.values.tracked import Found
 from trimtab.values.tree import ARRAY, TENSOR
 
 
@@ -17,41 +16,43 @@ class Guard:
 
     __slots__ = ("_marks", "_name", "_stand_ins", "_writable", "frozen")
 
-    def __init__(self, name: str, writable: set[int]) -> None:
+    def __init__(self, name: str, writable: list[Contents]) -> None:
         self._name = name
-        #: The ids of what the updated arguments hold, which other arguments may hold too.
+        #: The updated arguments, whose parts other arguments may hold too.
         self._writable = writable
         #: (stand-in, original), by the id of the stand-in.
         self._stand_ins: dict[int, tuple[Any, Any]] = {}
         #: The parameters that were given read-only NumPy views.
         self.frozen: list[str] = []
-        #: (parameter, owner, a tensor or optimiser, its state before the run)
-        self._marks: list[tuple[str, Any, Any, object]] = []
+        #: (parameter, owner, what reads the state of some of its parts, that before the run)
+        self._marks: list[tuple[str, Any, Callable[[], object], object]] = []
 
-    def protect(self, parameter: str, value: Any, survey: Contents, owner: Any = None) -> Any:
+    def protect(self, parameter: str, value: Any, contents: Contents, owner: Any = None) -> Any:
         """What to pass for `value`. `owner` comes back from `written` if it was written to."""
-        tensors = survey.tensors
-        if survey.loose:
+        readers = []
+        if contents.loose:
             before = len(self._stand_ins)
             value = tree.substitute(value, self._stand_in)
-            if survey.arrays:
+            if contents.arrays:
                 self.frozen.append(parameter)
-            if tensors and len(self._stand_ins) > before:
-                swaps = {id(old): new for new, old in self._stand_ins.values()}
-                tensors = [swaps.get(id(tensor), tensor) for tensor in tensors]
-        for tensor in tensors:
-            if id(tensor) in self._writable or not is_dense(tensor) or tensor.is_inference():
-                continue
-            if id(tensor) in self._stand_ins or not _is_part(tensor):
-                self._marks.append((parameter, owner, tensor, _state(tensor)))
-        for optimizer in survey.optimizers:
-            if id(optimizer) not in self._writable:
-                self._marks.append((parameter, owner, optimizer, _state(optimizer)))
+            if contents.tensors and len(self._stand_ins) > before:
+                made = [new for new, _ in list(self._stand_ins.values())[before:]]
+                if made := [new for new in made if tree.kind_of(new) is TENSOR]:
+                    readers.append(arrays.of(made[0]).marks(made, stand_ins=True).writes)
+        if self._writable and any(map(contents.shares_tensors, self._writable)):
+            if own := [tensor for tensor in contents.tensors if not self._is_writable(tensor)]:
+                readers.append(arrays.of(own[0]).marks(own).writes)
+        elif contents.marks is not None:
+            readers.append(contents.marks.writes)
+        for optimizer in contents.optimizers:
+            if not self._is_writable(optimizer):
+                readers.append(_Settings(optimizer))
+        self._marks += [(parameter, owner, read, read()) for read in readers]
         return value
 
     def written(self) -> dict[Any, str]:
         """The owners of the tensors that were written to, each with its parameter."""
-        return {owner: name for name, owner, t, state in self._marks if _state(t) != state}
+        return {owner: name for name, owner, read, before in self._marks if read() != before}
 
     def complaint(self, parameter: str) -> UsageError:
         return UsageError(
@@ -62,44 +63,45 @@ class Guard:
 
     def release(self, result: Any) -> Any:
         """Undo the protection of whatever is returned."""
+        if not self._stand_ins or type(result) in tree.SCALAR_TYPES:
+            return result
+        index: list[overlap.Index[None]] = []
 
         def original(leaf: Any, kind: str) -> Any:
             if id(leaf) in self._stand_ins:
                 return self._stand_ins[id(leaf)][1]
-            if (
-                kind is ARRAY
-                and not leaf.flags.writeable
-                and any(
-                    isinstance(source, np.ndarray)
-                    and source.flags.writeable
-                    and _within(leaf, source)
-                    for _, source in self._stand_ins.values()
-                )
-            ):
-                leaf.flags.writeable = True
+            if kind is ARRAY and not leaf.flags.writeable and not overlap.is_broadcast(leaf):
+                if not index:
+                    sources = (s for _, s in self._stand_ins.values() if tree.kind_of(s) is ARRAY)
+                    index.append(overlap.index_of(s for s in sources if s.flags.writeable))
+                if overlap.is_in(index[0], leaf):
+                    leaf.flags.writeable = True  # It is a slice of an argument.
             return leaf
 
-        return tree.substitute(result, original) if self._stand_ins else result
+        return tree.substitute(result, original)
+
+    def _is_writable(self, node: Any) -> bool:
+        return any(id(node) in contents.seen for contents in self._writable)
 
     def _stand_in(self, leaf: Any, kind: str) -> Any:
-        if id(leaf) in self._writable:
+        if not arrays.is_array(kind) or (self._writable and self._is_writable(leaf)):
             return leaf
-        if kind is ARRAY:
-            stand_in = frozen(leaf)
-        elif kind is TENSOR and (leaf.grad_fn is not None or _is_part(leaf)):
-            # Cut off from the caller's graph, and from the version counter that it shares with
-            # other parts of its storage, which other tasks may be updating.
-            stand_in = leaf.data.requires_grad_(leaf.requires_grad)
-        else:
-            return leaf
-        self._stand_ins[id(stand_in)] = (stand_in, leaf)
+        stand_in = arrays.of(leaf).read_only(leaf)
+        if stand_in is not leaf:
+            self._stand_ins[id(stand_in)] = (stand_in, leaf)
         return stand_in
 
 
-def frozen(array: Any) -> Any:
-    view = array.view()
-    view.flags.writeable = False
-    return view
+class _Settings:
+    """Reads the numbers in an optimiser or a scheduler, which a step changes."""
+
+    def __init__(self, optimizer: Any) -> None:
+        self._optimizer = optimizer
+
+    def __call__(self) -> object:
+        groups = (*getattr(self._optimizer, "param_groups", ()), vars(self._optimizer))
+        settings = [v for group in groups for v in group.values() if type(v) in (int, float)]
+        return settings, len(getattr(self._optimizer, "state", ()))
 
 
 def explain_frozen(error: BaseException, name: str, parameters: list[str]) -> None:
@@ -114,9 +116,9 @@ def explain_frozen(error: BaseException, name: str, parameters: list[str]) -> No
 
 def check_no_autograd(name: str, result: Contents) -> None:
     escapes = any(getattr(leaf, "requires_grad", False) for leaf in result.loose)
-    if result.strangers and "torch" in sys.modules:
+    if result.foreign:
         # Such as a distribution. It may hold weights, and its modules may hold anything.
-        inside = reachable.reach(result.strangers, into_modules=False)
+        inside = reachable.reach(result.foreign, stop=lambda x: tree.kind_of(x) is tree.STATEFUL)
         escapes |= any(tree.kind_of(node) is TENSOR and node.grad_fn is not None for node in inside)
     if escapes:
         raise UsageError(
@@ -126,44 +128,21 @@ def check_no_autograd(name: str, result: Contents) -> None:
         )
 
 
-def detach_from_handles(result: Any, held: list[Contents]) -> Any:
+def detach_from_handles(result: Any, held: list[Found]) -> Any:
     """Copy what `result` shares with the objects of handles, which later tasks may update."""
-    index: overlap.Index[None] = overlap.Index()
-    for where in overlap.extents(leaf for survey in held for leaf in survey.leaves):
-        index.add(where, None)
+    indices = [found.index() for found in held]
 
     def is_shared(node: Any) -> bool:
         kind = tree.kind_of(node)
-        if kind is TENSOR or kind is ARRAY:
-            where = overlap.extent(node)
-            return where is not None and any(True for _ in index.overlapping(where))
-        return kind is not tree.TUPLE and any(id(node) in survey.seen for survey in held)
+        if arrays.is_array(kind):
+            return any(overlap.is_in(index, node) for index in indices)
+        is_mutable = kind is not tree.TUPLE and kind is not tree.CALLABLE
+        return is_mutable and any(id(node) in found.whole.seen for found in held)
 
     def own(leaf: Any, kind: str) -> Any:
-        if kind is TENSOR or kind is ARRAY:
-            return (
-                leaf if not is_shared(leaf) else leaf.copy("K") if kind is ARRAY else leaf.clone()
-            )
-        return leaf
+        return arrays.of(leaf).copy(leaf) if arrays.is_array(kind) and is_shared(leaf) else leaf
 
+    if arrays.is_array(kind := tree.kind_of(result)):
+        return own(result, kind)
     result = tree.substitute(result, own)
     return copy.deepcopy(result) if any(map(is_shared, reachable.reach([result]))) else result
-
-
-def _state(watched: Any) -> object:
-    if tree.kind_of(watched) is not TENSOR:
-        groups = (*getattr(watched, "param_groups", ()), vars(watched))
-        settings = [v for group in groups for v in group.values() if type(v) in (int, float)]
-        return settings, len(getattr(watched, "state", ()))
-    has_grad = watched.requires_grad and watched.is_leaf and watched.grad is not None
-    return watched._version, id(watched.grad) if has_grad else 0
-
-
-def _is_part(tensor: Any) -> bool:
-    plain = type(tensor) in (sys.modules["torch"].Tensor, sys.modules["torch"].nn.Parameter)
-    return plain and is_dense(tensor) and tensor.nbytes < tensor.untyped_storage().nbytes()
-
-
-def _within(view: Any, source: Any) -> bool:
-    """Whether `view` came from `source` by slicing, and not by broadcasting."""
-    return not overlap.is_broadcast(view) and np.may_share_memory(view, source)

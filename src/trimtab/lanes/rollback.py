@@ -1,82 +1,243 @@
 """The way back from a GPU run that fails after its body has started.
 
-Usually the host still has the old value, and the replica is simply dropped. A snapshot is needed
-only for what is updated where its one valid copy lives.
+Objects that the run has moved get back the memory that they left, and their Python state. Only for
+what is updated where its one valid copy lives must the elements be saved too.
 """
 
 from typing import Any
 
-from trimtab.backends.torch.copies import HOST
-from trimtab.backends.torch.replica import Mirror, Rules, device_of
-from trimtab.calls.handles import Store
+from trimtab.backends import registry
+from trimtab.backends.base import Checkpoint, Move, Opened
+from trimtab.calls.handles import REGISTRY
+from trimtab.calls.store import Store
 from trimtab.devices.errors import clear_frames
 from trimtab.errors import TrimtabError
 from trimtab.lanes.attempt import Attempt
+from trimtab.values import arrays, introspect, models, reachable, tree
 from trimtab.values.contents import Contents
+from trimtab.values.saved import MOST_ARRAY_BYTES, Saved
+from trimtab.values.snapshot import State
+from trimtab.values.tracked import Tracked
 
-#: Below this, a snapshot on the GPU itself costs next to nothing.
+#: Below this, saving the elements on the GPU itself costs next to nothing.
 _CHEAP_BYTES = 1 << 20
+#: Of the tensors in objects that do not move, this much is saved.
+_OUTSIDE_BYTES = 64 << 20
+
+
+class _Target:
+    """Some objects that a run uses in place."""
+
+    def __init__(
+        self,
+        tracked: Tracked,
+        move: Move | None,
+        store: Store | None,
+        *,
+        is_new: bool,
+        writes: bool,
+    ) -> None:
+        self.tracked, self.move, self.store = tracked, move, store
+        #: They were at home until this run.
+        self.is_new, self.writes = is_new, writes
+        self.saved: list[Saved | Checkpoint] = []
+
+    def safe(self, tensor: Any) -> Any:
+        """Where its elements are out of the body's reach."""
+        if not self.writes:
+            return tensor
+        return self.move.memory_left_by(tensor) if self.is_new and self.move else None
+
+    def exposed_bytes(self, device: int) -> int:
+        whole = self.tracked.whole
+        if self.is_new or not self.writes:
+            return whole.native.get(device, 0) if self.writes else 0
+        return whole.tensor_bytes + (whole.tensor_bytes < _CHEAP_BYTES and whole.gradient_bytes())
 
 
 class Rollback:
-    def __init__(self, attempt: Attempt) -> None:
-        """Take a snapshot if that is cheap, or if running out of memory is plausible."""
-        run, layout = attempt.run, attempt.layout
-        self._attempt = attempt
+    """Make it before the attempt moves anything, and call `save_tensors` after."""
+
+    def __init__(self, attempt: Attempt, reuse: list[Any] | None = None) -> None:
+        """`reuse` is kept from one like call to the next, for the memory that saving takes."""
+        self._attempt, self._reuse = attempt, reuse
         #: The stores whose values are lost, each with why.
         self.damaged: dict[Store, BaseException] = {}
         #: Why the attempt cannot be undone.
-        self._obstacle = layout.irreversible
-        self._snapshot: Mirror | None = None
-        self._strangers = attempt.strangers()
-        exposed = _exposed(attempt)
-        if not exposed:
-            return
-        gpu = device_of(run.device)
-        cheap = Contents(exposed).movable_bytes(arrays=True) < _CHEAP_BYTES
-        if not (cheap or run.plan.risky):
-            self._obstacle = "no copy was kept, as earlier calls had left ample memory"
-            return
+        self._obstacle = attempt.layout.irreversible
+        self._targets = _targets(attempt)
+        #: For what the body can change that is no argument's own, and what shows that it has
+        #: changed more than was saved.
+        self._outside: list[Saved | Checkpoint] = []
+        self._unsaved: tuple[arrays.Marks, object] | None = None
+        self._has_started = False
+        run = attempt.run
+        exposed = sum(target.exposed_bytes(run.device) for target in self._targets)
+        self._saves_elements = exposed < _CHEAP_BYTES or run.plan.risky
         # A sole run is a retry, for which every byte of the card may count.
-        place = gpu if cheap and not run.plan.sole else HOST
-        # Waiting for a copy on the compute stream would be waiting for the run before.
-        rules = Rules(place, "copy", lift=False, alias=False, await_uploads=place is HOST)
-        self._snapshot = Mirror(exposed, rules, Rules(gpu, "copy", lift=False, alias=False))
+        self._to_host = exposed >= _CHEAP_BYTES or run.plan.sole
+        if not self._saves_elements:
+            self._obstacle = "no copy was kept, as earlier calls had left ample memory"
+        for target in self._targets:
+            if target.is_new or self._saves_elements:
+                in_place = target.tracked.whole.all_arrays if target.writes else ()
+                target.saved.append(Saved(target.tracked.state, in_place))
+
+    def save_tensors(self) -> None:
+        self._has_started = True
+        for target in self._targets:
+            if target.saved and target.writes:
+                self._save(target, target.tracked.whole.tensors, self._reuse)
+        if any(target.writes and target.saved for target in self._targets):
+            self._save_outside()
+
+    def forget(self) -> None:
+        """The attempt has ended."""
+        for target in self._targets:
+            if target.move is not None:
+                target.move.on_adoption = None
 
     def after(self, error: BaseException, *, retry: bool, broken: bool) -> BaseException:
         """Mend what can be. Returns `error`, or another if a retry is wanted but would be wrong."""
-        self._attempt.result = None
-        obstacle = self._obstacle
+        attempt = self._attempt
+        attempt.result = None
+        self.forget()
+        obstacle = self._obstacle if self._has_started else None
+        if broken:
+            # Its only copies are lost with it, and the core knows.
+            obstacle = attempt.layout.irreversible
+        if attempt.committed:
+            obstacle = "part of the update had already reached the caller's objects"
+        if self._unsaved is not None and self._unsaved[0].writes() != self._unsaved[1]:
+            obstacle = "it had changed a tensor outside its arguments that was too big to save"
+        undoes_all = retry and not obstacle
         try:
-            if retry and not obstacle:
-                self._strangers.restore()
-            if broken:
-                # Its only copies are lost with it, and the core knows. Others were not touched.
-                obstacle = self._attempt.layout.irreversible
-            else:
-                self._refresh_spoiled(error)
-                if retry and self._snapshot is not None and not obstacle:
-                    self._snapshot.write_back()
-                    for store in self._attempt.resident:
-                        store.changed()
+            self._undo(error, undoes_all=undoes_all, broken=broken)
         except Exception as second:
             clear_frames(second)
             obstacle = f"undoing it failed too ({second})"
-            self.damaged.update(dict.fromkeys(self._attempt.spoiled, error))
-        if self._attempt.committed:
-            obstacle = "part of the update had already reached the caller's objects"
+            self.damaged.update(dict.fromkeys(attempt.spoiled, error))
         return self._lose(error, obstacle) if retry and obstacle else error
 
-    def _refresh_spoiled(self, error: BaseException) -> None:
-        """Repair the replicas that the body should not have written."""
-        run = self._attempt.run
-        for store in self._attempt.spoiled:
-            replica = store.replicas[run.device]
-            if store.datum in run.plan.only_copies or replica.aliased:
-                self.damaged[store] = error
+    def can_undo(self) -> bool:
+        return not self._obstacle
+
+    def _undo(self, error: BaseException, *, undoes_all: bool, broken: bool) -> None:
+        attempt, restoring = self._attempt, []
+        lent = attempt.lent()
+        for target in self._targets:
+            # A handle keeps what a failed task wrote, as the object of a plain call would.
+            is_kept = target.store is not None and target.writes and self._has_started
+            if not undoes_all and (is_kept or not target.is_new):
+                continue
+            if target.is_new:
+                (target.move if target.store is None else attempt.opened[target.store]).undo()  # type: ignore[union-attr]
+            if target.is_new or not broken:
+                restoring += target.saved
+        try:
+            for saved in restoring + (self._outside if undoes_all else []):
+                saved.restore()
+        finally:
+            for store, opened in attempt.opened.items():
+                self._close(store, opened, error, home=store in lent and not broken)
+
+    def _close(self, store: Store, opened: Opened, error: BaseException, *, home: bool) -> None:
+        attempt = self._attempt
+        is_only, writes = store.datum in attempt.run.plan.only_copies, attempt.layout.stores[store]
+        is_twin, is_native = opened.move is None, attempt.run.device in store.datum.native
+        holds_updates = (
+            is_only if is_twin and store.moves_arrays else not (is_twin or opened.is_new)
+        )
+        if store in attempt.spoiled and (holds_updates or is_native):
+            self.damaged[store] = error
+        elif is_twin and not (writes or holds_updates):
+            opened.undo()
+        elif writes and not is_twin:
+            opened.after_failure()
+        opened.close(home=home)
+
+    def _save(self, target: _Target, tensors: list[Any], reuse: list[Any] | None = None) -> None:
+        def safe(tensor: Any) -> Any:
+            memory = target.safe(tensor)
+            if memory is None and not self._saves_elements and tensor.is_cuda:
+                return tensor
+            return memory
+
+        if tensors:
+            earlier = reuse.pop(0) if reuse else None
+            where = safe if target.is_new else _nowhere
+            saved = registry.gpu().checkpoint(tensors, where, to_host=self._to_host, reuse=earlier)
+            target.saved.append(saved)
+            if reuse is not None:
+                reuse.append(saved)
+
+    def _save_outside(self) -> None:
+        """Save what updated objects refer to, and the objects that refer to them: the likes of a
+        wrapper of an optimiser, or an average of weights.
+        """
+        attempt = self._attempt
+        targets = [target for target in self._targets if target.writes and target.saved]
+        wholes = [target.tracked.whole for target in targets]
+
+        def is_own(node: Any) -> bool:
+            return any(whole.holds(node) for whole in wholes)
+
+        hooks = [function for whole in wholes for function in whole.functions]
+        body = attempt.call.definition.code.cuda or attempt.call.function
+        found = [value for function in (body, *hooks) for _, value in introspect.captured(function)]
+        found += [
+            part
+            for argument in attempt.arguments
+            if not argument.role.updates
+            for part in (*argument.contents.foreign, *argument.contents.functions)
+        ]
+        roots = [v for v in found if not is_own(v) and reachable.leads_to(v, is_own)]
+        roots += [part for whole in wholes for part in whole.foreign]
+        nodes = list(
+            reachable.reach(roots, stop=lambda node: is_own(node) or REGISTRY.is_held(node))
+        )
+        for target in targets:
+            if target.move is not None:
+                self._follow_optimizers(target, target.move, nodes)
+        if nodes:
+            self._save_nodes(nodes)
+
+    def _follow_optimizers(self, target: _Target, move: Move, nodes: list[Any]) -> None:
+        """Their state moves with the parameters, and is saved as theirs is."""
+
+        def save(states: list[Any], optimizer: Any) -> None:
+            tables = [optimizer, optimizer.state, *optimizer.param_groups]
+            contents = Contents(states)
+            target.saved.append(Saved(State([*tables, *contents.seen.values()]), ()))
+            self._save(target, contents.tensors)
+
+        for states, optimizer in move.adopted():
+            save(states, optimizer)
+        move.on_adoption = save
+        for node in nodes:
+            if tree.kind_of(node) is tree.STATEFUL and models.of(node).is_optimizer(node):
+                move.adopt(node)
+
+    def _save_nodes(self, nodes: list[Any]) -> None:
+        moves = [target.move for target in self._targets if target.move is not None]
+        adopted = Contents([states for move in moves for states, _ in move.adopted()]).seen
+        nodes = [node for node in nodes if id(node) not in adopted]
+        small, big, room = [], [], _OUTSIDE_BYTES
+        for tensor in (node for node in nodes if tree.kind_of(node) is tree.TENSOR):
+            info = arrays.of(tensor).info(tensor)
+            if info.obstacle is None and info.nbytes <= min(room, MOST_ARRAY_BYTES):
+                small.append(tensor)
+                room -= info.nbytes
             else:
-                replica.refresh()
-                store.changed()
+                big.append(tensor)
+        self._outside = [Saved.of(nodes, tensors=False)]
+        if small:
+            to_host = self._to_host or _OUTSIDE_BYTES - room >= _CHEAP_BYTES
+            backend = registry.gpu()
+            self._outside.append(backend.checkpoint(small, _nowhere, to_host=to_host, reuse=None))
+        if big:
+            marks = arrays.of(big[0]).marks(big)
+            self._unsaved = marks, marks.writes()
 
     def _lose(self, error: BaseException, reason: str) -> BaseException:
         definition = self._attempt.call.definition
@@ -94,15 +255,20 @@ class Rollback:
         return lost
 
 
-def _exposed(attempt: Attempt) -> list[Any]:
-    run = attempt.run
-    exposed: list[Any] = []
-    for store in attempt.resident:
-        if attempt.layout.stores[store]:
-            replica = store.replicas[run.device]
-            exposed += replica.twins if store.datum in run.plan.only_copies else replica.aliased
-    mirror = attempt.mirror
-    if mirror is not None and mirror.aliased and attempt.call.definition.options.updates:
-        writable = attempt.writable()
-        exposed += [tensor for tensor in mirror.aliased if id(mirror.twin(tensor)) in writable]
-    return exposed
+def _targets(attempt: Attempt) -> list[_Target]:
+    targets = []
+    for store, opened in attempt.opened.items():
+        writes = attempt.layout.stores[store]
+        # Twins that are written stand for NumPy arrays. While the host has those, they are safe.
+        if opened.move is not None or (writes and store.datum in attempt.run.plan.only_copies):
+            is_new = opened.is_new
+            targets.append(
+                _Target(opened.tracked, opened.move, store, is_new=is_new, writes=writes)
+            )
+    if (move := attempt.moved) is not None:
+        targets.append(_Target(move.tracked, move, None, is_new=True, writes=True))
+    return targets
+
+
+def _nowhere(tensor: Any) -> None:
+    return None

@@ -1,8 +1,4 @@
-"""Drives the core with real threads, streams and arrays.
+"""Steps the core, and connects it to the program on one side and the lanes on the other.
 
-    submission   scans a call's arguments, and puts it in the engine's inbox
-    engine       steps the core, and hands its commands to threads
-    attempt      prepares arguments, runs the body, and delivers results and updates
-
-`mirror`, `gpu_lane` and `handoff` import torch, so they are imported only once a call needs them.
+Start at `submission.py`, which takes calls, and `engine.py`, which steps the core.
 """

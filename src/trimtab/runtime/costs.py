@@ -13,7 +13,7 @@ _FAMILIES = 4096
 _warm: dict[tuple[str, str], int] = {}
 
 
-class Learning:
+class Costs:
     def __init__(self) -> None:
         self.history = History()
         self._lock = threading.Lock()

@@ -20,28 +20,35 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import CancelledError
 from contextlib import suppress
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from trimtab import reporting
+from trimtab.backends.base import device_name
 from trimtab.calls import describe
-from trimtab.calls.call import Call
-from trimtab.calls.handles import Store
+from trimtab.calls.call import Argument, Call, stores_of
+from trimtab.calls.store import Store
 from trimtab.core.commands import Command, Copy, Detour, Drop, Lease, Refuse, Stage, Unstage
-from trimtab.core.model import HOST, ON_HOST, Run, Task, Use, Work
+from trimtab.core.model import HOST, ON_HOST, Datum, Run, Task, Use, Work
 from trimtab.core.scheduler import Scheduler
 from trimtab.devices import system
 from trimtab.devices.threads import LIMITS
-from trimtab.errors import TrimtabError
-from trimtab.lanes import cpu as cpu_lane
+from trimtab.errors import TrimtabError, UsageError
+from trimtab.lanes import base as lanes
+from trimtab.lanes import cpu
 from trimtab.lanes.pool import Pool
+from trimtab.logs import log
 from trimtab.ranks import Rank
-from trimtab.runtime import messages
-from trimtab.runtime.costs import Learning
+from trimtab.runtime import inline, messages
+from trimtab.runtime.costs import Costs
 from trimtab.runtime.fleet import Fleet
-from trimtab.runtime.timers import Chores
+from trimtab.runtime.recording import Recording
+from trimtab.runtime.timers import Timers
+from trimtab.values import tree
 
-if TYPE_CHECKING:
-    from trimtab.runtime.recording import Recording
+Event = tuple[Callable[..., None], tuple[Any, ...]]
+
+#: While the program makes inline calls, timers are put off by this much at a time.
+_POSTPONED_S = 0.1
 
 
 class Engine:
@@ -53,7 +60,7 @@ class Engine:
         trace: str | None,
         rank: Rank | None,
     ) -> None:
-        self.core = Scheduler(cpus, system.cpu_name(), self._describe)
+        self.core = Scheduler(cpus, system.cpu_name(), self._describe_late)
         #: Each call, from when the core has it until its future is done.
         self.calls: dict[Task, Call] = {}
         #: Tasks that a thread other than the main one waits for. It may be a task's own thread.
@@ -64,34 +71,42 @@ class Engine:
         self.accepted = 0
         #: By the id of their datum, which holds its failure and so, by the traceback, the store.
         self.stores: weakref.WeakValueDictionary[int, Store] = weakref.WeakValueDictionary()
-        self.learning = Learning()
+        #: Those with memory on a GPU. They must outlive their handles, to be brought home.
+        self._on_gpus: dict[Datum, Store] = {}
+        self.costs = Costs()
         #: Set if the engine itself has failed.
         self.broken: BaseException | None = None
         #: Notified when a call ends, but only while `watchers` is above zero.
         self.progress = threading.Condition()
         self.watchers = 0
-        self.helpers = Pool("helper", self.crash)
+        self._helpers = Pool("helper", self.crash)
         self._workers = Pool("cpu", self.crash)
         #: CPU runs go to whichever worker comes first, and one is summoned for each. With short
         #: tasks a worker that is awake gets there first, which saves a switch of threads.
         self._unclaimed: deque[Run] = deque()
         self._summoned: list[None] = []
-        self._inbox: deque[Call | cpu_lane.Event] = deque()
-        #: As `post(accept, call)`. It is no Python function, so Ctrl-C cannot land as it begins.
+        self._inbox: deque[Call | Event] = deque()
+        #: As `post_event(accept, call)`. It is no Python function, so Ctrl-C cannot land in it.
         self.post_call = self._inbox.append
         self._bell: queue.SimpleQueue[None] = queue.SimpleQueue()
         self._lock = threading.Lock()
         self._unretired = 0
         self._shared_threads: int | None = None
         self._logged: set[tuple[str, str]] = set()
-        self._chores = Chores(self)
         self._stopping = False
-        self.recording: Recording | None = None
-        self.fleet = Fleet(self, gpus, gpu_memory, rank)
-        if trace is not None:
-            from trimtab.runtime import recording
-
-            self.recording = recording.Recording(self, Path(trace))
+        timed = trace is not None
+        self.fleet = fleet = Fleet(
+            self.core, self.costs, self, self._helpers.run, gpus, gpu_memory, rank, timed=timed
+        )
+        self.recording = (
+            None if trace is None else Recording(Path(trace), cpus, lambda: fleet.lanes)
+        )
+        fleet.recording = self.recording
+        self._timers = Timers(self, self.core, fleet)
+        self.tickets = inline.Tickets(self.core, fleet)
+        #: The run that a thread of the program is executing, and that the core does not know of.
+        self.inline: tuple[Run, Call] | None = None
+        self._inline_ended = 0.0
         self._thread = threading.Thread(target=self._serve, name="trimtab-scheduler", daemon=True)
 
     def start(self) -> None:
@@ -102,7 +117,7 @@ class Engine:
 
     # From any thread.
 
-    def post(self, handler: Callable[..., None], *args: Any) -> None:
+    def post_event(self, handler: Callable[..., None], *args: Any) -> None:
         """Leave an event for the next step."""
         self._inbox.append((handler, args))
 
@@ -118,56 +133,77 @@ class Engine:
     def ring(self) -> None:
         self._bell.put(None)
 
+    def describe(self, call: Call, arguments: Sequence[Argument]) -> tuple[Work, tuple[Use, ...]]:
+        """Work out what a call needs, and give it that description."""
+        found = describe.describe(call, arguments, self.fleet, self.costs)
+        call.arguments, call.layout = found.arguments, found.layout
+        for store in found.private_stores:
+            self.stores[id(store.datum)] = store
+        for topic, text in found.warnings.items():
+            self.post(lanes.Warn(call, topic, text))
+        return found.work, found.uses
+
     def stop(self) -> None:
         """Call once every call has ended."""
         self._stopping = True
         self.ring()
         if self._thread.is_alive():
             self._thread.join()
-        self._chores.close()
+        self._timers.close()
+        self.tickets.clear()
         if self.broken is None:
             self._workers.close()
             self.fleet.close()
-            self.helpers.close()
-            self.learning.history.save(self.learning.unsaved())
+            self._helpers.close()
+            self.costs.history.save(self.costs.unsaved())
         if self.recording is not None:
             self.recording.stop()
 
+    # From the program's threads, with Ctrl-C put off.
+
+    def begin_inline(self, run: Run, call: Call, ticket: inline.Ticket) -> bool:
+        """Whether the calling thread may execute `run` now."""
+        with self._lock:
+            is_idle = not (self._unretired or self._inbox or self.core.replicas.in_flight)
+            if may := is_idle and not (self.inline or self.broken) and self.tickets.holds(ticket):
+                self.inline = run, call
+        if self._inbox:  # Whoever posted it may have left the step to this thread.
+            self.ring_once()
+        return may
+
+    def end_inline(self, run: Run) -> bool:
+        """False if the core has adopted the run, and must be told how it went."""
+        with self._lock:
+            if is_own := self.inline is not None and self.inline[0] is run:
+                self.inline, self._inline_ended = None, time.monotonic()
+        if self._inbox:
+            self.ring_once()
+        if self.watchers:
+            self._notify()
+        return is_own
+
+    # The lanes' outbox.
+
+    def post(self, outcome: lanes.Outcome) -> None:
+        self._inbox.append((self._hear, (outcome,)))
+
+    def report(
+        self, outcome: lanes.Outcome | None, device: int | None = None
+    ) -> tuple[Run, Call] | None:
+        if outcome is not None:
+            self.post(outcome)
+        run = self._step(device)
+        return None if run is None else (run, self.calls[run.task])
+
+    def is_alone(self, call: Call) -> bool:
+        return all(task is call.task for task in list(self.calls))
+
     def crash(self, error: BaseException) -> None:
-        """A fault in trimtab itself. Fail every call, rather than leave the program waiting."""
+        """Fail every call, rather than leave the program waiting."""
         if self.broken is None:
             self.broken = TrimtabError(f"trimtab failed internally: {error!r}")
             self.broken.__cause__ = error
         self.ring()
-
-    # From the runtime's threads.
-
-    def report(self, handler: Callable[..., None], *args: Any) -> None:
-        self._inbox.append((handler, args))
-        self.step(None)
-
-    def step(self, device: int | None) -> Run | None:
-        """Decide on the events so far. Returns a run on `device`, for the calling thread."""
-        inbox, mine = self._inbox, None
-        while inbox and mine is None and self._lock.acquire(blocking=False):
-            retired: list[Task] = []
-            try:
-                if self.broken is not None:
-                    self._fail_everything()
-                    return None
-                self._take_events()
-                commands = self.core.decide(time.monotonic())
-                mine = self._dispatch(commands, device, retired)
-                self._chores.arm(idle=not self._unretired)
-            except BaseException as error:
-                self.crash(error)
-            finally:
-                self._lock.release()
-            for task in retired:
-                self._settle(self.calls[task])
-        if inbox and mine is not None:
-            self.ring_once()
-        return mine
 
     # Events.
 
@@ -178,16 +214,11 @@ class Engine:
         self._unretired += 1
         if task.work.devices > ON_HOST:
             self.fleet.refresh(if_stale=True)
+        elif not task.work.devices:
+            self.tickets.clear()
         self.core.submit(task)
         if self.recording is not None:
             self.recording.submitted(call, task)
-
-    def warn(self, call: Call, topic: str, text: str) -> None:
-        """Log something about a task, once for each topic."""
-        code = call.definition.code
-        if (code.fingerprint, topic) not in self._logged:
-            self._logged.add((code.fingerprint, topic))
-            messages.log.warning("%s() %s", code.name, text)
 
     def cancel_pending(self, *, running_too: bool) -> None:
         """Cancel what has not started. A running call may also be kept from further pieces."""
@@ -196,7 +227,44 @@ class Engine:
             if not cancelled and running_too and task.progress is not None:
                 self.core.abort(task, CancelledError())
 
+    def tidy(self) -> None:
+        self.tickets.clear_expired()
+        if rows := self.costs.unsaved():
+            self._helpers.run(self.costs.history.save, rows)
+
     # The rest runs within a step, but for `_serve`, `_work` and `_settle`.
+
+    def _step(self, device: int | None) -> Run | None:
+        """Decide on the events so far. Returns a run on `device`, for the calling thread."""
+        inbox, mine = self._inbox, None
+        while inbox and mine is None and self._lock.acquire(blocking=False):
+            retired: list[Task] = []
+            try:
+                if self.inline is not None:
+                    self._adopt(*self.inline)
+                if self.broken is not None:
+                    self._fail_everything()
+                    return None
+                self._take_events()
+                commands = self.core.decide(time.monotonic())
+                mine = self._dispatch(commands, device, retired)
+                self._timers.arm(idle=not self._unretired)
+            except BaseException as error:
+                self.crash(error)
+            finally:
+                self._lock.release()
+            for task in retired:
+                self._settle(self.calls[task])
+        if inbox and mine is not None:
+            self.ring_once()
+        return mine
+
+    def _adopt(self, run: Run, call: Call) -> None:
+        self.calls[run.task] = call
+        self.inline = None
+        self._unretired += 1
+        inline.prepare_for_core(call, run)
+        self.core.adopt(run)
 
     def _take_events(self) -> None:
         inbox = self._inbox
@@ -206,10 +274,94 @@ class Engine:
             else:
                 event[0](*event[1])
 
-    def _describe(self, task: Task) -> tuple[Work, tuple[Use, ...]]:
+    def _hear(self, outcome: lanes.Outcome) -> None:
+        """Turn what a lane reports into events of the core, and rows of the trace."""
+        core, recording = self.core, self.recording
+        match outcome:
+            case lanes.Finished():
+                self._finished(outcome)
+            case lanes.Launched(run, result_bytes, peak):
+                core.launched(run, result_bytes, peak)
+            case lanes.Staged(run):
+                core.staged(run)
+            case lanes.Copied(copy, seconds):
+                if recording is not None:
+                    recording.copied(outcome)
+                core.copied(copy, seconds)
+            case lanes.Setback():
+                self._set_back(outcome)
+            case lanes.CopyFailed(copy, error, no_memory):
+                self.fleet.refresh()
+                core.copy_failed(copy, error, no_memory=no_memory)
+                if copy.target != HOST and copy.datum not in core.gpus[copy.target].replicas:
+                    self._drop(copy.datum, copy.target)
+            case lanes.Resized(datum, nbytes, device):
+                core.resized(datum, nbytes, device)
+            case lanes.Damaged(datum, cause):
+                core.damage(datum, cause)
+            case lanes.Opened(device, span):
+                if recording is not None:
+                    recording.event("context", *span, device=device)
+                self.fleet.refresh()  # The context has taken its share.
+            case lanes.Warn(call, topic, text):
+                self._warn(call, topic, text)
+
+    def _finished(self, finished: lanes.Finished) -> None:
+        run, core = finished.run, self.core
+        call = self.calls[run.task]
+        if finished.upload_seconds is not None:
+            core.uploaded(run, finished.upload_seconds)
+        if run.device and self.recording is not None:
+            self.recording.ran_on_gpu(call, finished, core.gpus[run.device].capacity)
+        core.finished(run, finished.seconds, finished.result_bytes)
+        if run.device:
+            self.fleet.leasing.after_run(run.device)
+        if call.likeness is not None:
+            self.tickets.issue(call, run)
+
+    def _set_back(self, setback: lanes.Setback) -> None:
+        run, core = setback.run, self.core
+        if run.device:
+            if self.recording is not None:
+                self.recording.failed_on_gpu(self.calls[run.task], setback)
+            if self.fleet.lanes[run.device].card.lost or isinstance(setback, lanes.OutOfMemory):
+                self.fleet.refresh()
+        self.tickets.clear()
+        match setback:
+            case lanes.Failed(error=error):
+                core.failed(run, error)
+            case lanes.OutOfMemory(error=error, wanted=wanted):
+                core.out_of_memory(run, error, wanted)
+            case lanes.TooBigForHost(rows=rows, needed=needed, room=room):
+                core.too_big_for_host(run, rows, needed, room)
+            case lanes.Displaced(error=error):
+                core.displaced(run, error)
+            case lanes.RunElsewhere(device=device, reason=reason):
+                if reason is not None:
+                    place = device_name(device) if device else "the CPU"
+                    self._warn(self.calls[run.task], "moved", f"runs on {place}, because {reason}.")
+                core.must_run_on(run, device)
+            case lanes.RunWhole():
+                core.must_run_whole(run)
+
+    def _warn(self, call: Call, topic: str, text: str) -> None:
+        """Log something about a task, once for each topic."""
+        code = call.definition.code
+        if (code.fingerprint, topic) not in self._logged:
+            self._logged.add((code.fingerprint, topic))
+            log.warning("%s() %s", code.name, text)
+
+    def _describe_late(self, task: Task) -> tuple[Work, tuple[Use, ...]]:
+        """For a call that takes futures, once they have their results."""
         call = self.calls[task]
-        describe.with_results(call)
-        work, uses = describe.describe(call, self)
+        call.values = tuple(tree.substitute(value, _result) for value in call.values)
+        arguments = call.scan(call.values)
+        if stores_of(arguments) != call.layout.stores:
+            raise UsageError(
+                "a task returned a handle, which cannot be passed on through its future;"
+                " pass future.result() instead"
+            )
+        work, uses = self.describe(call, arguments)
         if work.devices > ON_HOST:
             self.fleet.refresh(if_stale=True)
         return work, uses
@@ -241,7 +393,7 @@ class Engine:
                     self._summoned.append(None)
                     self._workers.run(self._work)
             else:
-                self.fleet.lanes[run.device].execute(run)
+                self.fleet.lanes[run.device].start(run, self.calls[run.task])
         return mine
 
     def _limit_threads(self) -> None:
@@ -255,32 +407,42 @@ class Engine:
             LIMITS.limit_shared(self, threads)
 
     def _carry_out(self, command: Copy | Drop | Stage | Unstage | Lease | Refuse | Detour) -> None:
-        lanes = self.fleet.lanes
+        fleet = self.fleet
         if self.recording is not None:
             self.recording.carried_out(command)
         match command:
             case Copy(datum, source, target):
-                lanes[source or target].copy(command, self.stores[id(datum)])
+                store = self._on_gpus[datum] = self.stores[id(datum)]
+                fleet.lanes[source or target].start(command, store)
             case Drop(datum, device):
-                if (store := self.stores.get(id(datum))) is not None:
-                    store.drop(device)
+                self._drop(datum, device)
             case Stage(run):
-                lanes[run.device].stage(run)
+                fleet.lanes[run.device].start(command, self.calls[run.task])
             case Unstage(run):
-                lanes[run.device].unstage(run)
+                fleet.lanes[run.device].unstage(run)
             case Lease(device, nbytes):
-                self.post(self.fleet.sharing.lease, device, nbytes)
+                self.post_event(fleet.leasing.lease, device, nbytes)
             case Refuse(task, device):
-                error = messages.refusal(command, self.calls[task], lanes[device])
-                self.post(self.core.abort, task, error)
+                error = messages.refusal(command, self.calls[task], fleet.leases[device])
+                self.post_event(self.core.abort, task, error)
             case Detour(task, how, device):
                 call = self.calls[task]
                 if how == "split":
                     self.cut_calls[task] = call
                 elif how == "wait":
-                    self.fleet.sharing.line_up()
+                    fleet.leasing.line_up()
                 if (call.definition.code.fingerprint, how) not in self._logged:
-                    self.warn(call, how, messages.detour(command, call, lanes.get(device)))
+                    self._warn(call, how, messages.detour(command, call, fleet.leases.get(device)))
+
+    def _drop(self, datum: Datum, device: int) -> None:
+        store = self.stores.get(id(datum))
+        if not any(datum in gpu.replicas for gpu in self.core.gpus.values()):
+            self._on_gpus.pop(datum, None)
+        if store is not None and store.resident is not None:
+            try:
+                store.resident.drop(device)
+            except Exception as error:  # It must cost no other handle anything.
+                self.core.damage(datum, error)
 
     def _fail_everything(self) -> None:
         assert self.broken is not None
@@ -296,11 +458,15 @@ class Engine:
     def _serve(self) -> None:
         while not self._stopping:
             with suppress(queue.Empty):
-                self._bell.get(timeout=self._chores.timeout())
-            self._chores.post_due()
+                self._bell.get(timeout=self._timers.timeout())
+            now = time.monotonic()
+            is_looping = self.inline is not None or now < self._inline_ended + _POSTPONED_S
+            if is_looping and now < self.tickets.busy_until:
+                self._timers.postpone(_POSTPONED_S)  # A step would have to adopt the run.
+            self._timers.post_due()
             if self.broken is not None:
-                self.post(_nothing)
-            self.step(None)
+                self.post_event(_nothing)
+            self._step(None)
 
     def _work(self) -> None:
         self._summoned.pop()
@@ -314,20 +480,22 @@ class Engine:
                     return
             call = self.calls[run.task]
             if recording is None or worker is None:
-                event = cpu_lane.execute(self, call, run)
+                outcome = cpu.execute(self, call, run)
             else:
                 start = time.perf_counter_ns()
-                event = cpu_lane.execute(self, call, run)
-                recording.ran_on_cpu(call, run, worker, start, event)
-            if not isinstance(event, float):
-                self._inbox.append(event)
+                outcome = cpu.execute(self, call, run)
+                recording.ran_on_cpu(call, run, worker, start, outcome)
+            if not isinstance(outcome, float):
+                self.post(outcome)
+            elif call.likeness is not None:
+                self.post(lanes.Finished(run, outcome, 0))
             elif self._inbox or not self._lock.acquire(False):
-                self._inbox.append((self.core.finished, (run, event, 0)))
-            elif (following := self._hand_over(call, run, event)) is not None:
+                self._inbox.append((self.core.finished, (run, outcome, 0)))
+            elif (following := self._hand_over(call, run, outcome)) is not None:
                 run = following
                 continue
-            del call, event
-            run = self.step(HOST)
+            del call, outcome
+            run = self._step(HOST)
 
     def _hand_over(self, call: Call, run: Run, seconds: float) -> Run | None:
         """The step after a plain run, with the lock held. It is released here."""
@@ -351,13 +519,20 @@ class Engine:
         watchers = call.future._watchers
         if watchers and watchers[1] and not (is_helper or self.broken):
             # A callback may take any time.
-            self.helpers.run(lambda: self._settle(call, is_helper=True))
+            self._helpers.run(lambda: self._settle(call, is_helper=True))
             return
         call.settle()
         self.calls.pop(call.task, None)
         if self.watchers:
-            with self.progress:
-                self.progress.notify_all()
+            self._notify()
+
+    def _notify(self) -> None:
+        with self.progress:
+            self.progress.notify_all()
+
+
+def _result(leaf: Any, kind: str) -> Any:
+    return leaf._result if kind is tree.FUTURE else leaf
 
 
 def _nothing() -> None:

@@ -6,14 +6,15 @@ from concurrent.futures import Future
 from dataclasses import dataclass
 from typing import Any, Literal, TypeVar
 
+from trimtab.backends.base import device_name
 from trimtab.calls.call import Call
 from trimtab.calls.definition import Definition
 from trimtab.core import estimates
 from trimtab.core.model import HOST, ON_HOST
-from trimtab.lanes import peak as foresight
+from trimtab.lanes import peak
 from trimtab.runtime.engine import Engine
 from trimtab.runtime.submission import Submitter
-from trimtab.values import tree
+from trimtab.values import arrays, tree
 
 Source = Literal["measured", "traced", "declared", "unknown"]
 
@@ -53,7 +54,7 @@ def estimate(
     traced = None
     if measured is None or not measured.firm:
         gpus = [device for device in engine.fleet.lanes if task.work.devices >> device & 1]
-        traced = foresight.trace(engine, call, gpus[0] if gpus else HOST)
+        traced = peak.trace(call, gpus[0] if gpus else HOST, is_alone=engine.is_alone(call))
     working, source = _weigh_evidence(measured, traced, definition.options.gpu_memory, arguments)
 
     def place() -> Any:
@@ -67,7 +68,7 @@ def estimate(
     return Estimate(
         peak_bytes=None if working is None else arguments + working,
         fits=None if fits and working is None else fits,
-        device=None if offer is None else f"cuda:{offer.device - 1}" if offer.device else "cpu",
+        device=None if offer is None else device_name(offer.device),
         seconds=None if offer is None or offer.body is None else offer.seconds,
         source=source,
     )
@@ -88,19 +89,14 @@ def _weigh_evidence(
 
 
 def _argument_bytes(call: Call) -> int:
-    assert call.arguments is not None
     variant = call.definition.code.cuda is not None
-    sizes: dict[int, int] = {}
-    grown = {}
-    for argument in call.arguments:
-        for store, survey in argument.parts():
-            for leaf in survey.tensors + (survey.arrays if variant else []):
-                sizes[id(leaf)] = -(-leaf.nbytes // _GRANULE) * _GRANULE
-            if store is not None:
-                grown[store] = store.datum.size - store.whole.movable_bytes(
-                    arrays=store.moves_arrays
-                )
-    return sum(sizes.values()) + sum(grown.values())
+    leaves = {
+        id(leaf): arrays.of(leaf).info(leaf).nbytes
+        for argument in call.arguments
+        for contents in argument.all_contents()
+        for leaf in (*contents.tensors, *contents.gradients(), *(contents.arrays * variant))
+    }
+    return sum(-(-nbytes // _GRANULE) * _GRANULE for nbytes in leaves.values())
 
 
 def _in_step(engine: Engine, question: Callable[[], T]) -> T:

@@ -11,18 +11,17 @@ import sys
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import TYPE_CHECKING
 
+from trimtab.backends.base import Card
+from trimtab.core.memory import Gpu
+from trimtab.core.model import RUNNING
 from trimtab.devices import nvml, processes
 from trimtab.ledger import files, queue, words
 from trimtab.ledger.books import Books
 from trimtab.ledger.claim import Claim
 from trimtab.ledger.entries import Entry, Grant
-from trimtab.runtime.messages import log
+from trimtab.logs import log
 from trimtab.units import format_size
-
-if TYPE_CHECKING:
-    from trimtab.backends.torch.cuda import Card
 
 #: Leases grow by this share of the card, so that the ledger is seldom written.
 _CHUNKS = 16
@@ -31,7 +30,7 @@ _FRESH_S = 0.5
 
 
 class Lease:
-    def __init__(self, card: Card) -> None:
+    def __init__(self, card: Card, cap: int | None) -> None:
         #: What the rest of the program has allocated on the card.
         self.foreign = 0
         #: The most that the ledger lets PyTorch's allocator hold: now, and once others have left.
@@ -40,7 +39,9 @@ class Lease:
         self.shared = self.lent = False
         #: Who waits for runtimes to give memory back, as (entry, when it asked).
         self.waiters: set[tuple[str, float]] = set()
-        self._card = card
+        self.card, self._cap = card, cap
+        #: What other processes hold on the card, and the allocator's reach when that was read.
+        self._others, self._last_reach = 0, -1
         self._claim = Claim("runtime", os.path.basename(sys.argv[0]) or "python")
         self._usable = card.uuid in nvml.cards()
         self._context = 0
@@ -58,7 +59,7 @@ class Lease:
         return is_old or files.stamp(self._claim.folder) != self._stamp
 
     def look(self) -> None:
-        card, claim = self._card, self._claim
+        card, claim = self.card, self._claim
         with self._tolerating_trouble():
             self._stamp, self._looked_at = files.stamp(claim.folder), time.monotonic()
             others = claim.others() if self._usable else []
@@ -70,16 +71,34 @@ class Lease:
                 self._read_books(others)
         self._fence()
 
+    def measure(self, gpu: Gpu) -> tuple[int, int]:
+        """The memory that the runtime may use now, and if other processes left."""
+        try:
+            if not any(run.state is RUNNING for run in gpu.runs):
+                self.foreign = max(0, self.card.usage().allocated - gpu.held())
+            reach = self.card.reach()
+            if reach != self._last_reach:
+                self._others = sum(holder.nbytes for holder in self.card.other_holders())
+                # What a holder has freed meanwhile is in neither reading, and would seem lost.
+                self._others += max(0, self.card.reach() - reach)
+                self._last_reach = reach
+            best = min(reach + self._others, self.card.limit(), self.most)
+            reach = min(reach, self.allowed)
+        except RuntimeError:
+            return gpu.capacity, gpu.ceiling  # A broken card. Its runs will say how.
+        cap = self.card.total if self._cap is None else self._cap
+        return min(cap, max(0, reach - self.foreign)), min(cap, max(0, best - self.foreign))
+
     def take(self, nbytes: int) -> int:
         """Lease at least `nbytes` for the runtime, or lower `allowed`. Returns what is leased."""
-        chunk = self._card.total // _CHUNKS
+        chunk = self.card.total // _CHUNKS
         nbytes = -(-nbytes // chunk) * chunk
         with self._tolerating_trouble():
             if self._usable:
                 if self.is_stale():
                     self.look()
                 wanted = self._in_all(nbytes)
-                granted = self._claim.take_up_to(self._card.uuid, wanted)
+                granted = self._claim.take_up_to(self.card.uuid, wanted)
                 self.look()
                 if granted < wanted and not self._alone:
                     self.allowed = min(self.allowed, max(0, granted - self._context))
@@ -88,7 +107,7 @@ class Lease:
 
     def hold(self, nbytes: int) -> None:
         """Give back all but `nbytes`."""
-        claim, uuid = self._claim, self._card.uuid
+        claim, uuid = self._claim, self.card.uuid
         with self._tolerating_trouble():
             level = self._in_all(nbytes) if nbytes else 0
             if level < claim.entry.grant.cards.get(uuid, 0):
@@ -99,7 +118,7 @@ class Lease:
         """Stand in line until the runtime can have `nbytes`. None leaves the line."""
         with self._tolerating_trouble():
             if nbytes is not None and self._usable:
-                self._claim.line_up(self._card.uuid, self._context + self.foreign + nbytes)
+                self._claim.line_up(self.card.uuid, self._context + self.foreign + nbytes)
             else:
                 self._claim.stop_waiting()
         self._leave_if_done()
@@ -112,14 +131,14 @@ class Lease:
         """Who else has memory on the card, in words."""
         with self._tolerating_trouble():
             if not self._alone:
-                books = self._claim.look([self._card.uuid])
-                held = words.card_holders(books, books.accounts[self._card.uuid])
+                books = self._claim.look([self.card.uuid])
+                held = words.card_holders(books, books.accounts[self.card.uuid])
                 return [f"its job has reserved {format_size(self.most)}"] * self._in_job + held
-        others = self._card.other_holders()
+        others = self.card.other_holders()
         return [f"{processes.describe(h.pid)} holds {format_size(h.nbytes)}" for h in others]
 
     def _read_books(self, others: list[Entry]) -> None:
-        card, claim = self._card, self._claim
+        card, claim = self.card, self._claim
         before = card.usage().reserved
         claim.own = {card.uuid: before}
         books = claim.books(claim.entry, others, [card.uuid])
@@ -143,11 +162,11 @@ class Lease:
 
     def _held_by_the_stuck(self, books: Books) -> int:
         """The contexts of earlier waiters that wait for this process's, and so will never go."""
-        account, asker = books.accounts[self._card.uuid], books.asker
+        account, asker = books.accounts[self.card.uuid], books.asker
         return sum(
             account.used[waiter.holder]
             for waiter in books.waiters()
-            if waiter.request is not None and waiter.request.cards == (self._card.uuid,)
+            if waiter.request is not None and waiter.request.cards == (self.card.uuid,)
             if waiter.grant.is_empty and waiter.holder != asker.holder
             if asker.request is None or waiter.asked < asker.asked
             if (waiter.request.gpu_memory or 0) > account.total - self._context - self.foreign
@@ -155,7 +174,7 @@ class Lease:
 
     def _in_all(self, nbytes: int) -> int:
         is_known = self._context or not self._alone
-        context = self._context if is_known else nvml.context_bytes(self._card.total)
+        context = self._context if is_known else nvml.context_bytes(self.card.total)
         return context + self.foreign + nbytes
 
     def _leave_if_done(self) -> None:
@@ -165,14 +184,14 @@ class Lease:
     def _fence(self) -> None:
         """A run that needs more than was expected must fail, rather than its neighbour."""
         is_needed = self.is_in_ledger and (self.shared or self._in_job)
-        self._card.set_fence(self, self.allowed if is_needed else None)
+        self.card.set_fence(self, self.allowed if is_needed else None)
 
     @contextmanager
     def _tolerating_trouble(self) -> Iterator[None]:
         try:
             yield
         except files.LedgerError as error:
-            log.warning("cuda:%d is used without reservations: %s", self._card.index, error)
+            log.warning("cuda:%d is used without reservations: %s", self.card.index, error)
             self._usable = False
             self._claim.release()
             self.look()

@@ -7,12 +7,11 @@ a task costs one `stat`.
 from __future__ import annotations
 
 import time
-from typing import TYPE_CHECKING
+from collections.abc import Callable
 
 from trimtab.core import sizing
-
-if TYPE_CHECKING:
-    from trimtab.runtime.engine import Engine
+from trimtab.core.scheduler import Scheduler
+from trimtab.runtime.lease import Lease
 
 #: Emptying the cache slows the work that follows, so one waiter causes it only this often.
 _AGAIN_S = 1.0
@@ -20,28 +19,40 @@ _AGAIN_S = 1.0
 _UNUSED_S = 1.0
 
 
-class Sharing:
-    def __init__(self, engine: Engine) -> None:
-        self._engine = engine
-        self._core = engine.core
+class Leasing:
+    def __init__(
+        self,
+        core: Scheduler,
+        leases: dict[int, Lease],
+        release_cache: Callable[[int], None],
+        refresh: Callable[[], None],
+        in_background: Callable[[Callable[[], None]], None],
+    ) -> None:
+        """`refresh` reads every card's free memory again."""
+        self._core, self._leases = core, leases
+        self._release_cache, self._refresh = release_cache, refresh
+        self._in_background = in_background
         #: By device: when a run was last seen, and when and for whom memory was last given back.
         self._used_at: dict[int, float] = {}
         self._gave: dict[int, tuple[float, set[tuple[str, float]]]] = {}
 
     def is_in_ledger(self) -> bool:
-        return any(lane.lease.is_in_ledger for lane in self._engine.fleet.lanes.values())
+        return any(self._leases[device].is_in_ledger for device in self._core.gpus)
+
+    def is_stale(self) -> bool:
+        return any(self._leases[device].is_stale() for device in self._core.gpus)
 
     def look(self, device: int) -> None:
-        lease, gpu = self._engine.fleet.lanes[device].lease, self._core.gpus[device]
+        lease, gpu = self._leases[device], self._core.gpus[device]
         if lease.is_stale() or self._core.placement.waiting:
             lease.look()
         gpu.shared, gpu.lent = lease.shared, lease.lent
 
     def lease(self, device: int, nbytes: int) -> None:
-        lane, gpu = self._engine.fleet.lanes[device], self._core.gpus[device]
-        leased = lane.lease.take(nbytes)
-        gpu.shared, gpu.lent = lane.lease.shared, lane.lease.lent
-        self._core.resize(device, *lane.measure(gpu))
+        lease, gpu = self._leases[device], self._core.gpus[device]
+        leased = lease.take(nbytes)
+        gpu.shared, gpu.lent = lease.shared, lease.lent
+        self._core.resize(device, *lease.measure(gpu))
         self._core.leased(device, min(leased, gpu.capacity))
 
     def line_up(self) -> None:
@@ -50,7 +61,7 @@ class Sharing:
         for device, gpu in self._core.gpus.items():
             needs = (sizing.minimum(t, gpu) for t in waiting if t.work.devices >> device & 1)
             first = next((need for need in needs if need <= gpu.ceiling and not gpu.lost), None)
-            self._engine.fleet.lanes[device].lease.wait_for(first)
+            self._leases[device].wait_for(first)
 
     def after_run(self, device: int) -> None:
         """The moment to hand a card over, since the program may be back for it at once."""
@@ -63,9 +74,9 @@ class Sharing:
         if not self._core.placement.waiting:
             self.line_up()
         for device, gpu in self._core.gpus.items():
-            lease, now = self._engine.fleet.lanes[device].lease, time.monotonic()
+            lease, now = self._leases[device], time.monotonic()
             if lease.is_stale():
-                self._engine.fleet.refresh()
+                self._refresh()
             if gpu.runs:
                 self._used_at[device] = now
             elif lease.waiters and gpu.stored and now - self._used_at.get(device, 0) > _UNUSED_S:
@@ -78,17 +89,16 @@ class Sharing:
 
     def give_back(self, device: int) -> None:
         """Return the cache to the driver, and to the ledger what no run or replica needs."""
-        lane = self._engine.fleet.lanes[device]
         if self._core.gpus[device].runs:
-            self._engine.helpers.run(lane.release_cache)  # It waits for their kernels.
+            self._in_background(lambda: self._release_cache(device))  # It waits for their kernels.
         else:
-            lane.release_cache()
+            self._release_cache(device)
         self._shrink(device)
-        if lane.lease.shared:
-            self._engine.fleet.refresh()
+        if self._leases[device].shared:
+            self._refresh()
 
     def _serve_waiters(self, device: int) -> None:
-        waiters = self._engine.fleet.lanes[device].lease.waiters
+        waiters = self._leases[device].waiters
         when, served = self._gave.get(device, (0.0, set()))
         is_idle, now = not self._core.gpus[device].runs, time.monotonic()
         if waiters and (now - when > _AGAIN_S or (is_idle and not waiters <= served)):
@@ -100,4 +110,4 @@ class Sharing:
         gpu = self._core.gpus[device]
         if not gpu.asking:
             gpu.leased = needed = int(min(gpu.leased, gpu.to_lease()))
-            self._engine.fleet.lanes[device].lease.hold(needed)
+            self._leases[device].hold(needed)

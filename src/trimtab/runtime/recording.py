@@ -8,26 +8,26 @@ import sys
 import threading
 import time
 import zlib
+from collections.abc import Callable, Container
 from enum import Enum
 from itertools import count
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from trimtab import reporting
+from trimtab.backends import registry
+from trimtab.backends.base import Card
 from trimtab.calls.call import Call
 from trimtab.calls.definition import PLAIN
 from trimtab.calls.future import Future
 from trimtab.core.commands import Command, Detour, Drop, Refuse
-from trimtab.core.model import ONLY, Run, Task, Work
+from trimtab.core.model import HOST, ONLY, Run, Task, Work
 from trimtab.devices import nvml, system
+from trimtab.lanes.base import Copied, Failed, Finished, OutOfMemory, Setback
 from trimtab.trace.recorder import FLUSH_S, MOST_CELLS, Recorder, clock
 from trimtab.trace.sampler import Sampler
 from trimtab.trace.schema import UNKNOWN, WAIT, Header
 from trimtab.values import introspect
-
-if TYPE_CHECKING:
-    from trimtab.backends.torch.cuda import Card
-    from trimtab.runtime.engine import Engine
 
 #: A run on the CPU that is shorter than this has only its times recorded.
 _BRIEF_NS = 500_000
@@ -51,11 +51,14 @@ class Worker:
 
 
 class Recording(Recorder):
-    def __init__(self, engine: Engine, path: Path) -> None:
-        header = Header(source="runtime", cores=engine.core.cores.total, job=reporting.job_id())
+    def __init__(self, path: Path, cores: int, gpus: Callable[[], Container[int]]) -> None:
+        """`gpus` gives the devices that the runtime has found so far."""
+        header = Header(source="runtime", cores=cores, job=reporting.job_id())
         header.program = shlex.join(map(str, sys.argv))
         super().__init__(path, header)
-        self._engine = engine
+        self._devices = gpus
+        #: The room last recorded for each of them.
+        self._rooms: dict[int, int] = {}
         self._tasks, self._inputs = self.tables["tasks"], self.tables["inputs"]
         self._uses, self._brief = self.tables["uses"], self.tables["brief_runs"]
         self._local = threading.local()
@@ -107,10 +110,11 @@ class Recording(Recorder):
         for use in task.uses:
             uses += (order, use.datum.number, +use.writes, use.datum.size)
 
-    def ran_on_cpu(self, call: Call, run: Run, worker: Worker, start: int, event: Any) -> None:
-        """`event` is what the CPU lane returned."""
+    def ran_on_cpu(
+        self, call: Call, run: Run, worker: Worker, start: int, outcome: Finished | Setback | float
+    ) -> None:
         end, task = clock(), run.task
-        is_ok = type(event) is float or event[0] == self._engine.core.finished
+        is_ok = not isinstance(outcome, Setback)
         if end - start < _BRIEF_NS and is_ok and task.why is ONLY and task.progress is None:
             brief = self._brief
             if len(brief) < MOST_CELLS:
@@ -125,9 +129,37 @@ class Recording(Recorder):
         before, worker.cpu = worker.cpu, time.thread_time_ns()
         cpu = worker.cpu - before if worker.unread * 10 < end - start else UNKNOWN
         worker.unread = 0
-        outcome = "ok" if is_ok else "failed" if event[0] == self._engine.core.failed else "redone"
-        result_bytes = event[1][2] if is_ok and type(event) is not float else 0
-        self.ran(call, run, worker.number, (start, end), outcome, cpu, 0, result_bytes)
+        word = "ok" if is_ok else "failed" if isinstance(outcome, Failed) else "redone"
+        result_bytes = outcome.result_bytes if isinstance(outcome, Finished) else 0
+        self.ran(call, run, worker.number, (start, end), word, cpu, 0, result_bytes)
+
+    def ran_on_gpu(self, call: Call, finished: Finished, room: int) -> None:
+        run, device = finished.run, finished.run.device
+        if (timing := finished.timing) is None:
+            return
+        if room != self._rooms.get(device, 0):
+            self._rooms[device] = room
+            self.now("room", 0, device, 0, room)
+        if timing.upload is not None:
+            self.add("copies", 0, HOST, device, *timing.upload, run.plan.upload_bytes)
+        sizes = timing.working_bytes, finished.result_bytes
+        self.ran(call, run, 0, timing.kernels, "ok", timing.cpu, *sizes)
+        if timing.download is not None:
+            self.add("copies", 0, device, HOST, *timing.download, timing.download_bytes)
+
+    def failed_on_gpu(self, call: Call, setback: Setback) -> None:
+        """By the host's clock, since the run's last event was never recorded."""
+        run, word = setback.run, "failed" if isinstance(setback, Failed) else "redone"
+        is_oom = isinstance(setback, OutOfMemory)
+        self.ran(call, run, 0, setback.span, "oom" if is_oom else word)
+        if isinstance(setback, OutOfMemory):
+            self.now("oom", run.task.order, run.device, setback.wanted, run.plan.room)
+
+    def copied(self, copied: Copied) -> None:
+        copy, datum = copied.copy, copied.copy.datum
+        if copied.span is not None:
+            nbytes = datum.size_on(copy.source or copy.target)
+            self.add("copies", datum.number, copy.source, copy.target, *copied.span, nbytes)
 
     def ran(
         self,
@@ -184,17 +216,16 @@ class Recording(Recorder):
     def _sample(self, late: int) -> None:
         self._sampler.sample_self(late)
         # The program may use cards by itself, outside any task.
-        if getattr(sys.modules.get("torch.cuda"), "is_initialized", bool)():
-            from trimtab.backends.torch import cuda
-
-            for card in map(cuda.card, range(cuda.count())):
+        if registry.cuda_has_started():
+            backend = registry.gpu()
+            for card in map(backend.card, range(backend.count())):
                 if card.lost is None:
                     self._sample_card(card)
 
     def _sample_card(self, card: Card) -> None:
-        device, usage = card.index + 1, card.usage()
+        device, usage = card.number, card.usage()
         if device not in self._listed:
-            if not usage.reserved and device not in self._engine.fleet.lanes:
+            if not usage.reserved and device not in self._devices():
                 return
             self._listed.add(device)
             self.add_gpu(device, card.name, card.total)

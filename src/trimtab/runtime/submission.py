@@ -9,21 +9,28 @@ import time
 from collections.abc import Callable, Iterable
 from typing import Any
 
-from trimtab.calls import describe, failures
-from trimtab.calls.call import Argument, Call, Layout
-from trimtab.calls.context import RUNNING, capture_modes
+from trimtab.backends import registry
+from trimtab.calls import checks, describe, failures
+from trimtab.calls.call import Argument, Call, Layout, stores_of
+from trimtab.calls.context import RUNNING
 from trimtab.calls.definition import PLAIN, Definition, Function
 from trimtab.calls.future import Future
-from trimtab.calls.handles import Handle, Store
-from trimtab.core.model import FENCE, MAX_UNFINISHED, ON_HOST, Task, Use, Work
+from trimtab.calls.handles import REGISTRY, Handle, Loan
+from trimtab.calls.store import Store
+from trimtab.core.model import FENCE, HOST, MAX_UNFINISHED, ON_HOST, Run, Task, Use, Work
 from trimtab.devices.threads import LIMITS
 from trimtab.errors import DoesNotFit, TrimtabError, UsageError
-from trimtab.lanes import attempt
+from trimtab.lanes import body, cpu
+from trimtab.lanes.base import Finished, Launched, Setback
+from trimtab.runtime import inline, ownership
 from trimtab.runtime.engine import Engine
 from trimtab.values import tree
 
 _FAMILIAR = 4096
 _ANY_CORE = Work(ON_HOST)
+_MAY_HOLD_HANDLES = tree.CONTAINERS | {tree.HANDLE}
+#: The state of a future that nobody but its caller has seen.
+RAN_INLINE = "ran inline"
 
 
 class Submitter:
@@ -54,6 +61,27 @@ class Submitter:
             self._close_asked.set()
             raise
 
+    def call(self, definition: Definition, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """Run a task, wait, and return its result."""
+        if self.engine.tickets and RUNNING.call is None and RUNNING.tracing is None:
+            future = self._submit_or_run(definition, args, kwargs)
+            if future._state is RAN_INLINE:
+                return future._result
+        else:
+            future = self.submit(definition, definition.code.cpu, args, kwargs, blocking=True)
+        try:
+            return future.result()
+        except BaseException:
+            if not future.done() and not future.cancel():  # The wait was interrupted.
+                call = self.engine.calls.get(future._task)
+                self.abort(future._task, concurrent.futures.CancelledError())
+                self.note_interrupt()
+                if call is not None and _moves_plain(call):
+                    future._await()  # The program must not find its objects on a card.
+            raise
+        finally:
+            del future
+
     def submit(
         self,
         definition: Definition,
@@ -72,27 +100,27 @@ class Submitter:
         if outer is None:
             if self._count >= self._check_at:
                 self._keep_pace()
-        elif outer.future._submitter is not self:
+        elif outer.future._owner is not self:
             outer = None
         values = (*args, *kwargs.values()) if kwargs else args
         task = Task(work, (), (), None if outer is None else RUNNING.run)
         task.awaited = blocking
         modes = None
-        if "torch" in sys.modules:
-            modes = capture_modes()
+        if registry.GPU_LIBRARY in sys.modules:
+            modes = registry.capture_modes()
             if outer is None and RUNNING.call is None:
                 LIMITS.note_caller()
         call = Call(self, task, definition, function, values, tuple(kwargs), modes)
         simple = not (options.split or options.updates or options.cpus or definition.wants_gpu)
         inputs: dict[Task, None] = {}
         for value in values:
-            if type(value) is Future and value._submitter is self:
+            if type(value) is Future and value._owner is self:
                 inputs[value._task] = None
             elif type(value) not in tree.SCALAR_TYPES:
                 simple = False
         if not simple:
             if inputs or outer is not None or not self._submit_familiar(call):
-                self._submit_in_full(call, outer)
+                self._submit_in_full(call, outer, call.scan(values))
             return call.future
         if inputs:
             task.inputs = tuple(inputs)
@@ -107,7 +135,9 @@ class Submitter:
     ) -> Call:
         """Describe a call without submitting it, or taking its handles from the program."""
         task = Task(_ANY_CORE)
-        call = Call(self, task, definition, definition.code.cpu, values, keywords, capture_modes())
+        call = Call(
+            self, task, definition, definition.code.cpu, values, keywords, registry.capture_modes()
+        )
 
         def unless_owned(leaf: Any, kind: str) -> Any:
             return leaf._object if kind is tree.HANDLE and leaf._store.owner is not self else leaf
@@ -115,10 +145,12 @@ class Submitter:
         with self._gate:
             self._check_open(RUNNING.call)
             call.values = tree.substitute(values, unless_owned)
-            call.arguments = describe.scan(call)
-            call.layout = Layout(describe.stores_of(call.arguments))
+            arguments = call.arguments = call.scan(call.values)
+            call.layout = Layout(stores_of(arguments))
+            for argument in arguments:
+                argument.in_place = True  # A call would lend what cannot be copied.
             try:
-                task.work, task.uses = describe.describe(call, self.engine)
+                task.work, task.uses = self.engine.describe(call, arguments)
             except DoesNotFit as error:
                 task.cause = error
         return call
@@ -134,6 +166,15 @@ class Submitter:
     def abort(self, task: Task, cause: BaseException) -> None:
         self.engine.send(self.engine.core.abort, task, cause)
 
+    def waiting_for(self, future: Future) -> None:
+        """A task that waits must not keep the only worker. For its own children it never does."""
+        call, engine = RUNNING.call, self.engine
+        if call is None:
+            if threading.current_thread() is not threading.main_thread():
+                engine.send(engine.from_threads.append, future._task)
+        elif not future.done() and future._task.parent is not RUNNING.run:
+            submitter_of(call).follow(future)
+
     def follow(self, future: concurrent.futures.Future[Any]) -> Future:
         """A task that ends when `future` does, with its outcome, and needs no worker."""
         engine, fence = self.engine, self._fence(())
@@ -145,7 +186,7 @@ class Submitter:
         def pass_on(_: object) -> None:
             cause, size = None, 0
             try:
-                size = attempt.publish(fence, future.result())
+                size = body.publish(fence, future.result())
             except BaseException as error:
                 cause = error
             engine.send(engine.core.unblock, fence.task, cause, size)
@@ -156,10 +197,11 @@ class Submitter:
     def share(self, values: list[Any], *, moves_arrays: bool) -> list[Handle[Any]]:
         """Handles that stand for plain, read-only arguments, until they are dropped."""
         store = Store(values)
-        store.take(self, moves_arrays=moves_arrays)
+        store.take(moves_arrays=moves_arrays)
+        store.owner = self
         with self._gate:
             self.engine.stores[id(store.datum)] = store
-        return [Handle(value, store) for value in values]
+        return [Loan(value, store) for value in values]
 
     def reclaim(self, store: Store) -> None:
         """Wait for the tasks on `store`, bring it home, and give it back to the program."""
@@ -167,8 +209,9 @@ class Submitter:
         with self._gate:
             fence = None
             if store.owner is self and not self._closed.is_set():
-                if outer is not None and outer.future._submitter is self:
-                    _check_nested_use(outer, store, writes=False, reclaims=True)
+                if outer is not None and outer.future._owner is self:
+                    checks.check_nested_use(outer, store, writes=True)
+                self._hand_over(store, None)
                 fence = self._send_fence(store, self._conflicts(store, writes=True))
                 last_use = store.last_use
         if fence is not None:
@@ -178,17 +221,14 @@ class Submitter:
                 if store.last_use == last_use:
                     store.give_back()
 
-    def abandon(self, store: Store, handle: Handle[Any]) -> None:
-        """A handle is being collected. The program may still hold its object, and expects updates.
-
-        This can run in any thread at any moment, so it takes no lock.
-        """
-        if self.engine.fleet.lanes and all(other is handle for other in store.handles):
+    def abandon(self, store: Store) -> None:
+        """The program may still hold its objects, and expects their updates."""
+        if store.resident is not None or self.engine.tickets:
             self.engine.send(self._release, store)
 
     def close(self, *, wait: bool, cancel: bool, interrupted: bool = False) -> None:
         outer = RUNNING.call
-        if wait and outer is not None and outer.future._submitter is self:
+        if wait and outer is not None and outer.future._owner is self:
             raise UsageError("a task cannot wait for its own runtime to close; use wait=False")
         with self._gate:
             self.closing = True
@@ -265,47 +305,152 @@ class Submitter:
                 if type(value) is Handle and not stores.get(value._store):
                     stores[value._store] = roles[place].updates
             call.layout, call.task.work = Layout(stores), work
-            call.task.uses = describe.host_uses(stores)
+            call.task.uses = describe.host_uses(call.layout)
             self._note_uses(stores)
             self._send(call, None)
         return True
 
-    def _submit_in_full(self, call: Call, outer: Call | None) -> None:
-        task = call.task
-        arguments = describe.scan(call)
-        if any(a.survey.futures for a in arguments):
+    def _submit_or_run(
+        self, definition: Definition, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> Future:
+        """A blocking call of the program's, which may be like one that has left a ticket."""
+        values = (*args, *kwargs.values()) if kwargs else args
+        if not any(tree.kind_of(value) in _MAY_HOLD_HANDLES for value in values):
+            return self.submit(definition, definition.code.cpu, args, kwargs, blocking=True)
+        task = Task(_ANY_CORE)
+        task.awaited = True
+        function, modes = definition.code.cpu, registry.capture_modes()
+        call = Call(self, task, definition, function, values, tuple(kwargs), modes)
+        arguments = call.scan(values)
+        if not self._run_inline(call, arguments):
+            LIMITS.note_caller()
+            if not self._submit_familiar(call):
+                self._submit_in_full(call, None, arguments)
+        return call.future
+
+    def _run_inline(self, call: Call, arguments: list[Argument]) -> bool:
+        engine, task = self.engine, call.task
+        if engine.inline is not None or self._count > engine.accepted:
+            return False
+        for argument in arguments:
+            for handle in argument.contents.handles:
+                store = handle._store
+                if store.owner is not self or store.datum.pending:
+                    return False
+                store.tracked.refresh()
+        call.likeness = inline.likeness(call, arguments)
+        ticket = engine.tickets.find(call, arguments)
+        if ticket is None:
+            return False
+        run = Run(task, ticket.device, 0, ticket.work.rows)
+        run.plan, run.threads = ticket.plan, ticket.threads
+        task.work, task.uses, call.number = ticket.work, ticket.uses, self._count + 1
+        call.arguments, call.layout = arguments, ticket.layout
+        with inline.Uninterrupted():
+            with self._gate:
+                if self.closing or not engine.begin_inline(run, call, ticket):
+                    return False
+            start = time.perf_counter()
+            if run.device == HOST:
+                outcome = cpu.execute(engine, call, run)
+            else:
+                outcome = engine.fleet.lanes[run.device].run_inline(call, run, ticket.saved)
+            if not isinstance(outcome, Setback) and engine.end_inline(run):
+                call.future._state = RAN_INLINE
+            else:
+                call.future._start()
+                seconds = time.perf_counter() - start
+                self._report(
+                    run, outcome if isinstance(outcome, Setback) else Finished(run, seconds, 0)
+                )
+        return True
+
+    def _report(self, run: Run, outcome: Finished | Setback) -> None:
+        """Of an inline run. The step that hears this adopts it first, if none has."""
+        if run.device != HOST and isinstance(outcome, Finished):
+            self.engine.post(Launched(run, 0, None))
+        self.engine.post(outcome)
+        self.engine.ring_once()
+
+    def _submit_in_full(self, call: Call, outer: Call | None, arguments: list[Argument]) -> None:
+        task, fleet = call.task, self.engine.fleet
+        if any(a.contents.futures for a in arguments):
             arguments = self._adopt_futures(call, arguments)
         for argument in arguments:
             if argument.role.updates:
-                check_updated(call, argument)
-        stores = describe.stores_of(arguments)
-        call.arguments, call.layout = arguments, Layout(stores)
+                checks.check_updated(call, argument)
+        if any(a.contents.native for a in arguments) and self._bring_home(arguments):
+            arguments = call.scan(call.values)
+        if call.definition.checked:
+            ownership.lend_plain(call, arguments, fleet)
+        # A plain argument never moves while its caller runs.
+        may_block = task.awaited or call.definition.options.on not in ("any", "cpu")
+        stores = stores_of(arguments)
+        lent = [h._store for a in arguments for h in a.contents.handles if type(h) is Loan]
+        call.arguments = arguments
+        layout = call.layout = Layout(stores)
         for store in stores:
-            for other in (store, *store.overlaps) if store.overlaps else (store,):
-                if other.owner is not None and other.owner is not self:
-                    other.reclaim()
+            for other in (store, *store.overlaps) if store.has_overlapped else (store,):
+                if other.owner is not None and (
+                    other.owner is not self or _has_parts(other, store)
+                ):
+                    REGISTRY.reclaim(other)
         with self._gate:
             self._check_open(outer)
             for store, writes in stores.items():
                 if outer is not None:
-                    _check_nested_use(outer, store, writes=writes)
+                    checks.check_nested_use(outer, store, writes=writes)
                 self._own(store)
-            task.uses = describe.host_uses(stores)
+            if stores and call.definition.checked:
+                ownership.choose_in_place(call, fleet, may_move_plain=may_block)
+            task.uses = describe.host_uses(layout)
             if task.inputs:
                 task.opaque = True
-                call.layout.handoff = describe.handoff(arguments)
+                layout.handoff = describe.handoff(arguments)
             else:
                 self._describe(call)
-            for store, writes in stores.items():
-                if store.overlaps and (others := self._conflicts(store, writes=writes)):
+            ordered = stores | dict.fromkeys(layout.in_place, True) if layout.in_place else stores
+            for store, writes in ordered.items():
+                if store.has_tensors:
+                    self._hand_over(store, call)
+                if store.has_overlapped and (others := self._conflicts(store, writes=writes)):
                     self._send_fence(store, others)
-            self._note_uses(stores)
+            self._note_uses(ordered)
+            may_repeat = task.awaited and outer is None and self.engine.recording is None
+            call.likeness = inline.likeness(call, arguments) if may_repeat else None
             self._send(call, outer)
+        if may_block and not task.awaited and any(s in layout.in_place for s in lent):
+            call.future._await()
+
+    def _bring_home(self, arguments: list[Argument]) -> bool:
+        """Those of its plain tensors that are on a card only because a handle has them there."""
+        tensors = [tensor for argument in arguments for tensor in argument.contents.tensors]
+        holders = REGISTRY.holders(tensors, RUNNING.run)
+        away = [store for store in holders if store.is_away and self._is_idle(store)]
+        for store in away:
+            REGISTRY.reclaim(store)
+        return bool(away)
+
+    def _is_idle(self, store: Store) -> bool:
+        """Whether no task has its objects, so that the program may have been using them."""
+        engine = self.engine
+        if store.owner is not self:
+            return not store.datum.pending
+        return store.last_use <= engine.accepted and not (store.datum.pending or engine.inline)
+
+    def _hand_over(self, store: Store, call: Call | None) -> None:
+        """Around blocking calls, and for a model, the program's own lines use what is on a card."""
+        may_move = call is not None and (call.task.opaque or call.task.work.devices != ON_HOST)
+        is_used = call is not None and (call.task.awaited or bool(store.whole.modules))
+        if may_move and is_used and not _is_lent(store):
+            store.on_gpus().expose()
+        if store.resident is not None and self._is_idle(store):
+            store.resident.hand_over(to_update=call is not None and call.layout.stores[store])
 
     def _describe(self, call: Call) -> None:
         task = call.task
         try:
-            task.work, task.uses = describe.describe(call, self.engine)
+            task.work, task.uses = self.engine.describe(call, call.arguments)
         except DoesNotFit as error:
             task.cause = error  # It comes through the future, as it would for a full card.
             return
@@ -327,22 +472,24 @@ class Submitter:
         """Make every future among the arguments one of this runtime's, and an input of the task."""
 
         def adopt(leaf: Any, kind: str) -> Any:
-            is_own = type(leaf) is Future and leaf._submitter is self
+            is_own = type(leaf) is Future and leaf._owner is self
             return self.follow(leaf) if kind is tree.FUTURE and not is_own else leaf
 
-        futures = [future for argument in arguments for future in argument.survey.futures]
-        if not all(type(future) is Future and future._submitter is self for future in futures):
+        futures = [future for argument in arguments for future in argument.contents.futures]
+        if not all(type(future) is Future and future._owner is self for future in futures):
             call.values = tree.substitute(call.values, adopt)
-            arguments = describe.scan(call)
-        tasks = (vars(f)["_task"] for argument in arguments for f in argument.survey.futures)
+            arguments = call.scan(call.values)
+        tasks = (vars(f)["_task"] for argument in arguments for f in argument.contents.futures)
         call.task.inputs = tuple(dict.fromkeys(tasks))
         return arguments
 
     def _own(self, store: Store) -> None:
         if store.owner is None:
-            store.take(None)
+            REGISTRY.take(store)
             self.engine.stores[id(store.datum)] = store
             store.owner = self  # Last, so that it is taken afresh after Ctrl-C.
+        elif store.likeness is None and self._is_idle(store):
+            store.tracked.refresh()
 
     def _conflicts(self, store: Store, *, writes: bool) -> list[Store]:
         """The stores in the same memory whose tasks must end, at home, before `store` is used."""
@@ -362,14 +509,15 @@ class Submitter:
         """A call that waits for the tasks on `stores`, brings them home, and drops replicas."""
         layout = Layout(dict.fromkeys(stores, True))
         outer = RUNNING.call
-        parent = RUNNING.run if outer is not None and outer.future._submitter is self else None
+        parent = RUNNING.run if outer is not None and outer.future._owner is self else None
         task = Task(FENCE, (), tuple(Use(store.datum, True) for store in layout.stores), parent)
         call = Call(self, task, PLAIN, PLAIN.code.function, (), (), None)
         call.layout = layout
         return call
 
     def _release(self, store: Store) -> None:
-        if store.owner is self:
+        self.engine.tickets.clear()
+        if store.owner is self and not store.handles:
             self.engine.accept(self._fence([store]), numbered=False)
 
     def _send(self, call: Call, outer: Call | None) -> None:
@@ -398,7 +546,9 @@ class Submitter:
 
     def _unfinished(self) -> int:
         # In this order, a call that the engine accepts meanwhile is counted twice, not missed.
-        return max(0, self._count - self.engine.accepted) + len(self.engine.calls)
+        engine = self.engine
+        running = engine.inline is not None
+        return running + max(0, self._count - engine.accepted) + len(engine.calls)
 
     def _wait_until(self, condition: Callable[[], bool]) -> None:
         engine = self.engine
@@ -410,32 +560,25 @@ class Submitter:
                 engine.watchers -= 1
 
 
-def check_updated(call: Call, argument: Argument) -> None:
-    name, survey = argument.role.name, argument.survey
-    task_name = call.definition.code.name
-    if survey.futures:
-        raise UsageError(
-            f"{task_name}() updates `{name}`, which is a future that other tasks may read;"
-            " pass tt.data(future.result()) instead"
-        )
-    plain = not survey.handles or survey.leaves or survey.opaque
-    if plain and argument.value is not None and not call.task.awaited:
-        raise UsageError(
-            f"{task_name}() updates `{name}`, so submit and map need a handle for it, which orders"
-            f" the tasks that use it: pass h = tt.data({name}), and read the result with h.get()."
-            f" Or call {task_name}(...) directly, which takes plain values."
-        )
+def submitter_of(call: Call) -> Submitter:
+    owner: Any = call.future._owner
+    return owner  # type: ignore[no-any-return]
 
 
-def _check_nested_use(outer: Call, store: Store, *, writes: bool, reclaims: bool = False) -> None:
-    """A task's place in the program is fixed when it is submitted, and so is what it may see."""
-    if store.scope is RUNNING.run:
-        return
-    # Its place among the tasks of the program, or of the enclosing run, that the handle is from.
-    since = next((n for scope, n in outer.lineage() if scope is store.scope), 0)
-    if writes or reclaims or (store.owner is not None and store.last_write >= since):
-        raise UsageError(
-            f"{outer.definition.code.name}() uses a handle that was made outside it, which would"
-            " put tasks out of order; pass the handle to it as an argument, and use the object"
-            " that it receives"
-        )
+def _is_lent(store: Store) -> bool:
+    """Whether it is there only for plain arguments."""
+    return {type(handle()) for handle in list(store.handles.values())} == {Loan}
+
+
+def _has_parts(other: Store, store: Store) -> bool:
+    """Whether `other` may have tensors of `store` on a card, just as that is to be looked into."""
+    is_written = other is not store and store.owner is None and other.last_write > 0
+    return is_written and any(id(tensor) in store.parts for tensor in other.whole.tensors)
+
+
+def _moves_plain(call: Call) -> bool:
+    if call.task.work.devices == ON_HOST:
+        return False
+    return any(
+        (a.role.updates and a.contents.tensors) or type(a.value) is Loan for a in call.arguments
+    )

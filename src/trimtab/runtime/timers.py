@@ -5,15 +5,15 @@ from __future__ import annotations
 import sys
 import time
 from collections.abc import Callable
-from typing import TYPE_CHECKING
+from typing import Any, Protocol
 
 from trimtab import reporting
-from trimtab.core.model import DONE, Run
+from trimtab.calls.call import Call
+from trimtab.core.model import DONE, Run, Task
+from trimtab.core.scheduler import Scheduler
 from trimtab.ledger.files import glance_s
 from trimtab.runtime.bars import Bars
-
-if TYPE_CHECKING:
-    from trimtab.runtime.engine import Engine
+from trimtab.runtime.fleet import Fleet
 
 #: How long tasks wait for cores that were lent, before it is checked whether those are in use.
 _CROWDED_S = 0.05
@@ -31,11 +31,25 @@ _DRAW_S = 0.25
 _NEVER = float("inf")
 
 
-class Chores:
-    def __init__(self, engine: Engine) -> None:
-        self._engine = engine
-        self._core = engine.core
-        #: When each chore is due. One that has been posted but has not run is due never.
+class Loop(Protocol):
+    """What the timers need of the engine."""
+
+    #: Tasks that a thread other than the main one waits for; and the calls that are in pieces.
+    from_threads: list[Task]
+    cut_calls: dict[Task, Call]
+    #: How many calls it has had.
+    accepted: int
+
+    def post_event(self, handler: Callable[..., None], *args: Any) -> None: ...
+    def ring(self) -> None: ...
+    def tidy(self) -> None: ...
+
+
+class Timers:
+    def __init__(self, engine: Loop, core: Scheduler, fleet: Fleet) -> None:
+        self._engine, self._core, self._fleet = engine, core, fleet
+        self._leasing = fleet.leasing
+        #: When each job is due. One that has been posted but has not run is due never.
         self._due: dict[Callable[[], None], float] = {}
         self._lenders: list[Run] = []
         self._crowded_since = (0.0, 0.0)
@@ -71,11 +85,7 @@ class Chores:
                     self._set(self._glance, glance_s(time.monotonic() - since))
             elif any(gpu.capacity < gpu.ceiling for gpu in core.gpus.values()):
                 self._set(self._poll, _BUSY_POLL_S)
-        if (
-            core.gpus
-            and (idle or self._watch not in due)
-            and self._engine.fleet.sharing.is_in_ledger()
-        ):
+        if core.gpus and (idle or self._watch not in due) and self._leasing.is_in_ledger():
             has_cache = idle and self._tidy in due
             self._set(self._watch, _WATCH_S if has_cache else _SLOW_WATCH_S)
         if self._engine.cut_calls:
@@ -93,22 +103,29 @@ class Chores:
         soonest = min(list(self._due.values()), default=_NEVER)
         return None if soonest == _NEVER else max(0.0, soonest - time.monotonic())
 
+    def postpone(self, delay: float) -> None:
+        """Of those that are due."""
+        now = time.monotonic()
+        for job, due in list(self._due.items()):
+            if due <= now:
+                self._due[job] = now + delay
+
     def post_due(self) -> None:
         now = time.monotonic()
-        for chore, due in list(self._due.items()):
+        for job, due in list(self._due.items()):
             if due <= now:
-                self._due[chore] = _NEVER
-                self._engine.post(self._run, chore)
+                self._due[job] = _NEVER
+                self._engine.post_event(self._run, job)
 
-    def _set(self, chore: Callable[[], None], delay: float) -> None:
-        when, due = time.monotonic() + delay, self._due.get(chore)
+    def _set(self, job: Callable[[], None], delay: float) -> None:
+        when, due = time.monotonic() + delay, self._due.get(job)
         if due is None or when < due < _NEVER:
-            self._due[chore] = when
+            self._due[job] = when
             self._engine.ring()
 
-    def _run(self, chore: Callable[[], None]) -> None:
-        self._due.pop(chore, None)
-        chore()
+    def _run(self, job: Callable[[], None]) -> None:
+        self._due.pop(job, None)
+        job()
 
     def _check_crowd(self) -> None:
         """A lone task was given every core. If it leaves them idle, others may have them."""
@@ -137,21 +154,19 @@ class Chores:
             reporting.report("call", done, sum(task.work.rows for task in calls))
 
     def _read_memory(self) -> None:
-        self._engine.fleet.refresh()
-        self._engine.fleet.sharing.line_up()
+        self._fleet.refresh()
+        self._leasing.line_up()
 
     def _glance_at_ledger(self) -> None:
-        if any(lane.lease.is_stale() for lane in self._engine.fleet.lanes.values()):
-            self._engine.fleet.refresh()
+        if self._leasing.is_stale():
+            self._fleet.refresh()
 
     def _watch_ledger(self) -> None:
-        self._engine.fleet.sharing.watch()
+        self._leasing.watch()
 
     def _tidy_up(self) -> None:
-        engine = self._engine
-        if rows := engine.learning.unsaved():
-            engine.helpers.run(engine.learning.history.save, rows)
+        self._engine.tidy()
         if self._idle:
-            self._tidied = engine.accepted
+            self._tidied = self._engine.accepted
             for device in self._core.gpus:
-                engine.fleet.sharing.give_back(device)
+                self._leasing.give_back(device)

@@ -2,211 +2,232 @@
 
 from __future__ import annotations
 
-import sys
+from collections.abc import Iterable
 from concurrent.futures import Future
-from typing import TYPE_CHECKING, Any
+from functools import cached_property
+from typing import Any
 
-from trimtab.values import tree
-from trimtab.values.tree import (
-    ARRAY,
-    CALLABLE,
-    CONTAINERS,
-    DICT,
-    FUTURE,
-    HANDLE,
-    OPAQUE,
-    SCALAR,
-    STATEFUL,
-    TENSOR,
-)
+from trimtab.values import arrays, models, reachable, tree
+from trimtab.values.tree import ARRAY, CALLABLE, CONTAINERS, DICT, FUTURE, HANDLE, STATEFUL, TENSOR
 
-if TYPE_CHECKING:
-    from trimtab.calls.handles import Handle
-
-#: Booleans, integers, floats and complex numbers that torch has too.
-_TORCH_DTYPES = frozenset("?bBhHiIlLqQefdFD")
 #: Shapes that go into a signature; a longer list of arrays is told apart by its size.
 _SIGNATURE_LEAVES = 16
 
-MODULE = "torch.nn.modules.module.Module"
-
 
 class Contents:
-    __slots__ = (
-        "array_bytes",
-        "arrays",
-        "batch_norm",
-        "dtypes",
-        "futures",
-        "gradients",
-        "handles",
-        "immovable",
-        "loose",
-        "native",
-        "opaque",
-        "optimizers",
-        "seen",
-        "shapes",
-        "size",
-        "strangers",
-        "tensor_bytes",
-        "tensors",
-    )
+    """What a value holds. *Loose* parts are those outside any module or optimiser."""
+
+    tensor_bytes = array_bytes = 0
+    #: What its cost depends on: types and dtypes, shapes, and one number for its size.
+    dtypes = shapes = ""
+    size = 0
+    #: Each is None, or words for a message. Something that cannot go to a GPU; an array that a
+    #: variant could not get as a tensor; a loose object whose state cannot be saved; a layer whose
+    #: output depends on the other rows of a batch; a module that another library moves.
+    immovable: str | None = None
+    unconvertible: str | None = None
+    opaque: str | None = None
+    batch_norm: str | None = None
+    managed: str | None = None
+    _uncopyable: str | None = None
+    #: Where its first loose tensor lives, and its first tensor of any sort.
+    loose_device: int | None = None
+    first_device: int | None = None
+    has_host_tensors = False
+    _depth = 0
 
     def __init__(self, value: Any) -> None:
-        #: Every tensor, gradients and those of modules too.
+        #: Every tensor but the gradients, which come and go, and must not be kept alive.
         self.tensors: list[Any] = []
-        #: The ids of the gradients among them.
-        self.gradients: set[int] = set()
-        #: The NumPy arrays that are not inside a module.
+        #: The loose NumPy arrays; and all loose tensors and arrays, in order.
         self.arrays: list[Any] = []
-        #: The tensors and arrays that are not inside a module, in order.
         self.loose: list[Any] = []
-        #: Optimisers, schedulers and scalers; and the objects of unknown classes, at any depth.
+        #: The NumPy arrays at any depth.
+        self.all_arrays: list[Any] = []
+        #: The outermost modules; and all optimisers, schedulers and scalers.
+        self.modules: list[Any] = []
         self.optimizers: list[Any] = []
-        self.strangers: list[Any] = []
-        self.handles: list[Handle[Any]] = []
+        #: Objects of unknown classes, and functions, at any depth. Neither ever moves.
+        self.foreign: list[Any] = []
+        self.functions: list[Any] = []
+        self._loose_foreign: set[int] = set()
+        self.handles: list[Any] = []
         self.futures: list[Future[Any]] = []
-        self.tensor_bytes = self.array_bytes = 0
-        #: Bytes of tensors that live on a GPU, by its index.
+        #: The ids of the tensors that stay on the host wherever the rest goes.
+        self.host_bound: set[int] = set()
+        #: Bytes of tensors that live on a GPU, by the core's number for it.
         self.native: dict[int, int] = {}
-        #: What its cost depends on: types and dtypes, shapes, and one number for its size.
-        self.dtypes = self.shapes = ""
-        self.size = 0
-        #: Something in it that cannot go to a GPU; something whose state cannot be copied; and a
-        #: layer whose output depends on the other rows of a batch. Each as words for a message.
-        self.immovable: str | None = None
-        self.opaque: str | None = None
-        self.batch_norm: str | None = None
         #: Everything reached, by id. Holding the objects keeps the ids unique.
         self.seen: dict[int, Any] = {}
-        self._visit(value, inside=False)
+        tree.walk(value, self._visit, self.seen)
 
     @property
     def leaves(self) -> list[Any]:
         return self.tensors + self.arrays
 
-    def movable_bytes(self, *, arrays: bool) -> int:
-        return self.tensor_bytes + (self.array_bytes if arrays else 0)
+    def gradients(self) -> list[Any]:
+        """Those that its tensors have now."""
+        found = (arrays.of(tensor).gradient(tensor) for tensor in self.tensors)
+        return [grad for grad in found if grad is not None and id(grad) not in self.seen]
 
-    def _visit(self, node: Any, *, inside: bool) -> None:
-        kind = tree.kind_of(node)
-        if kind is SCALAR or kind is CALLABLE or id(node) in self.seen:
-            return
-        self.seen[id(node)] = node
+    def gradient_bytes(self) -> int:
+        return sum(arrays.of(grad).info(grad).nbytes for grad in self.gradients())
+
+    def movable_bytes(self, *, arrays: bool) -> int:
+        return self.tensor_bytes + self.gradient_bytes() + (self.array_bytes if arrays else 0)
+
+    @cached_property
+    def marks(self) -> arrays.Marks | None:
+        return arrays.of(self.tensors[0]).marks(self.tensors) if self.tensors else None
+
+    @cached_property
+    def hidden(self) -> list[Any]:
+        """Its foreign objects, and what only they lead to."""
+        return list(reachable.reach(self.foreign, stop=self.holds))
+
+    @cached_property
+    def back_references(self) -> reachable.BackReferences:
+        if not self.tensors or not (self.foreign or self.functions):
+            return reachable.BackReferences()
+        return reachable.back_references([*self.functions, *self.foreign], self.holds)
+
+    @property
+    def uncopyable(self) -> str | None:
+        """Why a copy with its tensors elsewhere would not behave as it does."""
+        return self.lost_in_copy or self.back_references.direct
+
+    @property
+    def lost_in_copy(self) -> str | None:
+        """The same, even if the copy's functions were given closures of their own."""
+        return self._uncopyable or self.managed or self.back_references.indirect
+
+    def parts(self) -> Iterable[Any]:
+        """All that it holds, but for loose foreign objects, whose state cannot be saved."""
+        loose = self._loose_foreign
+        return (
+            (n for key, n in self.seen.items() if key not in loose) if loose else self.seen.values()
+        )
+
+    def keep_home(self, earlier: Contents) -> None:
+        """Its tensors are away from home, which is where `earlier` found them."""
+        self.native, self.has_host_tensors = earlier.native, earlier.has_host_tensors
+        self.loose_device, self.first_device = earlier.loose_device, earlier.first_device
+
+    def shares_tensors(self, other: Contents) -> bool:
+        return any(id(tensor) in other.seen for tensor in self.tensors)
+
+    def holds(self, node: Any) -> bool:
+        """Whether it is one of the parts that move or are copied."""
+        return id(node) in self.seen and tree.kind_of(node) not in (tree.OPAQUE, CALLABLE)
+
+    def _visit(self, node: Any, kind: str) -> Any:
+        if kind in CONTAINERS:
+            return self._container(node, kind)
         if kind is TENSOR:
-            self._tensor(node, inside=inside)
-        elif kind is ARRAY:
-            if not inside:
-                self._array(node)
-        elif kind in CONTAINERS:
-            values = tree.children(node, kind)
-            if kind is DICT and not tree.only_scalars(node):
-                values = [*node, *values]  # An optimiser's state is keyed by tensors.
-            if not tree.only_scalars(values):
-                for child in values:
-                    self._visit(child, inside=inside)
-            elif not inside:
-                self.size += len(values)
-                self._sign("", f"[{len(values)}]")
-        elif kind is STATEFUL:
-            self._stateful(node, inside=inside)
+            self._tensor(node)
         elif kind is HANDLE:
             self.handles.append(node)
+        elif kind is STATEFUL:
+            self._stateful(node)
+        elif kind is ARRAY:
+            self.all_arrays.append(node)
+            if not self._depth:
+                self._array(node)
         elif kind is FUTURE:
             self.futures.append(node)
-        elif kind is OPAQUE:
-            self.strangers.append(node)
-            if not inside:
-                self.opaque = self.opaque or f"a {type(node).__name__}"
+        elif kind is CALLABLE:
+            self.functions.append(node)
+        else:
+            self.foreign.append(node)
+            if not self._depth:
+                self._loose_foreign.add(id(node))
+                name = f"a {type(node).__name__}"
+                self.opaque = self.opaque or name
+                if hasattr(type(node), "shape") and hasattr(type(node), "ndim"):
+                    self.unconvertible = self.unconvertible or name
+        return node
 
-    def _tensor(self, tensor: Any, *, inside: bool) -> None:
+    def _container(self, node: Any, kind: str) -> Any:
+        if self._depth and kind is DICT and not node:
+            return node  # As are most of a module's.
+        values = tree.children(node, kind)
+        if kind is DICT and not tree.only_scalars(names := list(node)):
+            for name in names:  # An optimiser's state is keyed by tensors.
+                tree.walk(name, self._visit, self.seen)
+        elif tree.only_scalars(values):
+            if not self._depth:
+                self.size += len(values)
+                self._sign("", f"[{len(values)}]")
+            return node
+        if kind is tree.TUPLE and hasattr(type(node), "batch_sizes"):  # A packed sequence.
+            self.host_bound.add(id(node.batch_sizes))
+        return tree.OPEN
+
+    def _inside(self, parts: Any) -> None:
+        self._depth += 1
+        for part in parts:
+            if part.__class__ not in tree.SCALAR_TYPES:
+                tree.walk(part, self._visit, self.seen)
+        self._depth -= 1
+
+    def _tensor(self, tensor: Any) -> None:
         self.tensors.append(tensor)
-        obstacle = _obstacle(tensor)
-        if obstacle:
-            self.immovable = self.immovable or obstacle
-        if not is_dense(tensor):
+        kind = arrays.of(tensor)
+        nbytes, dtype, device, obstacle, uncopyable = kind.info(tensor)
+        self.immovable = self.immovable or obstacle
+        self._uncopyable = self._uncopyable or uncopyable
+        if not dtype:
             return
-        nbytes = tensor.nbytes
         self.tensor_bytes += nbytes
-        if tensor.is_cuda:
-            index = tensor.device.index
-            self.native[index] = self.native.get(index, 0) + nbytes
-        if not inside:
-            self._loose(tensor, nbytes, str(tensor.dtype))
-        if tensor.is_leaf and tensor.grad is not None:
-            self.gradients.add(id(tensor.grad))
-            self._visit(tensor.grad, inside=True)
+        if self.first_device is None:
+            self.first_device = device
+        if not device:
+            self.has_host_tensors = True
+        else:
+            grad = kind.gradient(tensor)
+            self.native[device] = self.native.get(device, 0) + nbytes * (1 + (grad is not None))
+        if not self._depth:
+            if self.loose_device is None:
+                self.loose_device = device
+            self._loose(tensor, nbytes, dtype)
+        if attributes := tensor.__dict__:
+            self._inside(list(attributes.values()))
 
     def _array(self, array: Any) -> None:
         self.arrays.append(array)
-        if can_be_tensor(array):
-            self.array_bytes += array.nbytes
-        self._loose(array, array.nbytes, array.dtype.str)
+        info = arrays.of(array).info(array)
+        if info.obstacle is None:
+            self.array_bytes += info.nbytes
+        self.unconvertible = self.unconvertible or info.obstacle
+        self._loose(array, info.nbytes, info.dtype)
 
     def _loose(self, leaf: Any, nbytes: int, dtype: str) -> None:
         self.loose.append(leaf)
         self.size += nbytes
         self._sign(f"{dtype}/{leaf.ndim} ", str(tuple(leaf.shape)))
 
-    def _stateful(self, node: Any, *, inside: bool) -> None:
-        names = tree.base_names(node)
-        if "torch.jit._script.ScriptModule" in names:
-            self.immovable = self.immovable or "a TorchScript module"
-            for tensor in (*node.parameters(), *node.buffers()):
-                self._visit(tensor, inside=True)
-            return
-        if MODULE not in names:
+    def _stateful(self, node: Any) -> None:
+        kind = models.of(node)
+        info, start = kind.info(node), len(self.tensors)
+        self.immovable = self.immovable or info.obstacle
+        self._uncopyable = self._uncopyable or info.uncopyable
+        self.managed = self.managed or info.managed
+        self.host_bound.update(map(id, info.host_bound))
+        if not info.is_module:
             self.optimizers.append(node)
-        if uses_batch_statistics(node):
+        elif kind.uses_batch_statistics(node):
             self.batch_norm = self.batch_norm or type(node).__name__
-        start = len(self.tensors)
-        for child in vars(node).values():
-            if child.__class__ not in tree.SCALAR_TYPES:
-                self._visit(child, inside=True)
-        if inside:
-            return
-        self.dtypes += f"{type(node).__name__} "
-        if MODULE in names and len(self.tensors) > start:
-            # Weights only: gradients come and go without changing what a call costs.
-            weights = list(node.parameters()) or self.tensors[start:]
-            count = sum(weight.numel() for weight in weights if is_dense(weight))
-            frozen = sum(not weight.requires_grad for weight in weights)
-            self.dtypes += f"{weights[0].dtype}*{count}/{frozen}{' training' * node.training} "
+        self._inside(info.parts)
+        if not self._depth:
+            self.dtypes += f"{type(node).__name__} "
+            if info.is_module:
+                self.modules.append(node)
+                self.dtypes += kind.signature(node, self.tensors[start:])
 
     def _sign(self, dtypes: str, shapes: str) -> None:
         if len(self.loose) <= _SIGNATURE_LEAVES and len(self.shapes) < 20 * _SIGNATURE_LEAVES:
             self.dtypes += dtypes
             self.shapes += shapes
-
-
-def can_be_tensor(array: Any) -> bool:
-    """Whether a tensor can stand for a NumPy array. A masked array would lose its mask."""
-    return array.dtype.char in _TORCH_DTYPES and type(array).__name__ in ("ndarray", "memmap")
-
-
-def is_dense(tensor: Any) -> bool:
-    torch = sys.modules["torch"]
-    is_lazy = isinstance(tensor, torch.nn.parameter.UninitializedTensorMixin)
-    return tensor.layout is torch.strided and not (tensor.is_nested or is_lazy)
-
-
-def uses_batch_statistics(module: Any) -> bool:
-    is_norm = "torch.nn.modules.batchnorm._BatchNorm" in tree.base_names(module)
-    return is_norm and (module.training or module.running_mean is None)
-
-
-def _obstacle(tensor: Any) -> str | None:
-    """What keeps a copy of `tensor` from behaving like it."""
-    if type(tensor).__name__ not in ("Tensor", "Parameter"):
-        return f"a tensor of class {type(tensor).__name__}"
-    if not is_dense(tensor) or tensor.is_quantized:
-        return "a sparse, nested or quantised tensor"
-    if not (tensor.is_cpu or tensor.is_cuda):
-        return f"a tensor on {tensor.device}"
-    if tensor.requires_grad and (tensor._backward_hooks or tensor._post_accumulate_grad_hooks):
-        return "a tensor with gradient hooks"
-    return None
 
 
 NOTHING = Contents(None)

@@ -44,7 +44,7 @@ def captured(function: Any) -> Iterator[tuple[str, Any]]:
     elif not isinstance(function, types.FunctionType):
         yield "self", getattr(function, "__self__", function)
     for layer in _with_helpers(function):
-        yield from _references(layer)
+        yield from references(layer)
 
 
 def _with_helpers(function: Any) -> list[types.FunctionType]:
@@ -55,7 +55,7 @@ def _with_helpers(function: Any) -> list[types.FunctionType]:
         function = getattr(type(function), "forward", type(function).__call__)
     found = [function] if isinstance(function, types.FunctionType) else []
     for layer in found:  # It grows on the way.
-        for _, value in _references(layer):
+        for _, value in references(layer):
             if isinstance(value, types.FunctionType):
                 helper = inspect.unwrap(value)
                 local = getattr(helper, "__globals__", None) is function.__globals__
@@ -64,7 +64,7 @@ def _with_helpers(function: Any) -> list[types.FunctionType]:
     return found
 
 
-def _references(function: types.FunctionType) -> Iterator[tuple[str, Any]]:
+def references(function: types.FunctionType) -> Iterator[tuple[str, Any]]:
     yield from closure(function)
     for name in _global_names(function.__code__):
         if name in function.__globals__:

@@ -17,7 +17,7 @@ from typing import Any, Generic, TypeVar
 
 import numpy as np
 
-from trimtab.values.contents import is_dense
+from trimtab.values import arrays
 
 #: The exact test is NP-hard. Past this much effort, two arrays are taken to overlap.
 _MAX_WORK: Any = 10_000  # NumPy's annotation allows only its two special values.
@@ -67,13 +67,9 @@ class Extent:
 
 def extent(leaf: Any) -> Extent | None:
     """None if `leaf` has no memory to share."""
-    if isinstance(leaf, np.ndarray):
-        address, itemsize, strides = leaf.ctypes.data, leaf.itemsize, leaf.strides
-    elif is_dense(leaf):
-        address, itemsize = leaf.data_ptr(), leaf.element_size()
-        strides = tuple(stride * itemsize for stride in leaf.stride())
-    else:
+    if (found := arrays.of(leaf).addresses(leaf)) is None:
         return None
+    address, itemsize, strides = found
     shape = tuple(leaf.shape)
     if not (address and itemsize and math.prod(shape)):
         return None
@@ -85,10 +81,8 @@ def extent(leaf: Any) -> Extent | None:
 
 def is_broadcast(leaf: Any) -> bool:
     """Whether some of an array's elements share memory, which those of a copy would not."""
-    if isinstance(leaf, np.ndarray):
-        strides = leaf.strides if leaf.size else ()
-    else:
-        strides = leaf.stride() if leaf.numel() else ()
+    found = arrays.of(leaf).addresses(leaf)
+    strides = found[2] if found is not None and 0 not in leaf.shape else ()
     return 0 in strides and any(n > 1 for n, s in zip(leaf.shape, strides, strict=True) if not s)
 
 
@@ -359,3 +353,16 @@ def written_overlap(written: list[Any], others: list[Any]) -> bool:
         index.add(where, None)
     rest = extents(leaf for leaf in others if id(leaf) not in distinct)
     return any(True for where in rest for _ in index.overlapping(where))
+
+
+def index_of(leaves: Iterable[Any]) -> Index[None]:
+    index: Index[None] = Index()
+    for where in extents(leaves):
+        index.add(where, None)
+    return index
+
+
+def is_in(index: Index[Any], leaf: Any) -> bool:
+    """Whether an array shares memory with any in `index`."""
+    where = extent(leaf)
+    return where is not None and any(True for _ in index.overlapping(where))

@@ -1,46 +1,144 @@
-"""Looks inside objects of unknown classes, which never move with a task."""
+"""Searches behind functions and objects of unknown classes, which never move with a task."""
 
-import copy
+import functools
 import sys
+import sysconfig
 import types
+import weakref
 from collections import deque
-from collections.abc import Iterable, Iterator
-from itertools import islice
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, NamedTuple
 
-import numpy as np
-
-from trimtab.values import tree
-from trimtab.values.tree import CALLABLE, CONTAINERS, OPAQUE, SCALAR, STATEFUL
+from trimtab.values import introspect, models, tree
+from trimtab.values.tree import CALLABLE, CONTAINERS, OPAQUE, SCALAR, STATEFUL, TENSOR
 
 #: Such an object can lead to all of a program, so the search has limits.
 _DEPTH = 6
 _MOST_NODES = 5000
-_MOST_ARRAY_BYTES = 1 << 20
+_LIBRARIES = tuple(map(sysconfig.get_path, ("stdlib", "purelib", "platlib")))
+
+Test = Callable[[Any], bool]
 
 
-def reach(roots: Iterable[Any], *, into_modules: bool = True) -> Iterator[Any]:
-    """`roots` and what they lead to, nearest first."""
+def reach(
+    roots: Iterable[Any],
+    *,
+    stop: Test | None = None,
+    inner: Callable[[Any], Any] | None = None,
+) -> Iterator[Any]:
+    """`roots` and what they lead to, nearest first, leaving out what `stop` is true of."""
     queue = deque((root, 0) for root in roots)
     seen: dict[int, Any] = {}
     while queue and len(seen) < _MOST_NODES:
         node, depth = queue.popleft()
-        if id(node) in seen or tree.kind_of(node) is SCALAR:
+        if id(node) in seen or tree.kind_of(node) is SCALAR or (stop is not None and stop(node)):
             continue
         seen[id(node)] = node
         yield node
-        is_open = depth < _DEPTH and (into_modules or tree.kind_of(node) is not STATEFUL)
-        if is_open and not tree.only_scalars(inner := contents(node)):
-            queue.extend((child, depth + 1) for child in inner)
+        if depth < _DEPTH and not tree.only_scalars(held := (inner or parts)(node)):
+            queue.extend((child, depth + 1) for child in held)
+
+
+def parts(node: Any) -> Any:
+    """What `node` holds as its state."""
+    kind = tree.kind_of(node)
+    if kind in CONTAINERS or kind is STATEFUL or is_plain_object(node):
+        return tree.children(node, kind)
+    if type(node) is types.MethodType:
+        return [node.__self__]
+    return list(node) if issubclass(type(node), deque | set) else ()
+
+
+def references(node: Any) -> Any:
+    """The same, and what it would reach if it were called."""
+    cls = type(node)
+    if cls is types.FunctionType:
+        defaults = [*(node.__defaults__ or ()), *(node.__kwdefaults__ or {}).values()]
+        # A library's globals do not hold the program's objects, and lead a long way.
+        is_library = node.__code__.co_filename.startswith(_LIBRARIES)
+        found = introspect.closure(node) if is_library else introspect.references(node)
+        return [*(value for _, value in found), *defaults]
+    if cls is types.MethodType:
+        return [node.__self__, node.__func__]
+    if cls is types.BuiltinFunctionType:
+        return [node.__self__]
+    if issubclass(cls, functools.partial):
+        return [node.func, *node.args, *node.keywords.values()]
+    if issubclass(cls, weakref.ref):
+        return [node()]
+    if cls in weakref.ProxyTypes:
+        try:
+            return [node.__repr__.__self__]
+        except ReferenceError:
+            return ()
+    return parts(node)
+
+
+class BackReferences(NamedTuple):
+    """What leads from the functions and foreign objects in a value back to its other parts."""
+
+    #: As words for a message. A function that holds a part itself, and could be given a copy of
+    #: that part instead; and anything else.
+    direct: str | None = None
+    indirect: str | None = None
+    #: Containers of scalars that they lead to. A copy of the value must share these.
+    shared: tuple[Any, ...] = ()
+
+
+def back_references(roots: list[Any], is_part: Test) -> BackReferences:
+    direct, shared, outside = None, [], []
+    for root in roots:
+        rebindable = [part for part in _rebindable(root) if is_part(part)]
+        # A copy's methods are bound to the copy, which is all that they need.
+        if type(root) is not types.MethodType and any(map(_needs_identity, rebindable)):
+            direct = f"the function {introspect.name_of(root)}(), which refers to it"
+        own = {id(part) for part in rebindable}
+        outside.append((root, [part for part in references(root) if id(part) not in own]))
+    searched: set[int] = set()
+    for root, held in outside:
+        for node in reach(held, stop=lambda node: id(node) in searched, inner=references):
+            if not is_part(node):
+                searched.add(id(node))
+            elif _needs_identity(node):
+                what = "function" if tree.kind_of(root) is CALLABLE else "object"
+                return BackReferences(
+                    direct, f"the {what} {introspect.name_of(root)}, which refers to it"
+                )
+            elif tree.kind_of(node) in CONTAINERS:
+                shared.append(node)
+    return BackReferences(direct, None, tuple(shared))
+
+
+def _rebindable(function: Any) -> Iterable[Any]:
+    if type(function) is types.FunctionType:
+        return [*(v for _, v in introspect.closure(function)), *(function.__defaults__ or ())]
+    if type(function) is functools.partial:
+        return [*function.args, *function.keywords.values(), getattr(function.func, "__self__", 0)]
+    return [function.__self__] if type(function) is types.MethodType else ()
+
+
+def _needs_identity(part: Any) -> bool:
+    """Whether it has tensors, or is a container that may be there to collect them."""
+    kind = tree.kind_of(part)
+    if kind in CONTAINERS and kind is not tree.TUPLE:
+        held = tree.children(part, kind)
+        return not (held and tree.only_scalars(held))
+    return kind is TENSOR or kind is STATEFUL
+
+
+def leads_to(root: Any, is_part: Test) -> bool:
+    """Whether it is, or refers to, a tensor or module that `is_part` is true of."""
+    found = reach([root], inner=references)
+    return any(tree.kind_of(node) in (TENSOR, STATEFUL) and is_part(node) for node in found)
 
 
 def tensors(roots: Iterable[Any]) -> list[Any]:
-    return [node for node in reach(roots) if tree.kind_of(node) is tree.TENSOR]
+    return [node for node in reach(roots) if tree.kind_of(node) is TENSOR]
 
 
 def is_plain_object(node: Any) -> bool:
     """An instance whose state is its attributes, and is no lock, logger or file."""
-    package = type(node).__module__.partition(".")[0]
+    package = str(type(node).__module__).partition(".")[0]
     is_own = package not in sys.stdlib_module_names or type(node) is types.SimpleNamespace
     return (
         tree.kind_of(node) is OPAQUE and package != "trimtab" and (is_own or package == "__main__")
@@ -49,74 +147,5 @@ def is_plain_object(node: Any) -> bool:
 
 def holds_host_model(node: Any) -> bool:
     """Whether an attribute of such an object is a module with weights on the host."""
-    torch = sys.modules.get("torch")
-    if torch is None or not is_plain_object(node):
-        return False
-    values = list(getattr(node, "__dict__", {}).values())
-    modules = [value for value in values if issubclass(type(value), torch.nn.Module)]
-    return any(weight.is_cpu for module in modules for weight in islice(module.parameters(), 1))
-
-
-def is_setting(value: Any) -> bool:
-    """Whether `value`, put where None stood, is a choice made on first use rather than a tally.
-
-    A Hugging Face model fills in its config's `problem_type` when it first sees labels.
-    """
-    return type(value) is str
-
-
-class Snapshot:
-    """The attributes of such objects, what their containers hold, and their small arrays."""
-
-    def __init__(self, roots: Iterable[Any]) -> None:
-        self._containers: list[tuple[Any, Any]] = []
-        self._arrays: list[tuple[Any, bytes]] = []
-        for node in reach(roots):
-            state = vars(node) if is_plain_object(node) and hasattr(node, "__dict__") else node
-            if isinstance(state, dict | list | set | deque):
-                self._containers.append((state, copy.copy(state)))
-            elif (array := _small_host_array(node)) is not None:
-                self._arrays.append((array, array.tobytes()))
-
-    def __bool__(self) -> bool:
-        return bool(self._containers or self._arrays)
-
-    def restore(self, *, but_for_settings: bool = False) -> bool:
-        """True if anything had changed."""
-        changed = False
-        for state, old in self._containers:
-            if but_for_settings and isinstance(state, dict):
-                unset = [key for key, value in old.items() if value is None]
-                old.update({key: state[key] for key in unset if is_setting(state.get(key))})
-            if _identities(state) != _identities(old):
-                changed = True
-                state.clear()
-                (state.update if isinstance(state, dict | set) else state.extend)(old)
-        for array, data in self._arrays:
-            if array.tobytes() != data:
-                changed = True
-                array[...] = np.frombuffer(data, array.dtype).reshape(array.shape)
-        return changed
-
-
-def _small_host_array(node: Any) -> Any:
-    if tree.kind_of(node) is tree.TENSOR:
-        try:
-            node = node.detach().numpy()
-        except (TypeError, RuntimeError):  # It is on a GPU, or is of a sort that NumPy lacks.
-            return None
-    is_small = isinstance(node, np.ndarray) and node.nbytes <= _MOST_ARRAY_BYTES
-    return node if is_small and node.flags.writeable and not node.dtype.hasobject else None
-
-
-def _identities(state: Any) -> list[int]:
-    return list(map(id, [*state, *state.values()] if isinstance(state, dict) else state))
-
-
-def contents(node: Any) -> Any:
-    kind = tree.kind_of(node)
-    if kind in CONTAINERS or kind is STATEFUL or is_plain_object(node):
-        return tree.children(node, kind)
-    if kind is CALLABLE and isinstance(node, types.MethodType):
-        return [node.__self__]
-    return list(node) if isinstance(node, deque | set) else ()
+    values = list(getattr(node, "__dict__", {}).values()) if is_plain_object(node) else []
+    return any(tree.kind_of(v) is STATEFUL and models.of(v).has_host_weights(v) for v in values)

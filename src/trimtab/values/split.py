@@ -2,17 +2,16 @@
 
 import mmap
 import re
-from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 
 from trimtab.devices import system
 from trimtab.errors import UsageError
-from trimtab.values import tree
+from trimtab.values import arrays, tree
 from trimtab.values.contents import Contents
 from trimtab.values.overlap import extent
-from trimtab.values.tree import ARRAY, CONTAINERS, LIST, TENSOR, TUPLE
+from trimtab.values.tree import CONTAINERS, LIST, TUPLE
 
 OTHER_WAYS = "Say how pieces are joined with combine='sum', 'mean' or a function."
 _LEAVE_OUT = f"Return only the parts that have those rows, if the rest is not needed. {OTHER_WAYS}"
@@ -24,78 +23,110 @@ _JOIN_LISTS = (
 )
 
 
-def lengths(value: Any, axis: int, path: str) -> Iterator[tuple[str, int]]:
+def lengths(value: Any, axis: int, name: str) -> list[tuple[str, int]]:
     """The number of rows in each thing that would be cut, with its name."""
-    kind = tree.kind_of(value)
-    if kind is TENSOR or kind is ARRAY:
-        if not value.ndim:
-            return
-        if not -value.ndim <= axis < value.ndim:
-            raise UsageError(f"split=: {path} has shape {tuple(value.shape)}, so no axis {axis}")
-        yield path, value.shape[axis]
-    elif _is_rows(value, kind):
-        yield path, len(value)
-    elif kind in CONTAINERS:
-        for key, child in zip(tree.keys(value, kind), tree.children(value, kind), strict=True):
-            yield from lengths(child, axis, f"{path}[{key!r}]")
+    found: list[tuple[str, int]] = []
+    path: list[Any] = []
+
+    def visit(node: Any, kind: str) -> Any:
+        if arrays.is_array(kind) and node.ndim:
+            if not -node.ndim <= axis < node.ndim:
+                shape = tuple(node.shape)
+                raise UsageError(
+                    f"split=: {_place(name, path)} has shape {shape}, so no axis {axis}"
+                )
+            found.append((_place(name, path), node.shape[axis]))
+        elif _is_rows(node, kind):
+            found.append((_place(name, path), len(node)))
+        elif kind in CONTAINERS:
+            return tree.OPEN
+        return node
+
+    tree.walk(value, visit, path=path)
+    return found
 
 
 def cut(value: Any, axis: int, rows: slice) -> Any:
-    kind = tree.kind_of(value)
-    if kind is TENSOR or kind is ARRAY:
-        return value[(slice(None),) * (axis % value.ndim) + (rows,)] if value.ndim else value
-    if _is_rows(value, kind):
-        return value[rows]
-    if kind in CONTAINERS:
-        return tree.rebuild(value, kind, [cut(c, axis, rows) for c in tree.children(value, kind)])
-    return value
+    def visit(node: Any, kind: str) -> Any:
+        if arrays.is_array(kind):
+            return arrays.of(node).rows(node, axis % node.ndim, rows) if node.ndim else node
+        if _is_rows(node, kind):
+            return node[rows]
+        return tree.OPEN if kind in CONTAINERS else node
+
+    return tree.walk(value, visit, path=[])
 
 
-def check_result(
-    result: Any, axis: int, rows: int, name: str, path: str = "the result", advice: str = OTHER_WAYS
-) -> None:
+def check_result(result: Any, axis: int, rows: int, name: str) -> None:
     """Raise unless `result` could be concatenated with those of other pieces."""
-    kind = tree.kind_of(result)
-    if kind is TENSOR or kind is ARRAY:
-        if -result.ndim <= axis < result.ndim and result.shape[axis] == rows:
-            return
-        found = f"has shape {tuple(result.shape)}"
-        if axis > 0 and result.shape[-1:] == (rows,):
-            advice = _FROM_THE_END
-        elif rows == 1:
-            advice = f"{_ONE_ROW} {advice}"
-    elif is_result_rows(result, kind):
-        if len(result) == rows:
-            return
-        found = f"has {len(result)} items"
-    elif kind in CONTAINERS:
-        within = _JOIN_LISTS if kind is LIST and len(result) == rows else _LEAVE_OUT
-        for key, child in zip(tree.keys(result, kind), tree.children(result, kind), strict=True):
-            inner = advice if advice is _JOIN_LISTS else within
-            check_result(child, axis, rows, name, f"{path}[{key!r}]", inner)
-        return
-    elif result is None:
-        return
-    else:
-        found = f"is a single {type(result).__name__}"
-    raise UsageError(
-        f"{name}() was given {rows} rows along axis {axis}, but {path} {found}, so the results of"
-        f" pieces could not be concatenated. {advice}"
-    )
+    path: list[Any] = []
+    #: For each container on the path, whether it is a list with an item for each row.
+    is_column: list[bool] = []
 
-
-def check_addable(result: Any, combine: str, name: str, path: str = "the result") -> None:
-    """Raise unless `result` could be added to those of other pieces."""
-    kind = tree.kind_of(result)
-    if kind in CONTAINERS:
-        if not {int, float}.issuperset(map(type, children := tree.children(result, kind))):
-            for key, child in zip(tree.keys(result, kind), children, strict=True):
-                check_addable(child, combine, name, f"{path}[{key!r}]")
-    elif isinstance(result, str | bytes) or not (result is None or hasattr(result, "__add__")):
+    def visit(node: Any, kind: str) -> Any:
+        del is_column[len(path) :]
+        advice = _JOIN_LISTS if any(is_column) else _LEAVE_OUT if path else OTHER_WAYS
+        if arrays.is_array(kind):
+            if -node.ndim <= axis < node.ndim and node.shape[axis] == rows:
+                return node
+            found = f"has shape {tuple(node.shape)}"
+            if axis > 0 and node.shape[-1:] == (rows,):
+                advice = _FROM_THE_END
+            elif rows == 1:
+                advice = f"{_ONE_ROW} {advice}"
+        elif is_result_rows(node, kind):
+            if len(node) == rows:
+                return node
+            found = f"has {len(node)} items"
+        elif kind in CONTAINERS:
+            is_column.append(kind is LIST and len(node) == rows)
+            return tree.OPEN
+        elif node is None:
+            return node
+        else:
+            found = f"is a single {type(node).__name__}"
         raise UsageError(
-            f"{name}() has combine={combine!r}, but {path} is a {type(result).__name__}, which"
-            " cannot be added up over pieces. Leave it out, or give combine= a function."
+            f"{name}() was given {rows} rows along axis {axis}, but {_place('the result', path)}"
+            f" {found}, so the results of pieces could not be concatenated. {advice}"
         )
+
+    tree.walk(result, visit, path=path)
+
+
+def check_addable(result: Any, combine: str, name: str) -> None:
+    """Raise unless `result` could be added to those of other pieces."""
+    path: list[Any] = []
+
+    def visit(node: Any, kind: str) -> Any:
+        if kind in CONTAINERS:
+            are_numbers = {int, float}.issuperset(map(type, tree.children(node, kind)))
+            return node if are_numbers else tree.OPEN
+        if isinstance(node, str | bytes) or not (node is None or hasattr(node, "__add__")):
+            raise UsageError(
+                f"{name}() has combine={combine!r}, but {_place('the result', path)} is a"
+                f" {type(node).__name__}, which cannot be added up over pieces. Leave it out, or"
+                " give combine= a function."
+            )
+        return node
+
+    tree.walk(result, visit, path=path)
+
+
+def may_be_samples(value: Any) -> bool:
+    """Whether it holds a list of like arrays. Cut along an axis, each would be in every piece."""
+    found = []
+
+    def visit(node: Any, kind: str) -> Any:
+        if kind is LIST and node and all(arrays.is_array(tree.kind_of(item)) for item in node):
+            found.append(len({(item.dtype, item.ndim) for item in node}) == 1)
+        return tree.OPEN if kind in CONTAINERS else node
+
+    tree.walk(value, visit)
+    return any(found)
+
+
+def _place(name: str, path: list[Any]) -> str:
+    return name + "".join(f"[{key!r}]" for key in path)
 
 
 def explain_mismatch(

@@ -1,5 +1,6 @@
 """Makes room for a copy of an array on any device, and fills it from any other."""
 
+import functools
 from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any
@@ -11,6 +12,12 @@ from trimtab.backends.torch import cuda
 from trimtab.backends.torch.staging import Array, copy_on_host
 
 HOST = torch.device("cpu")
+
+
+@functools.cache
+def device_of(number: int) -> torch.device:
+    """PyTorch's name for one of the core's devices."""
+    return torch.device("cuda", number - 1) if number else HOST
 
 
 def empty_tensor(like: Array, device: torch.device) -> torch.Tensor:
@@ -37,7 +44,7 @@ def empty_numpy(like: Array) -> np.ndarray[Any, Any]:
 def copy_all(pairs: Sequence[tuple[Array, Array]], *, await_uploads: bool = True) -> None:
     """Copy each (target, source), and wait. All kernels that use either must have ended.
 
-    Without `await_uploads`, what goes to a card is only queued, and its stream gives the order.
+    Without `await_uploads`, a thread on a card's stream for uploads only queues what goes there.
     """
     within: set[int] = set()
     uploads: dict[int, list[tuple[torch.Tensor, Array]]] = defaultdict(list)
@@ -64,11 +71,12 @@ def copy_all(pairs: Sequence[tuple[Array, Array]], *, await_uploads: bool = True
             cuda.card(index).streams().copy_out.download(batch)
         for index, batch in uploads.items():
             channel = cuda.card(index).streams().copy_in
-            if torch.cuda.current_stream(index) != channel.stream:
+            is_elsewhere = torch.cuda.current_stream(index) != channel.stream
+            if is_elsewhere:
                 # A new target may lie where kernels of this thread's stream have yet to use a freed
                 # tensor. The allocator allows that, since it expects the same stream to fill it.
                 cuda.finish(index)
-            channel.upload(batch, wait=await_uploads)
+            channel.upload(batch, wait=await_uploads or is_elsewhere)
 
 
 def _on_card(array: Array) -> torch.Tensor | None:
@@ -85,3 +93,9 @@ def _dense_strides(shape: Sequence[int], strides: Sequence[int]) -> list[int]:
         dense[axis] = step
         step *= max(1, shape[axis])
     return dense
+
+
+def finish_kernels(tensors: Sequence[torch.Tensor]) -> None:
+    """Wait for this thread's streams on the cards that hold `tensors`."""
+    for index in {tensor.device.index for tensor in tensors if tensor.is_cuda}:
+        cuda.finish(index)

@@ -1,19 +1,20 @@
 """A CUDA card: its streams, its memory, and waits that sleep."""
 
 import ctypes
-import logging
 import threading
 import weakref
 from dataclasses import dataclass
+from typing import Literal
 
 import torch
 
+from trimtab.backends.base import Usage
 from trimtab.backends.torch.staging import Channel, never_free
+from trimtab.backends.torch.timing import StreamClock
 from trimtab.devices import errors, nvml, system
+from trimtab.logs import log
 
 _BLOCKING_SYNC = 4  # cudaDeviceScheduleBlockingSync
-
-log = logging.getLogger("trimtab")
 
 
 @dataclass(frozen=True, slots=True)
@@ -23,23 +24,12 @@ class Streams:
     copy_out: Channel
 
 
-@dataclass(frozen=True, slots=True)
-class Usage:
-    """This process's tensors on a card, in bytes."""
-
-    allocated: int
-    peak: int
-    reserved: int
-    #: How often the allocator has given memory back to the driver.
-    frees: int = 0
-
-
 class Card:
     """One for each device in the process. It has no CUDA context until `streams` is called."""
 
     def __init__(self, index: int) -> None:
         properties = torch.cuda.get_device_properties(index)
-        self.index = index
+        self.index, self.number = index, index + 1
         self.device = torch.device("cuda", index)
         self.name: str = properties.name
         self.uuid = f"GPU-{properties.uuid}"
@@ -54,6 +44,8 @@ class Card:
         #: Shares that keep the allocator out of what others have reserved.
         self._fences: dict[object, float] = {}
         self._capped = False
+        #: The threads of the program that have run a body on it.
+        self._borrowed = threading.local()
         self._recorded = weakref.WeakValueDictionary[int, torch.UntypedStorage]()
 
     def streams(self) -> Streams:
@@ -71,14 +63,55 @@ class Card:
                 raise
         return self._streams
 
-    def start_cublas(self) -> None:
+    def enter(self, stream: Literal["compute", "upload", "download"]) -> None:
+        streams = self.streams()
+        if stream == "compute":
+            adopt(streams.compute)
+            # Or a backward pass would run on PyTorch's own thread, with a workspace of its own.
+            torch.autograd.set_multithreading_enabled(False)
+        else:
+            adopt((streams.copy_in if stream == "upload" else streams.copy_out).stream)
+
+    def mark(self) -> torch.cuda.Event:
+        return mark(torch.cuda.current_stream(self.index), timed=True)
+
+    def follow(self, event: torch.cuda.Event) -> None:
+        torch.cuda.current_stream(self.index).wait_event(event)
+
+    def follow_program(self) -> None:
+        torch.cuda.current_stream(self.index).wait_stream(torch.cuda.default_stream(self.index))
+
+    def borrow_thread(self) -> "_Borrowed":
+        if not vars(self._borrowed):
+            with torch.cuda.device(self.index):
+                self._take_workspace()
+            self._borrowed.event, self._borrowed.streams = torch.cuda.Event(blocking=True), {}
+        return _Borrowed(self.index, self._borrowed.event, self._borrowed.streams)
+
+    def start_libraries(self) -> None:
         """Take this thread's cuBLAS workspace now, which PyTorch would at the first product.
 
         It is up to 32 MiB, and is never freed. Taken later, it would count as that body's own
         memory, and could be cut from a big cached segment, which could then never be given back.
         """
-        adopt(self.streams().compute)
+        self.enter("compute")
         torch.cuda.current_blas_handle()
+
+    def _take_workspace(self) -> None:
+        """The same for one of the program's threads. Caps are raised by as much."""
+        with self._lock:
+            caps, self._caps = self._caps, {}
+            before = self.usage().allocated
+            try:
+                self._apply_caps()
+                torch.cuda.current_blas_handle()
+            finally:
+                taken = max(0, self.usage().allocated - before) / self.total
+                self._caps = {owner: share + taken for owner, share in caps.items()}
+                self._apply_caps()
+
+    def clock(self) -> StreamClock:
+        return StreamClock()
 
     def record(self, tensor: torch.Tensor, stream: torch.cuda.Stream) -> None:
         """Keep a tensor's memory from being reused while `stream` may still need it."""
@@ -99,6 +132,7 @@ class Card:
         if self.lost is None and self._streams is not None:
             try:
                 mark(self._streams.compute).synchronize()
+                finish(self.index)
             except RuntimeError as second:
                 if not errors.is_gpu_out_of_memory(second):  # Even an event takes some.
                     self.lost = error
@@ -186,6 +220,39 @@ class Card:
         if self._streams is not None:
             return True
         return bool(torch._C._cuda_hasPrimaryContext(self.index))  # type: ignore[attr-defined, unused-ignore]
+
+
+class _Borrowed:
+    """Makes a card current on the program's thread for one run, and waits for that run's kernels.
+
+    A tiny call costs little more than this, so it uses PyTorch's own accessors without their
+    wrappers, which take several microseconds each.
+    """
+
+    __slots__ = ("_device", "_event", "_index", "_streams", "_threaded")
+
+    def __init__(
+        self, index: int, event: torch.cuda.Event, streams: dict[object, torch.cuda.Stream]
+    ) -> None:
+        self._index, self._event, self._streams = index, event, streams
+
+    def __enter__(self) -> None:
+        self._device = torch.cuda._exchange_device(self._index)
+        self._threaded = torch._C._is_multithreading_enabled()
+        torch._C._set_multithreading_enabled(False)
+
+    def __exit__(self, failure: object, *_: object) -> None:
+        try:
+            if failure is None:
+                key = torch._C._cuda_getCurrentStream(self._index)  # type: ignore[attr-defined, unused-ignore]
+                if key not in self._streams:
+                    self._streams[key] = torch.cuda.current_stream(self._index)
+                self._event.record(self._streams[key])
+                self._event.synchronize()
+        finally:
+            torch._C._set_multithreading_enabled(self._threaded)
+            if self._device != self._index:
+                torch.cuda._maybe_exchange_device(self._device)
 
 
 _cards: dict[int, Card] = {}

@@ -6,24 +6,28 @@ reaches the real model once, at the end. A piece that does anything else to the 
 clipping or a step, makes the call start again whole.
 """
 
+import functools
 import inspect
+import threading
 from fractions import Fraction
-from typing import Any, Literal, NoReturn
+from typing import Any, Literal
 
 import torch
+from torch.optim.optimizer import register_optimizer_step_pre_hook
 from torch.overrides import TorchFunctionMode
 
+from trimtab.backends.base import NotSplittable
 from trimtab.backends.torch import copies, streams
-from trimtab.backends.torch.replica import Mirror
-from trimtab.calls.call import Call
-from trimtab.lanes.base import MustRunWhole
+from trimtab.backends.torch.replica import Replica
 from trimtab.values import tree
 from trimtab.values.contents import Contents
-from trimtab.values.reachable import Snapshot, is_setting
+from trimtab.values.saved import Saved
+from trimtab.values.snapshot import is_setting
 
 _INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32}
 _CLASS_LOSSES = (torch.nn.functional.cross_entropy, torch.nn.functional.nll_loss)
 _DOES_MORE = "it does more to its model than add to the gradients"
+_REACHES_AROUND = "it reaches its model's parameters other than through its arguments"
 _NO_MEAN = (
     "its loss ignores or weighs some targets, so it is no mean over rows; use reduction='sum' with"
     " combine='sum', and divide by a number that you pass in"
@@ -33,29 +37,73 @@ _NO_MEAN = (
 Mark = tuple[int, int, int]
 
 
-class Share(TorchFunctionMode):
+class Gradients:
+    """What the pieces of one call have found so far."""
+
+    def __init__(self, rows: int, *, mean: bool) -> None:
+        self.rows, self.is_mean = rows, mean
+        #: [parameter, its pieces' gradients, how they cleared its old one], by its id.
+        self.totals: dict[int, list[Any]] = {}
+        #: The settings that they filled in, as (object, attribute, text).
+        self.settings: list[tuple[Any, str, str]] = []
+        #: What the first piece found, and the others must find too.
+        self.facts: dict[str, list[Any]] = {}
+        #: What the model shares with its copies, from before any piece has run.
+        self._hidden: Saved | None = None
+        self._lock = threading.Lock()
+
+    def piece(self, rows: int, replica: Replica, twins: list[Any], hidden: Contents) -> "Piece":
+        with self._lock:
+            if self._hidden is None:
+                self._hidden = Saved.of(hidden.hidden)
+        return Piece(self, rows, replica, twins, self._hidden)
+
+    def apply(self, handoff: streams.Handoff | None) -> None:
+        """Give the real model the gradients of all pieces."""
+        for owner, name, value in self.settings:
+            vars(owner)[name] = value
+        made = []
+        with torch.no_grad():
+            for weight, total, cleared in self.totals.values():
+                if cleared == "dropped":
+                    weight.grad = None
+                elif cleared == "zeroed" and weight.grad is not None:
+                    made.append(weight.grad.zero_())
+                if total is not None:
+                    total = total.to(weight.device)
+                    weight.grad = total if weight.grad is None else weight.grad.add_(total)
+                    made.append(weight.grad)
+        streams.settle(made, handoff)
+
+
+class _Running(threading.local):
+    piece: "Piece | None" = None
+
+
+_running = _Running()
+
+
+class Piece(TorchFunctionMode):
     """One piece's part in the gradients. Enter it around the body."""
 
     def __init__(
-        self, call: Call, rows: int, mirror: Mirror, twins: list[Any], strangers: Snapshot
+        self, total: Gradients, rows: int, replica: Replica, twins: list[Any], hidden: Saved
     ) -> None:
         super().__init__()
-        assert call.parts is not None
-        self._call, self._parts, self._rows = call, call.parts, rows
-        self._twins, self._strangers = twins, strangers
-        self._is_mean = call.definition.options.combine == "mean"
-        self._weight = rows / call.parts.rows if self._is_mean else 1.0
+        self._total, self._rows = total, rows
+        self._twins, self._hidden = twins, hidden
+        self._weight = rows / total.rows if total.is_mean else 1.0
         self._weighs_targets = False
         #: For each mean of class losses that ignores targets: its place, and those kept for a row.
         self._targets: list[tuple[int, Fraction]] = []
         self._means = 0
-        originals = mirror.originals()
-        survey = Contents(twins)
-        pairs = [originals[id(t)] for t in survey.tensors if id(t) in originals]
+        originals, contents = replica.originals(), Contents(twins)
+        pairs = [(t, originals[id(t)]) for t in contents.tensors if id(t) in originals]
+        self._originals = {id(original) for _, original in pairs if original.requires_grad}
         self._unset = [
             (twin, original, name)
-            for twin, original in originals.values()
-            if id(twin) in survey.seen and tree.kind_of(twin) in (tree.DATACLASS, tree.STATEFUL)
+            for original, twin, _ in replica.pairs
+            if id(twin) in contents.seen and tree.kind_of(twin) in (tree.DATACLASS, tree.STATEFUL)
             for name, value in getattr(twin, "__dict__", {}).items()
             if value is None
         ]
@@ -67,28 +115,33 @@ class Share(TorchFunctionMode):
         self._before = marks, _ = self._state()
         # A piece may have changed the shared weights, and run out of memory before its check.
         if not self._agrees("checksums", [mark[2] for mark in marks if mark]):
-            self._give_up(_DOES_MORE)
+            raise NotSplittable(_DOES_MORE)
 
     @property
     def nbytes(self) -> int:
         """The size of the gradients that the body has made."""
         return sum(w.twin.nbytes for w in self._watches if w.twin.grad is not None)
 
-    def __enter__(self) -> "Share":
+    def __enter__(self) -> "Piece":
         for watch in self._watches:
             watch.hook()
+        _watch_optimizers()
+        _running.piece = self
         super().__enter__()  # type: ignore[no-untyped-call]
         return self
 
     def __exit__(self, *error: Any) -> None:
         super().__exit__(*error)  # type: ignore[no-untyped-call]
+        _running.piece = None
         for watch in self._watches:
             watch.unhook()
 
     def __torch_function__(
         self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
-        if self._is_mean and func in _CLASS_LOSSES:
+        if args and id(args[0]) in self._originals:
+            raise NotSplittable(_REACHES_AROUND)
+        if self._total.is_mean and func in _CLASS_LOSSES:
             bound = inspect.signature(func).bind(*args, **(kwargs or {}))
             bound.apply_defaults()
             given = bound.arguments
@@ -105,18 +158,18 @@ class Share(TorchFunctionMode):
         only_added = [watch.close() for watch in self._watches]
         for twin, original, name in self._unset:
             if is_setting(twin.__dict__.get(name)):
-                self._parts.settings.append((original, name, twin.__dict__[name]))
+                self._total.settings.append((original, name, twin.__dict__[name]))
                 twin.__dict__[name] = None
-        has_changed = self._strangers.restore(but_for_settings=True)
+        has_changed = self._hidden.restore(but_for_settings=True)
         if has_changed or not all(only_added) or self._state() != self._before:
-            self._give_up(_DOES_MORE)
+            raise NotSplittable(_DOES_MORE)
         # A mean over targets is one over rows if all pieces have as many targets for each row.
         if self._weighs_targets or not self._agrees("targets", self._targets):
-            self._give_up(_NO_MEAN)
+            raise NotSplittable(_NO_MEAN)
 
     def collect(self) -> None:
         """Add this piece's gradients to the call's. Call with the call's lock held."""
-        totals = self._parts.gradients
+        totals = self._total.totals
         found = [watch for watch in self._watches if watch.gradient is not None]
         fetched = [copies.empty_tensor(watch.original, copies.HOST) for watch in found]
         copies.copy_all([(host, w.gradient) for host, w in zip(fetched, found, strict=True)])
@@ -131,20 +184,14 @@ class Share(TorchFunctionMode):
 
     def _agrees(self, fact: str, value: list[Any]) -> bool:
         """Whether this piece finds what the first one found."""
-        return self._parts.facts.setdefault(fact, value) == value
-
-    def _give_up(self, reason: str) -> NoReturn:
-        assert self._call.layout is not None
-        self._call.layout.uncuttable = reason
-        raise MustRunWhole
+        return self._total.facts.setdefault(fact, value) == value
 
     def _state(self) -> tuple[list[Mark | None], list[Any]]:
         """All of the model that a piece must leave as it is: its tensors, and the rest."""
-        survey = Contents(self._twins)
-        gradients = {id(watch.twin.grad) for watch in self._watches}
-        marks = [_mark(t) for t in survey.tensors if id(t) not in gradients]
+        contents = Contents(self._twins)
+        marks = list(map(_mark, contents.tensors))
         state: list[Any] = []
-        for node in survey.seen.values():
+        for node in contents.seen.values():
             kind = tree.kind_of(node)
             if kind is tree.ARRAY:
                 state.append(node.tobytes())
@@ -212,20 +259,12 @@ def _mark(tensor: torch.Tensor | None) -> Mark | None:
     return id(tensor), tensor._version, int(bits.sum())
 
 
-def apply(call: Call) -> None:
-    """Give the real model the gradients of all pieces."""
-    assert call.parts is not None and call.layout is not None
-    for owner, name, value in call.parts.settings:
-        vars(owner)[name] = value
-    made = []
-    with torch.no_grad():
-        for parameter, total, cleared in call.parts.gradients.values():
-            if cleared == "dropped":
-                parameter.grad = None
-            elif cleared == "zeroed" and parameter.grad is not None:
-                made.append(parameter.grad.zero_())
-            if total is not None:
-                total = total.to(parameter.device)
-                parameter.grad = total if parameter.grad is None else parameter.grad.add_(total)
-                made.append(parameter.grad)
-    streams.settle(made, call.layout.handoff)
+@functools.cache
+def _watch_optimizers() -> None:
+    register_optimizer_step_pre_hook(_before_step)
+
+
+def _before_step(*_: Any) -> None:
+    """Before it has changed anything, since an optimiser that is no argument is not put back."""
+    if _running.piece is not None:
+        raise NotSplittable(_DOES_MORE)

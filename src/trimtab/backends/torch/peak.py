@@ -21,13 +21,13 @@ from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
 
+from trimtab.backends import numpy
 from trimtab.backends.torch import copies
-from trimtab.backends.torch.replica import Rules, Walk
+from trimtab.backends.torch.arrays import is_dense
+from trimtab.backends.torch.copier import Copier
 from trimtab.backends.torch.sandbox import GENERATORS, Sandbox, evict, is_tracing, isolated, refuse
+from trimtab.logs import log
 from trimtab.values import tree
-from trimtab.values.contents import can_be_tensor, is_dense
-
-_log = logging.getLogger(__name__)
 
 #: PyTorch's allocator rounds every size up to a multiple of this.
 _BLOCK_BYTES = 512
@@ -49,7 +49,7 @@ def working_bytes(
     try:
         return _measure(body, values, _Trace(device, made), arrays_move=arrays_move)
     except (Exception, SystemExit) as error:
-        _log.debug("cannot trace: %s: %s", type(error).__name__, str(error))
+        log.debug("cannot trace: %s: %s", type(error).__name__, str(error))
         return None
     finally:
         evict([tensor for ref in made if (tensor := ref()) is not None])
@@ -59,7 +59,7 @@ def _measure(
     body: Callable[[list[Any]], Any], values: list[Any], trace: _Trace, *, arrays_move: bool
 ) -> int | None:
     with isolated(trace.sandbox), trace:
-        twins = _FakeWalk(trace, arrays_move=arrays_move).run(values)
+        twins = _FakeCopier(trace, arrays_move=arrays_move).copy_all(values)
         start = trace.peak = trace.held
         trace.made.clear()
         with _Reads(trace):
@@ -219,71 +219,71 @@ def _unknowns(shape: tuple[int, ...]) -> Any:
     return [_unknowns(shape[1:])] * shape[0] if shape else _Unknown()
 
 
-class _FakeWalk(Walk):
+class _FakeCopier(Copier):
     """Makes twins with fake tensors. Nothing that the body can write to is left shared."""
 
     def __init__(self, trace: _Trace, *, arrays_move: bool) -> None:
-        super().__init__(Rules(trace.device, "move" if arrays_move else "share"), targets={})
-        self._trace = trace
+        super().__init__()
+        self._trace, self._arrays_move = trace, arrays_move
 
-    def _visit(self, node: Any, *, inside: bool) -> Any:
-        kind = tree.kind_of(node)
-        if kind is tree.OPAQUE and id(node) not in self.done:
-            return self._opaque(node, inside=inside)
+    def copy_all(self, roots: list[Any]) -> list[Any]:
+        with torch.inference_mode(False), torch.no_grad():
+            return super().copy_all(roots)
+
+    def _visit(self, node: Any, kind: str) -> Any:
         if kind is tree.HANDLE or kind is tree.FUTURE:
             refuse(f"it takes a {kind}")
         if isinstance(node, torch.jit.ScriptModule):
             refuse("it takes a TorchScript module")
         if isinstance(node, torch._dynamo.OptimizedModule):
-            return self._visit(node._orig_mod, inside=inside)
-        twin = super()._visit(node, inside=inside)
+            return self.copy(node._orig_mod)
+        twin = super()._visit(node, kind)
         if kind is tree.STATEFUL:
             self._trace.sandbox.modules.add(id(twin))
         return twin
 
-    def _opaque(self, node: Any, *, inside: bool) -> Any:
+    def foreign(self, node: Any) -> Any:
         if isinstance(node, (*_IMMUTABLE, logging.Logger, torch.Generator)):
             return node  # Loggers are muted, and fake operators draw nothing.
         if isinstance(node, GENERATORS):
-            return self._note(node, copy.deepcopy(node))
+            return self.note(node, copy.deepcopy(node))
         if type(node) in (set, collections.deque):
-            return self._collection(node, inside=inside)
+            return self.collection(node)
         blank = _blank(node)
         if blank is not None:
-            return self._mutable(node, tree.OPAQUE, blank, inside=inside)
-        if not inside:
+            return self.mutable(node, tree.OPAQUE, blank)
+        if not self.inside:
             refuse(f"a {type(node).__name__} cannot be copied")
         return node
 
-    def _callable(self, function: Any) -> Any:
-        owner = getattr(function, "__self__", None)
-        twin = self._visit(owner, inside=True)
+    def function(self, function: Any) -> Any:
+        owner, outer, self.inside = getattr(function, "__self__", None), self.inside, True
+        twin = self.copy(owner)
         if twin is owner or isinstance(function, types.MethodType):
-            return super()._callable(function)
-        return getattr(twin, function.__name__)  # Such as a list's `append`.
+            function = super().function(function)
+        else:
+            function = getattr(twin, function.__name__)  # Such as a list's `append`.
+        self.inside = outer
+        return function
 
-    def _array(self, array: Any, target: Any, *, inside: bool) -> Any:
-        if self._rules.arrays == "move" and not inside and can_be_tensor(array):
+    def array(self, array: Any) -> Any:
+        if self._arrays_move and not self.inside and numpy.obstacle(array) is None:
             with torch._C._DisableTorchDispatch():
                 like = copies.empty_tensor(array, torch.device("meta"))
             return torch.empty_strided(
-                like.shape, like.stride(), dtype=like.dtype, device=self._rules.device
+                like.shape, like.stride(), dtype=like.dtype, device=self._trace.device
             )
-        view = array.view()
-        view.flags.writeable = False
-        return view
+        return numpy.frozen(array)
 
-    def _place(
-        self, tensor: torch.Tensor, device: torch.device, *, always_copy: bool = False
-    ) -> torch.Tensor:
+    def tensor(self, tensor: torch.Tensor) -> torch.Tensor:
         if not is_dense(tensor) or tensor.is_quantized:
             refuse("it takes a sparse, nested or quantised tensor")
-        if id(tensor) in self._stay_on_host and tensor.is_cpu:
+        if id(tensor) in self.host_bound and tensor.is_cpu:
             # A step counter keeps its value, since optimisers branch on it.
             with torch._C._DisableTorchDispatch():
                 steps = tensor.item()
-            return torch.tensor(steps, dtype=tensor.dtype, device=device)
-        return copies.empty_tensor(tensor, device)
+            return torch.tensor(steps, dtype=tensor.dtype, device=copies.HOST)
+        return copies.empty_tensor(tensor, self._trace.device)
 
 
 def _blank(node: Any) -> Any:

@@ -4,6 +4,7 @@ from collections.abc import Iterable
 
 import torch
 
+from trimtab.backends import base
 from trimtab.backends.torch import cuda
 
 
@@ -19,6 +20,9 @@ class Handoff:
         for event in self._events:
             event.synchronize()
 
+    def streams(self) -> list[torch.cuda.Stream]:
+        return list(self._streams.values())
+
     def give(self, tensor: torch.Tensor) -> None:
         """Keep a tensor's memory from being reused while the caller's stream may need it."""
         if tensor.is_cuda and tensor.layout is torch.strided:
@@ -27,7 +31,7 @@ class Handoff:
             cuda.card(tensor.device.index).record(tensor, stream)
 
 
-def settle(tensors: list[torch.Tensor], handoff: Handoff | None) -> None:
+def settle(tensors: list[torch.Tensor], handoff: base.Handoff | None) -> None:
     """Finish the kernels that this thread started for `tensors`, and give them to the caller."""
     for index in {tensor.device.index for tensor in tensors if tensor.is_cuda}:
         cuda.finish(index)

@@ -24,19 +24,6 @@ def trainable():
     return model, torch.optim.SGD(model.parameters(), lr=0.1, momentum=0.9)
 
 
-def test_stepping_an_optimiser_that_stayed_behind_is_an_error():
-    model, optimizer = trainable()
-    trainer = types.SimpleNamespace(parts={"optimizer": optimizer})
-
-    @tt.task(updates="model", on="gpu")
-    def step(trainer, model, x):
-        model(x).sum().backward()
-        trainer.parts["optimizer"].step()
-
-    with pytest.raises(tt.TrimtabError, match="pass the optimiser as an argument"):
-        step(trainer, model, torch.ones(2))
-
-
 @pytest.mark.parametrize("on", ["cpu", "gpu"])
 def test_an_optimiser_left_out_of_updates_is_an_error(on):
     @tt.task(updates="model", on=on)
@@ -48,7 +35,7 @@ def test_an_optimiser_left_out_of_updates_is_an_error(on):
         step(*trainable(), torch.ones(2))
 
 
-def test_a_hook_that_closes_over_its_module_works_on_the_twin():
+def test_a_hook_that_closes_over_its_module_sees_the_real_one():
     class Features(nn.Module):
         def __init__(self):
             super().__init__()
@@ -62,10 +49,8 @@ def test_a_hook_that_closes_over_its_module_works_on_the_twin():
     model, forward = Features(), tt.task(lambda m, x: m(x), on="gpu")
     with torch.no_grad():
         for x in torch.randn(2, 2):
-            torch.testing.assert_close(
-                forward(model, x), nn.functional.linear(x, *model.parameters())
-            )
-    assert model.seen == {}
+            expected = nn.functional.linear(x, *model.parameters())
+            torch.testing.assert_close([forward(model, x), model.seen["net"]], [expected] * 2)
 
 
 def test_state_of_unknown_classes_in_a_model_is_rolled_back():

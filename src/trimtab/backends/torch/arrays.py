@@ -1,0 +1,109 @@
+"""PyTorch's tensors."""
+
+from operator import attrgetter
+from typing import Any
+
+import torch
+
+from trimtab.values.arrays import ArrayInfo
+
+_LAZY = (torch.nn.UninitializedParameter, torch.nn.UninitializedBuffer)
+_PLAIN = ("Tensor", "Parameter")
+_VERSION, _GRAD = attrgetter("_version"), attrgetter("grad")
+_REQUIRES_GRAD = attrgetter("requires_grad")
+
+
+class Tensors:
+    def info(self, tensor: Any) -> ArrayInfo:
+        obstacle = uncopyable = None
+        is_strided, is_cpu = is_dense(tensor), tensor.is_cpu
+        if type(tensor).__name__ not in _PLAIN:
+            obstacle = f"a tensor of class {type(tensor).__name__}"
+        elif not is_strided or tensor.is_quantized:
+            obstacle = "a sparse, nested or quantised tensor"
+        elif not (is_cpu or tensor.is_cuda):
+            obstacle = f"a tensor on {tensor.device}"
+        elif tensor.requires_grad and (
+            tensor._backward_hooks or tensor._post_accumulate_grad_hooks
+        ):
+            uncopyable = "a tensor with gradient hooks"
+        if not is_strided:
+            return ArrayInfo(0, "", 0, obstacle)
+        device = 0 if is_cpu or not tensor.is_cuda else tensor.device.index + 1
+        return ArrayInfo(tensor.nbytes, str(tensor.dtype), device, obstacle, uncopyable)
+
+    def addresses(self, tensor: Any) -> tuple[int, int, tuple[int, ...]] | None:
+        if not is_dense(tensor):
+            return None
+        itemsize = tensor.element_size()
+        return tensor.data_ptr(), itemsize, tuple([s * itemsize for s in tensor.stride()])
+
+    def gradient(self, tensor: Any) -> Any:
+        return gradient(tensor)
+
+    def sources(self, tensor: Any) -> list[Any]:
+        if tensor.grad_fn is None:
+            return []
+        nodes, seen = [tensor.grad_fn], {None, tensor.grad_fn}
+        for node in nodes:  # It grows on the way.
+            earlier = {before for before, _ in node.next_functions} - seen
+            seen |= earlier
+            nodes += earlier
+        return [node.variable for node in nodes if hasattr(node, "variable")]
+
+    def rows(self, tensor: Any, axis: int, rows: slice) -> Any:
+        return tensor[(slice(None),) * axis + (rows,)]
+
+    def empty(self, like: Any, shape: tuple[int, ...]) -> Any:
+        return like.new_empty(shape)
+
+    def promote(self, tensor: Any, dtype: Any) -> Any:
+        return tensor.to(torch.promote_types(tensor.dtype, dtype))
+
+    def copy(self, tensor: Any) -> Any:
+        return tensor.clone()
+
+    def read_only(self, tensor: Any) -> Any:
+        if tensor.grad_fn is None and not shares_version(tensor):
+            return tensor
+        # Cut off from the caller's graph, and from the version counter.
+        return tensor.data.requires_grad_(tensor.requires_grad)
+
+    def marks(self, tensors: list[Any], *, stand_ins: bool = False) -> "TensorMarks":
+        return TensorMarks(tensors, stand_ins)
+
+
+class TensorMarks:
+    def __init__(self, tensors: list[Any], stand_ins: bool) -> None:
+        self._dense = list(filter(is_dense, tensors))
+        self._counted = [
+            t for t in self._dense if not t.is_inference() and (stand_ins or not shares_version(t))
+        ]
+        self._leaves = [t for t in self._counted if t.is_leaf]
+
+    def writes(self) -> object:
+        return list(map(_VERSION, self._counted)), list(map(id, map(_GRAD, self._leaves)))
+
+    def memory(self) -> object:
+        dense = self._dense
+        return list(map(torch.Tensor.data_ptr, dense)), list(map(_REQUIRES_GRAD, dense))
+
+
+def is_dense(tensor: Any) -> bool:
+    is_lazy = issubclass(type(tensor), _LAZY)
+    return tensor.layout is torch.strided and not (tensor.is_nested or is_lazy)
+
+
+def gradient(tensor: Any) -> Any:
+    return tensor.grad if tensor.is_leaf else None
+
+
+def shares_version(tensor: Any) -> bool:
+    """Whether writes to other parts of its base, by other tasks, count as writes to it.
+
+    That stays so when its memory has moved.
+    """
+    if type(tensor).__name__ not in _PLAIN or not is_dense(tensor):
+        return False
+    whole = tensor if (base := tensor._base) is None else base
+    return bool(tensor.nbytes < whole.untyped_storage().nbytes())

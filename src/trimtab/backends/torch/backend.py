@@ -1,0 +1,58 @@
+"""The back end for NVIDIA's GPUs. `base.Backend` says what each method is for."""
+
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import torch
+
+from trimtab.backends.base import Order
+from trimtab.backends.torch import copies, cuda, results, staging, streams
+from trimtab.backends.torch.buffers import Buffers
+from trimtab.backends.torch.checkpoint import Checkpoint
+from trimtab.backends.torch.gradients import Gradients
+from trimtab.backends.torch.moving import Move
+from trimtab.backends.torch.replica import Replica
+from trimtab.backends.torch.resident import Resident
+
+
+class TorchBackend:
+    count = staticmethod(cuda.count)
+    card = staticmethod(cuda.card)
+    release_cache = staticmethod(cuda.release_cache)
+    settle = staticmethod(streams.settle)
+    fetch = staticmethod(results.fetch)
+    compact = staticmethod(results.compact)
+    replicate = Replica
+    move = Move
+    resident = Resident
+    checkpoint = Checkpoint
+    gradients = Gradients
+
+    def finish(self, device: int | None = None) -> None:
+        cuda.finish(None if device is None else device - 1)
+
+    def handoff(self, devices: Iterable[int]) -> streams.Handoff:
+        return streams.Handoff(device - 1 for device in devices)
+
+    def devices_in(self, nodes: Iterable[Any]) -> set[int]:
+        places = (
+            node.device
+            for node in nodes
+            if isinstance(node, torch.Generator) or (isinstance(node, torch.Tensor) and node.ndim)
+        )
+        return {place.index + 1 if place.type == "cuda" else 0 for place in places}
+
+    def buffers(
+        self, device: int, order: Order, *, arrays: bool, weights: Any = None, piece: bool = False
+    ) -> Buffers:
+        return Buffers(copies.device_of(device), order, arrays=arrays, weights=weights, piece=piece)
+
+    def parts_downloaded(self) -> int:
+        return staging.ARRIVED.parts
+
+    def peak(
+        self, body: Callable[[list[Any]], Any], values: list[Any], device: int, *, arrays: bool
+    ) -> int | None:
+        from trimtab.backends.torch import peak  # It loads PyTorch's compiler, which is slow.
+
+        return peak.working_bytes(body, values, device=copies.device_of(device), arrays_move=arrays)

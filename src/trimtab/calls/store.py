@@ -1,0 +1,133 @@
+"""The objects behind handles, and what a runtime knows of them."""
+
+from __future__ import annotations
+
+import weakref
+from typing import Any
+
+from trimtab.backends import registry
+from trimtab.backends.base import Home, Resident
+from trimtab.calls.future import Owner
+from trimtab.core.model import HOST, Datum, Run, Use
+from trimtab.errors import UsageError
+from trimtab.values import arrays, overlap, tree
+from trimtab.values.contents import Contents
+from trimtab.values.tracked import Tracked
+
+_UNTAKEN = Tracked([None])
+
+
+class Store:
+    """The objects that move as one: usually a single handle's, or a model's and its optimiser's."""
+
+    def __init__(self, roots: list[Any], *, private: bool = False) -> None:
+        #: By id.
+        self.roots = {id(root): root for root in roots}
+        #: It holds one call's plain arguments, so that all its pieces share an upload.
+        self.private = private
+        #: Its handles, by id. A finaliser removes them, which a weak set could not take.
+        self.handles: dict[int, weakref.ref[Any]] = {}
+        #: Who has it, from a submit until `get`.
+        self.owner: Owner | None = None
+        self.datum = Datum()
+        #: Reading and updating it on the host. Made once, since every such task has the same.
+        self.uses: tuple[Use, ...] = ()
+        #: For a lone NumPy array, or an object with no arrays: its type and shape, and what a task
+        #: that only reads it is given.
+        self.likeness: str | None = None
+        self.read_only: Any = None
+        #: Its objects and their contents. It is set when a runtime takes them.
+        self.tracked = _UNTAKEN
+        #: What it has on the GPUs, once a call could use one.
+        self.resident: Resident | None = None
+        #: It held tensors when it was taken; and if not, its NumPy arrays go to a GPU as tensors.
+        self.has_tensors = self.moves_arrays = False
+        self._home = Home(HOST)
+        #: Some of its arrays share memory with each other, which their copies would not.
+        self.self_overlapping = False
+        #: The numbers of the calls that last used it and last wrote to it.
+        self.last_use = self.last_write = 0
+        #: Other stores with some of the same memory, and the number of the last fence between them.
+        self.overlaps: weakref.WeakKeyDictionary[Store, int] = weakref.WeakKeyDictionary()
+        #: That has not always been empty. This is quicker to ask.
+        self.has_overlapped = False
+        #: The run that made it, while that lasts. Its memory may be part of that run's arguments,
+        #: whose handles are already ordered against everything outside.
+        self.scope: Run | None = None
+        self.failure: BaseException | None = None
+        #: For the registry: what it held when that last looked, and where the memory was.
+        self.parts: set[int] = set()
+        self.extents: list[overlap.Extent] = []
+        self.tickets: list[tuple[int, int, int]] = []
+        self._index: overlap.Index[None] | None = None
+
+    @property
+    def whole(self) -> Contents:
+        return self.tracked.found.whole
+
+    def contents(self, root: Any) -> Contents:
+        """As last seen, so it is safe to ask while a task is changing `root`."""
+        return self.tracked.found.roots[id(root)]
+
+    def take(self, *, moves_arrays: bool | None = None, whole: Contents | None = None) -> None:
+        """Look at the objects afresh, since the caller may have edited them."""
+        roots = list(self.roots.values())
+        tracked = Tracked(roots, whole)
+        whole = tracked.whole
+        if whole.handles or whole.futures:
+            raise UsageError("the object of a handle cannot contain handles or futures")
+        self.tracked, self.resident, self._index = tracked, None, None
+        self.has_tensors = bool(whole.tensors)
+        self.moves_arrays = not whole.tensors if moves_arrays is None else moves_arrays
+        size = whole.movable_bytes(arrays=self.moves_arrays)
+        self.datum = Datum(size, dict(whole.native), cause=self.failure)
+        self.uses = (Use(self.datum, False), Use(self.datum, True))
+        self.likeness, self.read_only = None, roots[0]
+        is_one_array = len(roots) == 1 and tree.kind_of(roots[0]) is tree.ARRAY
+        if is_one_array or not (whole.leaves or whole.opaque or whole.modules or len(roots) > 1):
+            self.likeness = f"{type(self.read_only).__name__} {whole.dtypes}{whole.shapes}"
+            if is_one_array:
+                self.read_only = arrays.of(self.read_only).read_only(self.read_only)
+        handoff = registry.gpu().handoff(whole.native) if whole.native else None
+        is_numpy = self.moves_arrays and bool(whole.array_bytes)
+        self._home = Home(whole.first_device or HOST, is_numpy, handoff)
+        self.last_use = self.last_write = 0
+        for other in self.overlaps:
+            self.overlaps[other] = other.overlaps[self] = 0
+
+    def on_gpus(self) -> Resident:
+        with self.tracked.lock:
+            if self.resident is None:
+                self.resident = registry.gpu().resident(
+                    self.tracked, self._home, weights_only=False
+                )
+        return self.resident
+
+    def can_stay(self, *, variant: bool) -> bool:
+        """Whether it can stay on a GPU between runs of a body, or of a variant."""
+        has_arrays = bool(self.whole.array_bytes)
+        moves = self.has_tensors or (variant and has_arrays)
+        return moves and (self.moves_arrays == variant or not has_arrays)
+
+    @property
+    def is_away(self) -> bool:
+        """The caller's objects themselves are on a GPU."""
+        return self.tracked.is_away
+
+    def wait_for_caller(self) -> None:
+        """For the kernels that the caller had started on those of its tensors that are native."""
+        if self._home.handoff is not None:
+            self._home.handoff.wait()
+
+    def shares_memory(self, leaf: Any) -> bool:
+        """With its arrays as they are at home, wherever they are now."""
+        if self._index is None:
+            index: overlap.Index[None] = overlap.Index()
+            for where in self.extents or overlap.extents(self.whole.leaves):
+                index.add(where, None)
+            self._index = index
+        return overlap.is_in(self._index, leaf)
+
+    def give_back(self) -> None:
+        self.failure = self.failure or self.datum.cause
+        self.owner = None

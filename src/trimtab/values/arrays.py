@@ -1,0 +1,71 @@
+"""What the runtime needs to know of an array, whichever library it is from."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple, Protocol
+
+from trimtab.values import tree
+
+
+class ArrayInfo(NamedTuple):
+    #: Zero if its elements do not lie in one strided block, as with a sparse tensor.
+    nbytes: int
+    #: Its element type, as the history names it; empty if it is not strided.
+    dtype: str
+    #: The core's number for where it lives.
+    device: int = 0
+    #: What keeps it from going to a GPU, as words for a message.
+    obstacle: str | None = None
+    #: What a copy of it would lack, likewise.
+    uncopyable: str | None = None
+
+
+class Marks(Protocol):
+    """Reads what shows that some arrays have changed. Compare two readings."""
+
+    def writes(self) -> object:
+        """Of their elements and gradients."""
+
+    def memory(self) -> object:
+        """Of where their elements are."""
+
+
+class ArrayKind(Protocol):
+    def info(self, array: Any) -> ArrayInfo: ...
+
+    def addresses(self, array: Any) -> tuple[int, int, tuple[int, ...]] | None:
+        """Its first element's address, an element's size, and its strides in bytes."""
+
+    def gradient(self, array: Any) -> Any:
+        """The gradient that it has accumulated, or None."""
+
+    def sources(self, array: Any) -> list[Any]:
+        """The other arrays that a backward pass through it would give gradients to."""
+
+    def rows(self, array: Any, axis: int, rows: slice) -> Any: ...
+
+    def empty(self, like: Any, shape: tuple[int, ...]) -> Any: ...
+
+    def promote(self, array: Any, dtype: Any) -> Any:
+        """`array`, or a copy of it that can hold values of `dtype` too."""
+
+    def copy(self, array: Any) -> Any: ...
+
+    def read_only(self, array: Any) -> Any:
+        """What to give a body that may only read it, so that a write fails or can be seen."""
+
+    def marks(self, arrays: list[Any], *, stand_ins: bool = False) -> Marks:
+        """`stand_ins`: they came from `read_only`."""
+
+
+def register(name: str, kind: str, load: Callable[[], ArrayKind]) -> None:
+    tree.register(name, kind, load)
+
+
+def of(array: Any) -> ArrayKind:
+    cls: Any = type(array)
+    kind: ArrayKind = tree.adapter(cls)
+    return kind
+
+
+def is_array(kind: str) -> bool:
+    return kind is tree.TENSOR or kind is tree.ARRAY
