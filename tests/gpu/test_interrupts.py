@@ -11,11 +11,11 @@ from support import eventually
 import trimtab as tt
 from trimtab.api import current
 from trimtab.calls import handles
-from trimtab.runtime import engine, submission
+from trimtab.runtime import engine, ownership, submission
 
 pytestmark = pytest.mark.gpu
 
-FILES = {module.__file__ for module in (engine, handles, submission)}
+FILES = {module.__file__ for module in (engine, handles, ownership, submission)}
 
 
 @tt.task(updates="x", on="cuda:0")

@@ -75,7 +75,10 @@ class Card(Protocol):
         """Have it wait for the stream that the program's own kernels are on by default."""
 
     def borrow_thread(self) -> AbstractContextManager[None]:
-        """Around a run on one of the program's threads and streams. It waits for the kernels."""
+        """Around a run on one of the program's threads and streams."""
+
+    def wait_inline(self) -> None:
+        """Within that, sleep until the run's kernels have ended."""
 
     def start_libraries(self) -> None: ...
     def clock(self) -> StreamClock: ...
@@ -245,11 +248,22 @@ class Backend(Protocol):
     ) -> Any:
         """A result in the caller's terms. `known` has what stands for some of its parts, by id."""
 
+    def lend(self, tensor: Any, device: int) -> tuple[Any, Callable[[], object]]:
+        """For an inline run: a bare host tensor on `device`, and what reads the writes to that."""
+
+    def download(self, result: Any, device: int) -> Any:
+        """For an inline run: a host copy of a bare tensor on `device`, waited for; else None."""
+
     def compact(self, tensor: Any) -> Any: ...
     def parts_downloaded(self) -> int: ...
 
     def checkpoint(
-        self, tensors: Sequence[Any], safe: Callable[[Any], Any], *, to_host: bool, reuse: Any
+        self,
+        tensors: Sequence[Any],
+        safe: Callable[[Any], Any] | None,
+        *,
+        to_host: bool,
+        reuse: Any,
     ) -> Checkpoint:
         """`safe` gives the memory where a tensor's elements are safe. None has them saved."""
 

@@ -14,6 +14,9 @@ class NumPyArrays:
     def info(self, array: Any) -> ArrayInfo:
         return ArrayInfo(array.nbytes, array.dtype.str, 0, obstacle(array))
 
+    def likeness(self, array: Any) -> None:
+        return None
+
     def addresses(self, array: Any) -> tuple[int, int, tuple[int, ...]]:
         return array.ctypes.data, array.itemsize, array.strides
 

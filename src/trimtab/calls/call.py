@@ -16,6 +16,7 @@ from trimtab.calls.future import Future, Owner
 from trimtab.calls.store import Store
 from trimtab.core.graph import inherited_failure
 from trimtab.core.model import HOST, Run, Task
+from trimtab.errors import UsageError
 from trimtab.values import tree
 from trimtab.values.contents import NOTHING, Contents
 from trimtab.values.join import Joiner
@@ -144,6 +145,23 @@ class Call:
     def scan(self, values: Sequence[Any]) -> list[Argument]:
         roles = self.definition.roles(len(values), self.keywords)
         return list(map(Argument.of, roles, values))
+
+    def take_results(self) -> list[Argument]:
+        """Put the results of the futures among its values in their places."""
+
+        def result(leaf: Any, kind: str) -> Any:
+            return leaf._result if kind is tree.FUTURE else leaf
+
+        self.values = tuple(tree.substitute(value, result) for value in self.values)
+        arguments = self.scan(self.values)
+        if stores_of(arguments) != self.layout.stores:
+            raise UsageError(
+                "a task returned a handle, which cannot be passed on through its future;"
+                " pass future.result() instead"
+            )
+        for new, old in zip(arguments, self.arguments, strict=False):
+            new.in_place = old.in_place
+        return arguments
 
     def lineage(self) -> tuple[tuple[Run | None, int], ...]:
         return self.ancestry or ((None, self.number),)

@@ -96,7 +96,7 @@ class Description:
             self._allow_pieces(layout.rows)
         if work.devices != ON_HOST:
             work.declared_bytes, work.wait = options.gpu_memory, options.wait
-            work.numbers = numbers(self.arguments)
+            work.numbers = numbers(call)
             if work.rows > 1:
                 self._share_unsplit()
             self.uses = self._weigh() + self._share_weights()
@@ -300,5 +300,5 @@ class Description:
         return tuple(_use(layout, s, moves=s in staying, cut=s in cut) for s in layout.stores)
 
 
-def numbers(arguments: Sequence[Argument]) -> dict[int, float]:
-    return {i: a.value for i, a in enumerate(arguments) if type(a.value) in (int, float)}
+def numbers(call: Call) -> dict[int, float]:
+    return {i: value for i, value in enumerate(call.values) if type(value) in (int, float)}

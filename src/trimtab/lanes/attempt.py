@@ -101,7 +101,7 @@ class Attempt:
         options = call.definition.options
         if self._accumulates:
             self._begin_piece()
-        guard = guards.Guard(name, self.updated() if options.updates else [])
+        guard = guards.Guard(self.updated() if options.updates else [])
         values = self._guarded(guard)
         try:
             if self.piece is None:
@@ -119,7 +119,7 @@ class Attempt:
             raise
         if written := guard.written():
             self.spoiled = [store for store in written if store is not None]
-            raise guard.complaint(next(iter(written.values())))
+            raise guards.complaint(name, next(iter(written.values())))
         if self.piece is not None:
             self.piece.check()
         self.result = result = guard.release(result)
@@ -154,10 +154,12 @@ class Attempt:
         if not run.whole:
             self._add_piece(result)
             return 0
-        if layout.rows is None:
-            return body.publish(call, result)
-        is_custom = callable(call.definition.options.combine)
-        return body.publish_combined(call, run, [result] if is_custom else result)
+        if layout.rows is not None and callable(call.definition.options.combine):
+            return body.publish_combined(call, run, [result])
+        if run.plan.inline:
+            call.future._result = result  # No task can be waiting for it.
+            return 0
+        return body.publish(call, result)
 
     def abandon(self) -> None:
         """After a failure with no rollback. What was written stays, as in a plain call."""

@@ -24,6 +24,7 @@ from trimtab.lanes.base import (
     Setback,
     TooBigForHost,
 )
+from trimtab.lanes.repeat import Repeat
 from trimtab.units import format_size
 from trimtab.values import arrays
 
@@ -74,6 +75,19 @@ def execute(outbox: Outbox, call: Call, run: Run) -> Finished | Setback | float:
             for store in attempt.spoiled:
                 outbox.post(Damaged(store.datum, error))
         return _setback(call, run, error)
+
+
+def repeat(outbox: Outbox, call: Call, run: Run) -> Setback | None:
+    """For an inline call that needs no `Attempt`."""
+    again = Repeat()
+    try:
+        again.run(call, run)
+    except BaseException as error:
+        call.arguments = call.scan(call.values)
+        for store in again.spoiled:
+            outbox.post(Damaged(store.datum, error))
+        return _setback(call, run, error)
+    return None
 
 
 def _setback(call: Call, run: Run, error: BaseException) -> Setback:

@@ -47,6 +47,7 @@ from trimtab.lanes.base import (
     Warn,
 )
 from trimtab.lanes.pool import Pool, SerialPool
+from trimtab.lanes.repeat import Repeat
 from trimtab.lanes.rollback import Rollback
 from trimtab.lanes.timing import Clocks, Interval
 
@@ -137,8 +138,8 @@ class GpuLane:
 
     # Called by the program's thread.
 
-    def run_inline(self, call: Call, run: Run, reuse: list[Any]) -> int | Setback:
-        """All of a run at once, on this thread and its stream. Returns the size of its result."""
+    def run_inline(self, call: Call, run: Run, reuse: list[Any]) -> Setback | None:
+        """All of a run at once, on this thread and its stream."""
         flight = Flight(attempt := Attempt(call, run))
         try:
             with self.card.borrow_thread():
@@ -146,14 +147,31 @@ class GpuLane:
                 attempt.open()
                 self._move(flight, reuse)
                 attempt.execute()
-                size = attempt.deliver()
+                self.card.wait_inline()
+                attempt.deliver()
         except BaseException as error:
             self._flights[run] = flight
             del flight, attempt
             return self._give_up(run, call, error)
         if flight.rollback is not None:
             flight.rollback.forget()
-        return size
+        return None
+
+    def repeat(self, call: Call, run: Run) -> Setback | None:
+        """The same, for a call that needs no `Attempt` unless it fails."""
+        repeat = Repeat()
+        try:
+            with self.card.borrow_thread():
+                if not repeat.run(call, run):
+                    self.card.wait_inline()
+        except BaseException as error:
+            call.arguments = call.scan(call.values)
+            attempt = Attempt(call, run)
+            attempt.opened, attempt.spoiled = repeat.opened, repeat.spoiled
+            self._flights[run] = Flight(attempt, Rollback(attempt))
+            del repeat, attempt
+            return self._give_up(run, call, error)
+        return None
 
     # Jobs for the threads.
 

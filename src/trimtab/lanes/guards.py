@@ -14,10 +14,9 @@ from trimtab.values.tree import ARRAY, TENSOR
 class Guard:
     """Watches the arguments of one run that are not to be written."""
 
-    __slots__ = ("_marks", "_name", "_stand_ins", "_writable", "frozen")
+    __slots__ = ("_marks", "_stand_ins", "_writable", "frozen")
 
-    def __init__(self, name: str, writable: list[Contents]) -> None:
-        self._name = name
+    def __init__(self, writable: list[Contents]) -> None:
         #: The updated arguments, whose parts other arguments may hold too.
         self._writable = writable
         #: (stand-in, original), by the id of the stand-in.
@@ -53,13 +52,6 @@ class Guard:
     def written(self) -> dict[Any, str]:
         """The owners of the tensors that were written to, each with its parameter."""
         return {owner: name for name, owner, read, before in self._marks if read() != before}
-
-    def complaint(self, parameter: str) -> UsageError:
-        return UsageError(
-            f"{self._name}() wrote to `{parameter}`, which is read-only. To keep the change, use"
-            f" updates={parameter!r}; otherwise work on a copy. For a model, backward() writes"
-            " gradients, and BatchNorm writes statistics unless it is in eval() mode."
-        )
 
     def release(self, result: Any) -> Any:
         """Undo the protection of whatever is returned."""
@@ -102,6 +94,14 @@ class _Settings:
         groups = (*getattr(self._optimizer, "param_groups", ()), vars(self._optimizer))
         settings = [v for group in groups for v in group.values() if type(v) in (int, float)]
         return settings, len(getattr(self._optimizer, "state", ()))
+
+
+def complaint(name: str, parameter: str) -> UsageError:
+    return UsageError(
+        f"{name}() wrote to `{parameter}`, which is read-only. To keep the change, use"
+        f" updates={parameter!r}; otherwise work on a copy. For a model, backward() writes"
+        " gradients, and BatchNorm writes statistics unless it is in eval() mode."
+    )
 
 
 def explain_frozen(error: BaseException, name: str, parameters: list[str]) -> None:

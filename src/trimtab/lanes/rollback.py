@@ -4,49 +4,37 @@ Objects that the run has moved get back the memory that they left, and their Pyt
 what is updated where its one valid copy lives must the elements be saved too.
 """
 
+from dataclasses import dataclass, field
 from typing import Any
 
 from trimtab.backends import registry
 from trimtab.backends.base import Checkpoint, Move, Opened
-from trimtab.calls.handles import REGISTRY
 from trimtab.calls.store import Store
 from trimtab.devices.errors import clear_frames
 from trimtab.errors import TrimtabError
+from trimtab.lanes import outside
 from trimtab.lanes.attempt import Attempt
-from trimtab.values import arrays, introspect, models, reachable, tree
+from trimtab.values import arrays, models, tree
 from trimtab.values.contents import Contents
-from trimtab.values.saved import MOST_ARRAY_BYTES, Saved
+from trimtab.values.saved import Saved
 from trimtab.values.snapshot import State
 from trimtab.values.tracked import Tracked
 
 #: Below this, saving the elements on the GPU itself costs next to nothing.
 _CHEAP_BYTES = 1 << 20
-#: Of the tensors in objects that do not move, this much is saved.
-_OUTSIDE_BYTES = 64 << 20
 
 
+@dataclass(slots=True)
 class _Target:
     """Some objects that a run uses in place."""
 
-    def __init__(
-        self,
-        tracked: Tracked,
-        move: Move | None,
-        store: Store | None,
-        *,
-        is_new: bool,
-        writes: bool,
-    ) -> None:
-        self.tracked, self.move, self.store = tracked, move, store
-        #: They were at home until this run.
-        self.is_new, self.writes = is_new, writes
-        self.saved: list[Saved | Checkpoint] = []
-
-    def safe(self, tensor: Any) -> Any:
-        """Where its elements are out of the body's reach."""
-        if not self.writes:
-            return tensor
-        return self.move.memory_left_by(tensor) if self.is_new and self.move else None
+    tracked: Tracked
+    move: Move | None
+    store: Store | None
+    #: They were at home until this run.
+    is_new: bool
+    writes: bool
+    saved: list[Saved | Checkpoint] = field(default_factory=list)
 
     def exposed_bytes(self, device: int) -> int:
         whole = self.tracked.whole
@@ -66,10 +54,7 @@ class Rollback:
         #: Why the attempt cannot be undone.
         self._obstacle = attempt.layout.irreversible
         self._targets = _targets(attempt)
-        #: For what the body can change that is no argument's own, and what shows that it has
-        #: changed more than was saved.
-        self._outside: list[Saved | Checkpoint] = []
-        self._unsaved: tuple[arrays.Marks, object] | None = None
+        self._outside: outside.Outside | None = None
         self._has_started = False
         run = attempt.run
         exposed = sum(target.exposed_bytes(run.device) for target in self._targets)
@@ -108,7 +93,7 @@ class Rollback:
             obstacle = attempt.layout.irreversible
         if attempt.committed:
             obstacle = "part of the update had already reached the caller's objects"
-        if self._unsaved is not None and self._unsaved[0].writes() != self._unsaved[1]:
+        if self._outside is not None and not self._outside.can_restore():
             obstacle = "it had changed a tensor outside its arguments that was too big to save"
         undoes_all = retry and not obstacle
         try:
@@ -130,13 +115,17 @@ class Rollback:
             is_kept = target.store is not None and target.writes and self._has_started
             if not undoes_all and (is_kept or not target.is_new):
                 continue
-            if target.is_new:
-                (target.move if target.store is None else attempt.opened[target.store]).undo()  # type: ignore[union-attr]
+            if target.is_new and target.store is not None:
+                attempt.opened[target.store].undo()
+            elif target.is_new and target.move is not None:
+                target.move.undo()
             if target.is_new or not broken:
                 restoring += target.saved
         try:
-            for saved in restoring + (self._outside if undoes_all else []):
+            for saved in restoring:
                 saved.restore()
+            if undoes_all and self._outside is not None:
+                self._outside.restore()
         finally:
             for store, opened in attempt.opened.items():
                 self._close(store, opened, error, home=store in lent and not broken)
@@ -158,49 +147,28 @@ class Rollback:
 
     def _save(self, target: _Target, tensors: list[Any], reuse: list[Any] | None = None) -> None:
         def safe(tensor: Any) -> Any:
-            memory = target.safe(tensor)
-            if memory is None and not self._saves_elements and tensor.is_cuda:
-                return tensor
-            return memory
+            memory = None if target.move is None else target.move.memory_left_by(tensor)
+            is_left_out = not self._saves_elements and arrays.of(tensor).info(tensor).device
+            return tensor if memory is None and is_left_out else memory
 
         if tensors:
             earlier = reuse.pop(0) if reuse else None
-            where = safe if target.is_new else _nowhere
+            where = safe if target.is_new else None
             saved = registry.gpu().checkpoint(tensors, where, to_host=self._to_host, reuse=earlier)
             target.saved.append(saved)
             if reuse is not None:
                 reuse.append(saved)
 
     def _save_outside(self) -> None:
-        """Save what updated objects refer to, and the objects that refer to them: the likes of a
-        wrapper of an optimiser, or an average of weights.
-        """
-        attempt = self._attempt
         targets = [target for target in self._targets if target.writes and target.saved]
-        wholes = [target.tracked.whole for target in targets]
-
-        def is_own(node: Any) -> bool:
-            return any(whole.holds(node) for whole in wholes)
-
-        hooks = [function for whole in wholes for function in whole.functions]
-        body = attempt.call.definition.code.cuda or attempt.call.function
-        found = [value for function in (body, *hooks) for _, value in introspect.captured(function)]
-        found += [
-            part
-            for argument in attempt.arguments
-            if not argument.role.updates
-            for part in (*argument.contents.foreign, *argument.contents.functions)
-        ]
-        roots = [v for v in found if not is_own(v) and reachable.leads_to(v, is_own)]
-        roots += [part for whole in wholes for part in whole.foreign]
-        nodes = list(
-            reachable.reach(roots, stop=lambda node: is_own(node) or REGISTRY.is_held(node))
-        )
-        for target in targets:
-            if target.move is not None:
-                self._follow_optimizers(target, target.move, nodes)
+        nodes = outside.find(self._attempt.call, [target.tracked.whole for target in targets])
+        moves = [(target, target.move) for target in targets if target.move is not None]
+        for target, move in moves:
+            self._follow_optimizers(target, move, nodes)
         if nodes:
-            self._save_nodes(nodes)
+            adopted = Contents([states for _, move in moves for states, _ in move.adopted()]).seen
+            nodes = [node for node in nodes if id(node) not in adopted]
+            self._outside = outside.Outside(nodes, to_host=self._to_host)
 
     def _follow_optimizers(self, target: _Target, move: Move, nodes: list[Any]) -> None:
         """Their state moves with the parameters, and is saved as theirs is."""
@@ -217,27 +185,6 @@ class Rollback:
         for node in nodes:
             if tree.kind_of(node) is tree.STATEFUL and models.of(node).is_optimizer(node):
                 move.adopt(node)
-
-    def _save_nodes(self, nodes: list[Any]) -> None:
-        moves = [target.move for target in self._targets if target.move is not None]
-        adopted = Contents([states for move in moves for states, _ in move.adopted()]).seen
-        nodes = [node for node in nodes if id(node) not in adopted]
-        small, big, room = [], [], _OUTSIDE_BYTES
-        for tensor in (node for node in nodes if tree.kind_of(node) is tree.TENSOR):
-            info = arrays.of(tensor).info(tensor)
-            if info.obstacle is None and info.nbytes <= min(room, MOST_ARRAY_BYTES):
-                small.append(tensor)
-                room -= info.nbytes
-            else:
-                big.append(tensor)
-        self._outside = [Saved.of(nodes, tensors=False)]
-        if small:
-            to_host = self._to_host or _OUTSIDE_BYTES - room >= _CHEAP_BYTES
-            backend = registry.gpu()
-            self._outside.append(backend.checkpoint(small, _nowhere, to_host=to_host, reuse=None))
-        if big:
-            marks = arrays.of(big[0]).marks(big)
-            self._unsaved = marks, marks.writes()
 
     def _lose(self, error: BaseException, reason: str) -> BaseException:
         definition = self._attempt.call.definition
@@ -261,14 +208,7 @@ def _targets(attempt: Attempt) -> list[_Target]:
         writes = attempt.layout.stores[store]
         # Twins that are written stand for NumPy arrays. While the host has those, they are safe.
         if opened.move is not None or (writes and store.datum in attempt.run.plan.only_copies):
-            is_new = opened.is_new
-            targets.append(
-                _Target(opened.tracked, opened.move, store, is_new=is_new, writes=writes)
-            )
+            targets.append(_Target(opened.tracked, opened.move, store, opened.is_new, writes))
     if (move := attempt.moved) is not None:
         targets.append(_Target(move.tracked, move, None, is_new=True, writes=True))
     return targets
-
-
-def _nowhere(tensor: Any) -> None:
-    return None

@@ -23,27 +23,24 @@ from pathlib import Path
 from typing import Any
 
 from trimtab import reporting
-from trimtab.backends.base import device_name
 from trimtab.calls import describe
-from trimtab.calls.call import Argument, Call, stores_of
+from trimtab.calls.call import Argument, Call
 from trimtab.calls.store import Store
 from trimtab.core.commands import Command, Copy, Detour, Drop, Lease, Refuse, Stage, Unstage
 from trimtab.core.model import HOST, ON_HOST, Datum, Run, Task, Use, Work
 from trimtab.core.scheduler import Scheduler
 from trimtab.devices import system
 from trimtab.devices.threads import LIMITS
-from trimtab.errors import TrimtabError, UsageError
+from trimtab.errors import TrimtabError
 from trimtab.lanes import base as lanes
 from trimtab.lanes import cpu
 from trimtab.lanes.pool import Pool
-from trimtab.logs import log
 from trimtab.ranks import Rank
-from trimtab.runtime import inline, messages
+from trimtab.runtime import messages, tickets
 from trimtab.runtime.costs import Costs
 from trimtab.runtime.fleet import Fleet
 from trimtab.runtime.recording import Recording
 from trimtab.runtime.timers import Timers
-from trimtab.values import tree
 
 Event = tuple[Callable[..., None], tuple[Any, ...]]
 
@@ -92,7 +89,7 @@ class Engine:
         self._lock = threading.Lock()
         self._unretired = 0
         self._shared_threads: int | None = None
-        self._logged: set[tuple[str, str]] = set()
+        self._warnings = messages.Warnings()
         self._stopping = False
         timed = trace is not None
         self.fleet = fleet = Fleet(
@@ -103,7 +100,7 @@ class Engine:
         )
         fleet.recording = self.recording
         self._timers = Timers(self, self.core, fleet)
-        self.tickets = inline.Tickets(self.core, fleet)
+        self.tickets = tickets.Tickets(self.core, fleet)
         #: The run that a thread of the program is executing, and that the core does not know of.
         self.inline: tuple[Run, Call] | None = None
         self._inline_ended = 0.0
@@ -161,7 +158,7 @@ class Engine:
 
     # From the program's threads, with Ctrl-C put off.
 
-    def begin_inline(self, run: Run, call: Call, ticket: inline.Ticket) -> bool:
+    def begin_inline(self, run: Run, call: Call, ticket: tickets.Ticket) -> bool:
         """Whether the calling thread may execute `run` now."""
         with self._lock:
             is_idle = not (self._unretired or self._inbox or self.core.replicas.in_flight)
@@ -228,7 +225,7 @@ class Engine:
                 self.core.abort(task, CancelledError())
 
     def tidy(self) -> None:
-        self.tickets.clear_expired()
+        self.tickets.clear()
         if rows := self.costs.unsaved():
             self._helpers.run(self.costs.history.save, rows)
 
@@ -263,7 +260,7 @@ class Engine:
         self.calls[run.task] = call
         self.inline = None
         self._unretired += 1
-        inline.prepare_for_core(call, run)
+        tickets.prepare_for_core(call, run)
         self.core.adopt(run)
 
     def _take_events(self) -> None:
@@ -304,7 +301,7 @@ class Engine:
                     recording.event("context", *span, device=device)
                 self.fleet.refresh()  # The context has taken its share.
             case lanes.Warn(call, topic, text):
-                self._warn(call, topic, text)
+                self._warnings.log(call, topic, text)
 
     def _finished(self, finished: lanes.Finished) -> None:
         run, core = finished.run, self.core
@@ -317,7 +314,7 @@ class Engine:
         if run.device:
             self.fleet.leasing.after_run(run.device)
         if call.likeness is not None:
-            self.tickets.issue(call, run)
+            self.tickets.issue(call, run, finished.seconds)
 
     def _set_back(self, setback: lanes.Setback) -> None:
         run, core = setback.run, self.core
@@ -338,30 +335,17 @@ class Engine:
                 core.displaced(run, error)
             case lanes.RunElsewhere(device=device, reason=reason):
                 if reason is not None:
-                    place = device_name(device) if device else "the CPU"
-                    self._warn(self.calls[run.task], "moved", f"runs on {place}, because {reason}.")
+                    self._warnings.log(
+                        self.calls[run.task], "moved", messages.moved(device, reason)
+                    )
                 core.must_run_on(run, device)
             case lanes.RunWhole():
                 core.must_run_whole(run)
 
-    def _warn(self, call: Call, topic: str, text: str) -> None:
-        """Log something about a task, once for each topic."""
-        code = call.definition.code
-        if (code.fingerprint, topic) not in self._logged:
-            self._logged.add((code.fingerprint, topic))
-            log.warning("%s() %s", code.name, text)
-
     def _describe_late(self, task: Task) -> tuple[Work, tuple[Use, ...]]:
         """For a call that takes futures, once they have their results."""
         call = self.calls[task]
-        call.values = tuple(tree.substitute(value, _result) for value in call.values)
-        arguments = call.scan(call.values)
-        if stores_of(arguments) != call.layout.stores:
-            raise UsageError(
-                "a task returned a handle, which cannot be passed on through its future;"
-                " pass future.result() instead"
-            )
-        work, uses = self.describe(call, arguments)
+        work, uses = self.describe(call, call.take_results())
         if work.devices > ON_HOST:
             self.fleet.refresh(if_stale=True)
         return work, uses
@@ -431,8 +415,10 @@ class Engine:
                     self.cut_calls[task] = call
                 elif how == "wait":
                     fleet.leasing.line_up()
-                if (call.definition.code.fingerprint, how) not in self._logged:
-                    self._warn(call, how, messages.detour(command, call, fleet.leases.get(device)))
+                if self._warnings.is_new(call, how):
+                    self._warnings.log(
+                        call, how, messages.detour(command, call, fleet.leases.get(device))
+                    )
 
     def _drop(self, datum: Datum, device: int) -> None:
         store = self.stores.get(id(datum))
@@ -529,10 +515,6 @@ class Engine:
     def _notify(self) -> None:
         with self.progress:
             self.progress.notify_all()
-
-
-def _result(leaf: Any, kind: str) -> Any:
-    return leaf._result if kind is tree.FUTURE else leaf
 
 
 def _nothing() -> None:

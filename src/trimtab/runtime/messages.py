@@ -1,11 +1,32 @@
-"""The words for what a shortage of memory did to a call."""
+"""The words for the detours that a call takes, and for its refusal."""
 
+from trimtab.backends.base import device_name
 from trimtab.calls.call import Call
 from trimtab.core.commands import Detour, Refuse
 from trimtab.devices.errors import hidden_cause
 from trimtab.errors import DoesNotFit
+from trimtab.logs import log
 from trimtab.runtime.lease import Lease
 from trimtab.units import format_size
+
+
+class Warnings:
+    """Logs something about a task once for each topic."""
+
+    def __init__(self) -> None:
+        self._logged: set[tuple[str, str]] = set()
+
+    def is_new(self, call: Call, topic: str) -> bool:
+        return (call.definition.code.fingerprint, topic) not in self._logged
+
+    def log(self, call: Call, topic: str, text: str) -> None:
+        if self.is_new(call, topic):
+            self._logged.add((call.definition.code.fingerprint, topic))
+            log.warning("%s() %s", call.definition.code.name, text)
+
+
+def moved(device: int, reason: str) -> str:
+    return f"runs on {device_name(device) if device else 'the CPU'}, because {reason}."
 
 
 def detour(detour: Detour, call: Call, lease: Lease | None) -> str:

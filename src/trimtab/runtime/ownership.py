@@ -1,5 +1,10 @@
-"""Decides, as a call is submitted, which of the objects that it only reads are used in place."""
+"""As a call is submitted: who has each of its objects, the program or a task.
 
+An object that a task only reads is used in place if it cannot be copied. A plain argument of that
+sort gets a `Loan`, so that the core orders the calls on it as it does those on a handle.
+"""
+
+from collections.abc import Callable
 from typing import Any
 
 from trimtab.calls import stateful
@@ -7,7 +12,9 @@ from trimtab.calls.call import Argument, Call
 from trimtab.calls.context import RUNNING, new_handle
 from trimtab.calls.definition import Definition
 from trimtab.calls.describe import Gpus
-from trimtab.calls.handles import Handle, Loan
+from trimtab.calls.handles import REGISTRY, Handle, Loan
+from trimtab.calls.store import Store
+from trimtab.core.model import ON_HOST
 from trimtab.values import tree
 from trimtab.values.contents import Contents
 
@@ -37,7 +44,9 @@ def lend_plain(call: Call, arguments: list[Argument], gpus: Gpus) -> None:
     on = call.definition.options.on
     for index, argument in enumerate(arguments):
         contents = argument.contents
-        if argument.role.updates or not why_in_place(contents, on, gpus):
+        # Even a run on the CPU must be ordered with the calls that would move the object.
+        is_shared = on == "cpu" and contents.modules and contents.uncopyable
+        if argument.role.updates or not (is_shared or why_in_place(contents, on, gpus)):
             continue
         updated = (c for other in arguments if other.role.updates for c in other.all_contents())
         if any(map(contents.shares_tensors, updated)):
@@ -65,6 +74,40 @@ def choose_in_place(call: Call, gpus: Gpus, *, may_move_plain: bool) -> None:
                 reason = stateful.why_in_place(store.whole, may_move=False)
             if reason is not None:
                 layout.in_place[store] = reason
+
+
+def bring_plain_home(arguments: list[Argument], is_idle: Callable[[Store], bool]) -> bool:
+    """Those plain tensors that are on a card only because a handle has them there. True if any."""
+    tensors = [t for a in arguments if a.contents.native for t in a.contents.tensors]
+    holders = REGISTRY.holders(tensors, RUNNING.run) if tensors else ()
+    away = [store for store in holders if store.is_away and is_idle(store)]
+    for store in away:
+        REGISTRY.reclaim(store)
+    return bool(away)
+
+
+def has_parts(other: Store, store: Store) -> bool:
+    """Whether `other` may have tensors of `store` on a card, just as that is to be looked into."""
+    is_written = other is not store and store.owner is None and other.last_write > 0
+    return is_written and any(id(tensor) in store.parts for tensor in other.whole.tensors)
+
+
+def hand_over(store: Store, call: Call | None, *, is_idle: bool) -> None:
+    """The program gives a handle's objects to `call`, or asks for them back."""
+    if call is not None and (call.task.opaque or call.task.work.devices != ON_HOST):
+        is_lent = {type(handle()) for handle in list(store.handles.values())} == {Loan}
+        # Around blocking calls, and for a model, the program's own lines use what is on a card.
+        if (call.task.awaited or store.whole.modules) and not is_lent:
+            store.on_gpus().expose()
+    if is_idle and store.resident is not None:
+        store.resident.hand_over(to_update=call is not None and call.layout.stores[store])
+
+
+def moves_plain(call: Call) -> bool:
+    """Whether it may have plain arguments on a card."""
+    return call.task.work.devices != ON_HOST and any(
+        (a.role.updates and a.contents.tensors) or type(a.value) is Loan for a in call.arguments
+    )
 
 
 class Turns:

@@ -17,20 +17,17 @@ from trimtab.calls.definition import PLAIN, Definition, Function
 from trimtab.calls.future import Future
 from trimtab.calls.handles import REGISTRY, Handle, Loan
 from trimtab.calls.store import Store
-from trimtab.core.model import FENCE, HOST, MAX_UNFINISHED, ON_HOST, Run, Task, Use, Work
+from trimtab.core.model import FENCE, MAX_UNFINISHED, ON_HOST, Task, Use, Work
 from trimtab.devices.threads import LIMITS
 from trimtab.errors import DoesNotFit, TrimtabError, UsageError
-from trimtab.lanes import body, cpu
-from trimtab.lanes.base import Finished, Launched, Setback
-from trimtab.runtime import inline, ownership
+from trimtab.lanes import body
+from trimtab.runtime import inline, ownership, tickets
 from trimtab.runtime.engine import Engine
+from trimtab.runtime.familiar import Familiar
 from trimtab.values import tree
 
-_FAMILIAR = 4096
 _ANY_CORE = Work(ON_HOST)
 _MAY_HOLD_HANDLES = tree.CONTAINERS | {tree.HANDLE}
-#: The state of a future that nobody but its caller has seen.
-RAN_INLINE = "ran inline"
 
 
 class Submitter:
@@ -43,7 +40,7 @@ class Submitter:
         #: Held while a call gets its number and its place in the inbox, and never while waiting.
         self._gate = threading.RLock()
         self._count = self._check_at = 0
-        self._familiar: dict[tuple[Any, ...] | None, Work] = {}
+        self._familiar, self._inline = Familiar(), inline.Inline(engine, self._gate)
         # Closing has a thread of its own, so that Ctrl-C cannot cut it short. It starts with the
         # engine, since Python starts none while the program exits.
         self._close_asked = threading.Event()
@@ -65,7 +62,7 @@ class Submitter:
         """Run a task, wait, and return its result."""
         if self.engine.tickets and RUNNING.call is None and RUNNING.tracing is None:
             future = self._submit_or_run(definition, args, kwargs)
-            if future._state is RAN_INLINE:
+            if future._state is inline.ENDED:
                 return future._result
         else:
             future = self.submit(definition, definition.code.cpu, args, kwargs, blocking=True)
@@ -76,7 +73,7 @@ class Submitter:
                 call = self.engine.calls.get(future._task)
                 self.abort(future._task, concurrent.futures.CancelledError())
                 self.note_interrupt()
-                if call is not None and _moves_plain(call):
+                if call is not None and ownership.moves_plain(call):
                     future._await()  # The program must not find its objects on a card.
             raise
         finally:
@@ -211,7 +208,7 @@ class Submitter:
             if store.owner is self and not self._closed.is_set():
                 if outer is not None and outer.future._owner is self:
                     checks.check_nested_use(outer, store, writes=True)
-                self._hand_over(store, None)
+                ownership.hand_over(store, None, is_idle=self._is_idle(store))
                 fence = self._send_fence(store, self._conflicts(store, writes=True))
                 last_use = store.last_use
         if fence is not None:
@@ -231,7 +228,7 @@ class Submitter:
         if wait and outer is not None and outer.future._owner is self:
             raise UsageError("a task cannot wait for its own runtime to close; use wait=False")
         with self._gate:
-            self.closing = True
+            self.closing = self._inline.closed = True
             if interrupted:
                 self._interrupted_at = sys.maxsize
         if cancel:
@@ -272,29 +269,10 @@ class Submitter:
             self._closer.join()
         return closed
 
-    def _likeness(self, call: Call) -> tuple[Any, ...] | None:
-        """What a call's description depends on, if it has only scalars and simple handles."""
-        definition = call.definition
-        likeness: list[Any] = [definition, definition.code.cuda, call.keywords, call.modes]
-        likeness.append(call.task.awaited)
-        for value in call.values:
-            if type(value) is Handle:
-                store = value._store
-                if store.owner is not self or store.likeness is None:
-                    return None
-                if store.has_overlapped and store.overlaps:
-                    return None
-                likeness.append(store.likeness)
-            elif type(value) in tree.SCALAR_TYPES:
-                likeness.append(type(value))
-            else:
-                return None
-        return tuple(likeness)
-
     def _submit_familiar(self, call: Call) -> bool:
         """Submit a call like an earlier one that only the CPU could run, without examining it."""
         with self._gate:
-            work = self._familiar.get(self._likeness(call))
+            work = self._familiar.find(call)
             if work is None:
                 return False
             if self.closing or self.engine.broken is not None:
@@ -314,63 +292,20 @@ class Submitter:
         self, definition: Definition, args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> Future:
         """A blocking call of the program's, which may be like one that has left a ticket."""
-        values = (*args, *kwargs.values()) if kwargs else args
-        if not any(tree.kind_of(value) in _MAY_HOLD_HANDLES for value in values):
+        values, engine = (*args, *kwargs.values()) if kwargs else args, self.engine
+        is_busy = engine.inline is not None or self._count > engine.accepted
+        if is_busy or _MAY_HOLD_HANDLES.isdisjoint(map(tree.kind_of, values)):
             return self.submit(definition, definition.code.cpu, args, kwargs, blocking=True)
         task = Task(_ANY_CORE)
         task.awaited = True
         function, modes = definition.code.cpu, registry.capture_modes()
         call = Call(self, task, definition, function, values, tuple(kwargs), modes)
-        arguments = call.scan(values)
-        if not self._run_inline(call, arguments):
+        call.number = self._count + 1
+        if (arguments := self._inline.run(call)) is not None:
             LIMITS.note_caller()
             if not self._submit_familiar(call):
                 self._submit_in_full(call, None, arguments)
         return call.future
-
-    def _run_inline(self, call: Call, arguments: list[Argument]) -> bool:
-        engine, task = self.engine, call.task
-        if engine.inline is not None or self._count > engine.accepted:
-            return False
-        for argument in arguments:
-            for handle in argument.contents.handles:
-                store = handle._store
-                if store.owner is not self or store.datum.pending:
-                    return False
-                store.tracked.refresh()
-        call.likeness = inline.likeness(call, arguments)
-        ticket = engine.tickets.find(call, arguments)
-        if ticket is None:
-            return False
-        run = Run(task, ticket.device, 0, ticket.work.rows)
-        run.plan, run.threads = ticket.plan, ticket.threads
-        task.work, task.uses, call.number = ticket.work, ticket.uses, self._count + 1
-        call.arguments, call.layout = arguments, ticket.layout
-        with inline.Uninterrupted():
-            with self._gate:
-                if self.closing or not engine.begin_inline(run, call, ticket):
-                    return False
-            start = time.perf_counter()
-            if run.device == HOST:
-                outcome = cpu.execute(engine, call, run)
-            else:
-                outcome = engine.fleet.lanes[run.device].run_inline(call, run, ticket.saved)
-            if not isinstance(outcome, Setback) and engine.end_inline(run):
-                call.future._state = RAN_INLINE
-            else:
-                call.future._start()
-                seconds = time.perf_counter() - start
-                self._report(
-                    run, outcome if isinstance(outcome, Setback) else Finished(run, seconds, 0)
-                )
-        return True
-
-    def _report(self, run: Run, outcome: Finished | Setback) -> None:
-        """Of an inline run. The step that hears this adopts it first, if none has."""
-        if run.device != HOST and isinstance(outcome, Finished):
-            self.engine.post(Launched(run, 0, None))
-        self.engine.post(outcome)
-        self.engine.ring_once()
 
     def _submit_in_full(self, call: Call, outer: Call | None, arguments: list[Argument]) -> None:
         task, fleet = call.task, self.engine.fleet
@@ -379,7 +314,7 @@ class Submitter:
         for argument in arguments:
             if argument.role.updates:
                 checks.check_updated(call, argument)
-        if any(a.contents.native for a in arguments) and self._bring_home(arguments):
+        if ownership.bring_plain_home(arguments, self._is_idle):
             arguments = call.scan(call.values)
         if call.definition.checked:
             ownership.lend_plain(call, arguments, fleet)
@@ -392,7 +327,7 @@ class Submitter:
         for store in stores:
             for other in (store, *store.overlaps) if store.has_overlapped else (store,):
                 if other.owner is not None and (
-                    other.owner is not self or _has_parts(other, store)
+                    other.owner is not self or ownership.has_parts(other, store)
                 ):
                     REGISTRY.reclaim(other)
         with self._gate:
@@ -412,24 +347,15 @@ class Submitter:
             ordered = stores | dict.fromkeys(layout.in_place, True) if layout.in_place else stores
             for store, writes in ordered.items():
                 if store.has_tensors:
-                    self._hand_over(store, call)
+                    ownership.hand_over(store, call, is_idle=self._is_idle(store))
                 if store.has_overlapped and (others := self._conflicts(store, writes=writes)):
                     self._send_fence(store, others)
             self._note_uses(ordered)
             may_repeat = task.awaited and outer is None and self.engine.recording is None
-            call.likeness = inline.likeness(call, arguments) if may_repeat else None
+            call.likeness = tickets.likeness(call, arguments) if may_repeat else None
             self._send(call, outer)
         if may_block and not task.awaited and any(s in layout.in_place for s in lent):
             call.future._await()
-
-    def _bring_home(self, arguments: list[Argument]) -> bool:
-        """Those of its plain tensors that are on a card only because a handle has them there."""
-        tensors = [tensor for argument in arguments for tensor in argument.contents.tensors]
-        holders = REGISTRY.holders(tensors, RUNNING.run)
-        away = [store for store in holders if store.is_away and self._is_idle(store)]
-        for store in away:
-            REGISTRY.reclaim(store)
-        return bool(away)
 
     def _is_idle(self, store: Store) -> bool:
         """Whether no task has its objects, so that the program may have been using them."""
@@ -438,15 +364,6 @@ class Submitter:
             return not store.datum.pending
         return store.last_use <= engine.accepted and not (store.datum.pending or engine.inline)
 
-    def _hand_over(self, store: Store, call: Call | None) -> None:
-        """Around blocking calls, and for a model, the program's own lines use what is on a card."""
-        may_move = call is not None and (call.task.opaque or call.task.work.devices != ON_HOST)
-        is_used = call is not None and (call.task.awaited or bool(store.whole.modules))
-        if may_move and is_used and not _is_lent(store):
-            store.on_gpus().expose()
-        if store.resident is not None and self._is_idle(store):
-            store.resident.hand_over(to_update=call is not None and call.layout.stores[store])
-
     def _describe(self, call: Call) -> None:
         task = call.task
         try:
@@ -454,11 +371,7 @@ class Submitter:
         except DoesNotFit as error:
             task.cause = error  # It comes through the future, as it would for a full card.
             return
-        is_plain = task.work.devices == ON_HOST and not call.definition.options.split
-        if is_plain and (likeness := self._likeness(call)) is not None:
-            if len(self._familiar) >= _FAMILIAR:
-                self._familiar.clear()
-            self._familiar[likeness] = task.work
+        self._familiar.note(call)
 
     def _note_uses(self, stores: dict[Store, bool]) -> None:
         """Before the call is sent. If Ctrl-C comes between, a use too many does no harm."""
@@ -563,22 +476,3 @@ class Submitter:
 def submitter_of(call: Call) -> Submitter:
     owner: Any = call.future._owner
     return owner  # type: ignore[no-any-return]
-
-
-def _is_lent(store: Store) -> bool:
-    """Whether it is there only for plain arguments."""
-    return {type(handle()) for handle in list(store.handles.values())} == {Loan}
-
-
-def _has_parts(other: Store, store: Store) -> bool:
-    """Whether `other` may have tensors of `store` on a card, just as that is to be looked into."""
-    is_written = other is not store and store.owner is None and other.last_write > 0
-    return is_written and any(id(tensor) in store.parts for tensor in other.whole.tensors)
-
-
-def _moves_plain(call: Call) -> bool:
-    if call.task.work.devices == ON_HOST:
-        return False
-    return any(
-        (a.role.updates and a.contents.tensors) or type(a.value) is Loan for a in call.arguments
-    )

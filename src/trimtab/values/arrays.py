@@ -20,7 +20,7 @@ class ArrayInfo(NamedTuple):
 
 
 class Marks(Protocol):
-    """Reads what shows that some arrays have changed. Compare two readings."""
+    """Reads, quickly, what can change about some arrays. Compare two readings."""
 
     def writes(self) -> object:
         """Of their elements and gradients."""
@@ -28,9 +28,15 @@ class Marks(Protocol):
     def memory(self) -> object:
         """Of where their elements are."""
 
+    def gradients(self) -> list[Any]: ...
+    def gradient_bytes(self) -> int: ...
+
 
 class ArrayKind(Protocol):
     def info(self, array: Any) -> ArrayInfo: ...
+
+    def likeness(self, array: Any) -> object:
+        """Equal for arrays that would be described alike; None unless it is a bare tensor."""
 
     def addresses(self, array: Any) -> tuple[int, int, tuple[int, ...]] | None:
         """Its first element's address, an element's size, and its strides in bytes."""

@@ -67,11 +67,11 @@ class Contents:
 
     def gradients(self) -> list[Any]:
         """Those that its tensors have now."""
-        found = (arrays.of(tensor).gradient(tensor) for tensor in self.tensors)
-        return [grad for grad in found if grad is not None and id(grad) not in self.seen]
+        found = self.marks.gradients() if self.marks else ()
+        return [grad for grad in found if id(grad) not in self.seen]
 
     def gradient_bytes(self) -> int:
-        return sum(arrays.of(grad).info(grad).nbytes for grad in self.gradients())
+        return self.marks.gradient_bytes() if self.marks else 0
 
     def movable_bytes(self, *, arrays: bool) -> int:
         return self.tensor_bytes + self.gradient_bytes() + (self.array_bytes if arrays else 0)
@@ -137,7 +137,7 @@ class Contents:
             self.futures.append(node)
         elif kind is CALLABLE:
             self.functions.append(node)
-        else:
+        elif not (self._depth and type(node) is set and tree.only_scalars(node)):
             self.foreign.append(node)
             if not self._depth:
                 self._loose_foreign.add(id(node))

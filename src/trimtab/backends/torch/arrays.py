@@ -10,7 +10,7 @@ from trimtab.values.arrays import ArrayInfo
 _LAZY = (torch.nn.UninitializedParameter, torch.nn.UninitializedBuffer)
 _PLAIN = ("Tensor", "Parameter")
 _VERSION, _GRAD = attrgetter("_version"), attrgetter("grad")
-_REQUIRES_GRAD = attrgetter("requires_grad")
+_REQUIRES_GRAD, _ADDRESS = attrgetter("requires_grad"), torch.Tensor.data_ptr
 
 
 class Tensors:
@@ -31,6 +31,12 @@ class Tensors:
             return ArrayInfo(0, "", 0, obstacle)
         device = 0 if is_cpu or not tensor.is_cuda else tensor.device.index + 1
         return ArrayInfo(tensor.nbytes, str(tensor.dtype), device, obstacle, uncopyable)
+
+    def likeness(self, tensor: Any) -> object:
+        if type(tensor) is not torch.Tensor or tensor.requires_grad or tensor.__dict__:
+            return None
+        is_strided = tensor.layout is torch.strided and not tensor.is_nested
+        return (tensor.shape, tensor.dtype, tensor.is_cpu) if is_strided else None
 
     def addresses(self, tensor: Any) -> tuple[int, int, tuple[int, ...]] | None:
         if not is_dense(tensor):
@@ -79,14 +85,19 @@ class TensorMarks:
         self._counted = [
             t for t in self._dense if not t.is_inference() and (stand_ins or not shares_version(t))
         ]
-        self._leaves = [t for t in self._counted if t.is_leaf]
+        self._leaves = [t for t in self._dense if t.is_leaf]
 
     def writes(self) -> object:
-        return list(map(_VERSION, self._counted)), list(map(id, map(_GRAD, self._leaves)))
+        return [*map(_VERSION, self._counted), *map(id, map(_GRAD, self._leaves))]
 
     def memory(self) -> object:
-        dense = self._dense
-        return list(map(torch.Tensor.data_ptr, dense)), list(map(_REQUIRES_GRAD, dense))
+        return [*map(_ADDRESS, self._dense), *map(_REQUIRES_GRAD, self._dense)]
+
+    def gradients(self) -> list[Any]:
+        return [grad for grad in map(_GRAD, self._leaves) if grad is not None]
+
+    def gradient_bytes(self) -> int:
+        return sum([grad.nbytes for grad in self.gradients() if not grad.is_sparse])
 
 
 def is_dense(tensor: Any) -> bool:

@@ -47,6 +47,17 @@ class TorchBackend:
     ) -> Buffers:
         return Buffers(copies.device_of(device), order, arrays=arrays, weights=weights, piece=piece)
 
+    def lend(self, tensor: Any, device: int) -> tuple[Any, Callable[[], object]]:
+        own = tensor.to(copies.device_of(device), non_blocking=True) if device else tensor.data
+        return own, bool if own.is_inference() else lambda: own._version
+
+    def download(self, result: Any, device: int) -> Any:
+        is_bare = type(result) is torch.Tensor and not (result.requires_grad or result.__dict__)
+        is_sure = (
+            is_bare and result.get_device() == device - 1 and result.numel() and cuda.waits_sleep
+        )
+        return result.cpu() if is_sure else None
+
     def parts_downloaded(self) -> int:
         return staging.ARRIVED.parts
 

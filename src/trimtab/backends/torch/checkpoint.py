@@ -15,6 +15,7 @@ from trimtab.backends.torch.buffers import Transfer
 from trimtab.values import overlap
 
 _LAYOUT = attrgetter("shape", "dtype", "device")
+_REQUIRES_GRAD = attrgetter("requires_grad")
 
 
 class Checkpoint:
@@ -23,21 +24,23 @@ class Checkpoint:
     def __init__(
         self,
         tensors: Sequence[torch.Tensor],
-        safe: Callable[[Any], Any],
+        safe: Callable[[Any], Any] | None,
         *,
         to_host: bool,
         reuse: Checkpoint | None,
     ) -> None:
         """`reuse` is an earlier one that is no longer needed, whose memory this may take."""
         self._tensors = tensors
-        self._flags = [tensor.requires_grad for tensor in tensors]
+        self._flags = list(map(_REQUIRES_GRAD, tensors))
         grads = [t.grad if t.is_leaf else None for t in tensors]
+        present = [grad for grad in grads if grad is not None]
         # Weakly, so that `zero_grad` frees them.
-        self._gradients = [None if grad is None else weakref.ref(grad) for grad in grads]
+        self._gradients = dict(zip(map(id, present), map(weakref.ref, present), strict=True))
         self._gradient_ids = list(map(id, grads))
-        self._left = {id(grad): safe(grad) for grad in grads if grad is not None}
-        saved = [tensor for tensor in tensors if safe(tensor) is None]
-        saved += [grad for grad in grads if grad is not None and self._left[id(grad)] is None]
+        self._left = {} if safe is None else {id(grad): safe(grad) for grad in present}
+        saved = [*tensors, *present]
+        if safe is not None:
+            saved = [tensor for tensor in saved if safe(tensor) is None]
         self._ids, self._layouts = list(map(id, saved)), list(map(_LAYOUT, saved))
         self._copies: list[torch.Tensor] = []
         self._groups: list[list[int]] = []
@@ -72,9 +75,8 @@ class Checkpoint:
                 tensor.detach_()  # An operator in place may have given it a history.
             elif flag and not tensor.requires_grad:
                 tensor.requires_grad_()
-        pairs = zip(self._tensors, self._gradients, self._gradient_ids, strict=True)
-        for tensor, reference, key in pairs:
-            grad = None if reference is None else reference()
+        for tensor, key in zip(self._tensors, self._gradient_ids, strict=True):
+            grad = self._gradients[key]() if key in self._gradients else None
             if grad is not None:
                 put_back(grad, key)
             elif key in saved:

@@ -86,7 +86,16 @@ class Card:
             with torch.cuda.device(self.index):
                 self._take_workspace()
             self._borrowed.event, self._borrowed.streams = torch.cuda.Event(blocking=True), {}
-        return _Borrowed(self.index, self._borrowed.event, self._borrowed.streams)
+        return _Borrowed(self.index)
+
+    def wait_inline(self) -> None:
+        # Making a stream object or an event takes longer than a tiny call's kernel.
+        key = torch._C._cuda_getCurrentStream(self.index)  # type: ignore[attr-defined, unused-ignore]
+        event, streams = self._borrowed.event, self._borrowed.streams
+        if key not in streams:
+            streams[key] = torch.cuda.current_stream(self.index)
+        event.record(streams[key])
+        event.synchronize()
 
     def start_libraries(self) -> None:
         """Take this thread's cuBLAS workspace now, which PyTorch would at the first product.
@@ -223,38 +232,29 @@ class Card:
 
 
 class _Borrowed:
-    """Makes a card current on the program's thread for one run, and waits for that run's kernels.
+    """Makes a card current on the program's thread for one run, and keeps backward there.
 
-    A tiny call costs little more than this, so it uses PyTorch's own accessors without their
-    wrappers, which take several microseconds each.
+    It uses PyTorch's accessors without their wrappers, which take several microseconds each.
     """
 
-    __slots__ = ("_device", "_event", "_index", "_streams", "_threaded")
+    __slots__ = ("_device", "_index", "_threaded")
 
-    def __init__(
-        self, index: int, event: torch.cuda.Event, streams: dict[object, torch.cuda.Stream]
-    ) -> None:
-        self._index, self._event, self._streams = index, event, streams
+    def __init__(self, index: int) -> None:
+        self._index = index
 
     def __enter__(self) -> None:
         self._device = torch.cuda._exchange_device(self._index)
         self._threaded = torch._C._is_multithreading_enabled()
         torch._C._set_multithreading_enabled(False)
 
-    def __exit__(self, failure: object, *_: object) -> None:
-        try:
-            if failure is None:
-                key = torch._C._cuda_getCurrentStream(self._index)  # type: ignore[attr-defined, unused-ignore]
-                if key not in self._streams:
-                    self._streams[key] = torch.cuda.current_stream(self._index)
-                self._event.record(self._streams[key])
-                self._event.synchronize()
-        finally:
-            torch._C._set_multithreading_enabled(self._threaded)
-            if self._device != self._index:
-                torch.cuda._maybe_exchange_device(self._device)
+    def __exit__(self, *_: object) -> None:
+        torch._C._set_multithreading_enabled(self._threaded)
+        if self._device != self._index:
+            torch.cuda._maybe_exchange_device(self._device)
 
 
+#: Whether every card that is in use has taken the flag that makes all waits sleep.
+waits_sleep = True
 _cards: dict[int, Card] = {}
 
 
@@ -303,13 +303,16 @@ def finish(index: int | None = None) -> None:
 
 def _make_waits_sleep() -> None:
     """Make `.item()`, `.cpu()` and the like sleep on the current device; by default they spin."""
+    global waits_sleep
     try:
         runtime = ctypes.CDLL(system.cuda_runtime_library(torch.version.cuda or ""))
         status = runtime.cudaSetDeviceFlags(_BLOCKING_SYNC)
     except OSError as error:
         log.info("waits inside GPU tasks will spin: %s", error)
+        waits_sleep = False
         return
     if status:
         # Left set, the error would be reported against PyTorch's next kernel.
         runtime.cudaGetLastError()
+        waits_sleep = False
         log.info("waits inside GPU tasks will spin: cudaSetDeviceFlags returned %d", status)

@@ -1,0 +1,49 @@
+"""Remembers calls that only the CPU could run, so that like ones need not be described.
+
+A graph of small tasks on NumPy tiles would otherwise spend most of its time on that.
+"""
+
+from typing import Any
+
+from trimtab.calls.call import Call
+from trimtab.calls.handles import Handle
+from trimtab.core.model import ON_HOST, Work
+from trimtab.values import tree
+
+_MOST = 4096
+
+
+class Familiar:
+    def __init__(self) -> None:
+        self._works: dict[tuple[Any, ...] | None, Work] = {}
+
+    def find(self, call: Call) -> Work | None:
+        return self._works.get(_likeness(call))
+
+    def note(self, call: Call) -> None:
+        """Call once it has been described."""
+        is_plain = call.task.work.devices == ON_HOST and not call.definition.options.split
+        if is_plain and (likeness := _likeness(call)) is not None:
+            if len(self._works) >= _MOST:
+                self._works.clear()
+            self._works[likeness] = call.task.work
+
+
+def _likeness(call: Call) -> tuple[Any, ...] | None:
+    """What a call's description depends on, if it has only scalars and simple handles."""
+    definition = call.definition
+    likeness: list[Any] = [definition, definition.code.cuda, call.keywords, call.modes]
+    likeness.append(call.task.awaited)
+    for value in call.values:
+        if type(value) is Handle:
+            store = value._store
+            if store.owner is not call.future._owner or store.likeness is None:
+                return None
+            if store.has_overlapped and store.overlaps:
+                return None
+            likeness.append(store.likeness)
+        elif type(value) in tree.SCALAR_TYPES:
+            likeness.append(type(value))
+        else:
+            return None
+    return tuple(likeness)
