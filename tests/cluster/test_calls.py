@@ -95,7 +95,7 @@ def test_what_cannot_be_pickled_is_named(cluster):
     def fail():
         raise ValueError("the reason", threading.Lock())
 
-    with pytest.raises(tt.TrimtabError, match=r"arguments of scaled.* must be pickled.*lock"):
+    with pytest.raises(tt.TrimtabError, match=r"argument `x` of scaled.* must be pickled.*lock"):
         scaled.submit(threading.Lock())
     with pytest.raises(tt.TrimtabError, match=r"result of .* must be pickled"):
         tt.task(lambda: threading.Lock())()

@@ -6,7 +6,7 @@ from oracle import GARBAGE
 
 from trimtab.core.graph import inherited_failure
 from trimtab.core.memory import Gpu
-from trimtab.core.model import HOST
+from trimtab.core.model import HOST, Run
 
 
 class OutOfMemory(Exception):
@@ -56,7 +56,7 @@ class Lanes:
             raise OutOfMemory(nbytes)
 
     def note_loss(self, array, device):
-        if array.copies.get(device) == array.latest != array.copies[HOST]:
+        if array.has_moved or array.copies.get(device) == array.latest != array.copies[HOST]:
             array.excuses.append(self.cards[device].broken)
 
     def copy(self, copy):
@@ -131,8 +131,12 @@ class Lanes:
         call = run.task
         for array, device, writes in places:
             # Pieces write different rows.
-            array.enter(run, device, writes=writes and run.whole)
+            array.enter(run, device, writes=(writes and run.whole) or array in call.in_place)
             array.read(call, device)
+            if array in call.in_place:
+                self.machine.seen["piece in place"] += not run.whole
+                runs = [user for users in array.users.values() for user in users if user is not run]
+                assert not any(isinstance(user, Run) for user in runs), f"{array} is in two places"
             if writes and run.whole and device == run.device:
                 array.copies[device] = GARBAGE
         if run.rows and self.machine.program.wants_to_nest(call):
@@ -146,6 +150,8 @@ class Lanes:
     def _leave(self, run, places, *, updates):
         for array, device, writes in places:
             array.leave(run, device)
+            if device and array.has_moved and self.cards[device].broken:
+                self.note_loss(array, device)
             if writes and updates:
                 array.update(device)
                 if device and self.cards[device].broken:

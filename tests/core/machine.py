@@ -88,6 +88,13 @@ class Machine:
     def send_call(self, call):
         self.post("submit", call)
 
+    def is_idle(self):
+        return not (self._unfinished or self._inbox or self.core.replicas.in_flight)
+
+    def has_room_for(self, run):
+        card = self.cards[run.device]
+        return not card.broken and card.gpu.stored + run.plan.upload_bytes <= card.promised
+
     def delay(self, usual):
         return usual * (0.5 + self.random.random()) * (1000 if self.fails("late") else 1)
 
@@ -205,6 +212,8 @@ class Machine:
         if work.wait is not None or call.ran_out or self.seen["nested"]:
             return
         most = work.plain_bytes + work.declared_bytes + sum(array.size for array in call.arrays)
+        # A row was weighed when the call was described, and what is cut may have shrunk since.
+        most = max(most, work.row_bytes + sum(u.datum.size for u in call.uses if not u.cut))
         for device, card in self.cards.items():
             is_able = work.devices >> device & 1 and not card.broken and most <= card.ceiling
             assert not is_able, f"{call} is refused, but could wait for card {device}"
@@ -251,6 +260,11 @@ class Machine:
         self._unfinished[call] = None
         self._find_gpus(call.work)
         self.core.submit(call)
+
+    def _on_adopt(self, run):
+        self._unfinished[run.task] = None
+        self.core.adopt(run)
+        self._carry_out(run)
 
     def _on_refresh(self):
         for device, card in self.cards.items():

@@ -29,6 +29,8 @@ class Array(Datum):
         self.is_spoiled = False
         #: Its replicas are made from the host's copies of what this call updates.
         self.weights_of = None
+        #: Some call reads it in place, after which a card has the only copy.
+        self.has_moved = False
 
     def __repr__(self):
         return self.name
@@ -74,7 +76,11 @@ class Call(Task):
         self.number, self.producers, self.rows = number, inputs, work.rows
         self.is_nested = parent is not None
         self.arrays = [use.datum for use in uses]
-        self.written = [use.datum for use in uses if use.writes and work is not FENCE]
+        self.in_place = [use.datum for use in uses if use.reads_in_place]
+        writes = (use for use in uses if use.writes and not use.reads_in_place)
+        self.written = [] if work is FENCE else [use.datum for use in writes]
+        #: The whole run that gave its result, and its uses then.
+        self.last_run, self.last_uses = None, ()
         #: What `describe` gives for it, or raises.
         self.description = None
         self.body = None
@@ -88,7 +94,9 @@ class Call(Task):
         self.callbacks = []
         for use in uses:
             use.datum.line[self] = use.writes
-        for array in self.written:
+        for array in self.in_place:
+            array.has_moved = True
+        for array in self.written + self.in_place:
             array.last_write = number
 
     def __repr__(self):
@@ -98,6 +106,7 @@ class Call(Task):
         if run.whole:
             assert self.accumulates or not self.done, f"{self} ran both in pieces and whole"
             self.done = [(0, self.rows)]
+            self.last_run, self.last_uses = run, self.uses
         elif run.rows:
             start, stop = run.start, run.start + run.rows
             is_new = all(stop <= first or last <= start for first, last in self.done)
@@ -126,7 +135,7 @@ class Call(Task):
             reasons = [*self.excuses, *failures, *(e for a in self.arrays for e in a.excuses)]
             assert self.cause in reasons, f"{self} had no reason to fail with {self.cause!r}"
             for array in () if self.awaited else self.arrays:
-                if array.line[self]:
+                if array.line[self] and array not in self.in_place:
                     array.excuses.append(self.cause)
                     array.is_spoiled = True
         for array in self.arrays:

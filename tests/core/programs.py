@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from oracle import Array, Call
 
 from trimtab.core.costs import Family
-from trimtab.core.model import FENCE, HOST, ON_HOST, Quota, Use, Work
+from trimtab.core.model import FENCE, HOST, ON_HOST, Quota, Run, Use, Work
 
 KiB = 1 << 10
 #: A few results of this size make the throttle full.
@@ -57,6 +57,9 @@ class Program:
             self.machine.send_call(call)
             if call.awaited:
                 yield call
+                if (run := self._repeat(call)) is not None:
+                    self.machine.post("adopt", run)
+                    yield run.task
             elif rng.random() < pause:
                 yield self._interlude()
             if rng.random() < 0.05:  # Another thread gets a handle, or the last one is dropped.
@@ -86,6 +89,27 @@ class Program:
 
     def wants_to_nest(self, call):
         return call.depth < _DEEPEST and self.random.random() < call.body.nesting / (1 + call.depth)
+
+    def _repeat(self, call):
+        """The run of a like call that the program starts by itself, if a ticket would allow one."""
+        last, uses = call.last_run, call.last_uses
+        if last is None or call.cause or call.progress or call.work.quota:
+            return None
+        if not self.machine.is_idle():
+            return None
+        here = 1 << last.device
+        for use in uses:
+            is_there = use.datum.valid == here if use.writes else use.datum.valid & here
+            if use.private or use.datum.cause or not is_there:
+                return None
+        if last.device and (last.plan.from_host or not self.machine.has_room_for(last)):
+            return None
+        again = self._call(replace(call.work), call.body, (), uses, None)
+        self._top.append(again)
+        run, again.awaited = Run(again, last.device, 0, again.rows), True
+        only = tuple(use.datum for use in last.plan.resident if use.datum.valid == here)
+        run.threads, run.plan = last.threads, replace(last.plan, only_copies=only, measure=False)
+        return run
 
     def _interlude(self):
         rng = self.random
@@ -163,6 +187,9 @@ class Program:
                 shared = (Use(self._array(200), False, True, False, True),)
             if devices != ON_HOST and accumulates:
                 shared += (Use(self._array(200), False, private=True, for_pieces=True),)
+        if uses and not uses[0].writes and uses[0].datum.scope is parent and rng.random() < 0.3:
+            uses = (uses[0]._replace(writes=True, reads_in_place=True), *uses[1:])
+            work.serial = True
         inputs = self._some(futures)
         call = self._call(work, body, inputs, uses + shared, parent)
         call.accumulates = accumulates
@@ -175,7 +202,7 @@ class Program:
                 call.uses,
             )
             call.work, call.opaque = Work(ON_HOST), True
-            call.uses = tuple(Use(use.datum, use.writes) for use in uses)
+            call.uses = tuple(use._replace(moves=False, cut=False) for use in uses)
         return call
 
     def _split(self, parent, futures, handles):

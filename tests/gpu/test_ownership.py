@@ -419,7 +419,9 @@ class TestWhatMoves:
     def test_an_open_archive_is_passed_as_it_is(self, tmp_path):
         np.savez(tmp_path / "arrays.npz", a=np.ones(2))
         with np.load(tmp_path / "arrays.npz") as archive:
-            read = tt.task(lambda given, x: (given is archive, x.sum() + given["a"].sum()), on="gpu")
+            read = tt.task(
+                lambda given, x: (given is archive, x.sum() + given["a"].sum()), on="gpu"
+            )
             assert read(archive, torch.ones(1)) == (True, 3)
 
     @pytest.mark.parametrize(
@@ -436,7 +438,7 @@ class TestWhatMoves:
         product = tt.task(lambda a, x: (list(a @ x), tt.device()))
         product.variant("cuda")(lambda a, x: a @ x)
         assert product(matrix, np.ones(2)) == ([1, 1], "cpu")
-        with pytest.raises(tt.TrimtabError, match="`a` holds .* its variant cannot be given"):
+        with pytest.raises(tt.TrimtabError, match=r"`a` holds .* its variant cannot be given"):
             product.options(on="gpu")(matrix, np.ones(2))
 
     @plain_or_handle

@@ -14,6 +14,7 @@ from typing import NamedTuple
 ROOT = Path(__file__).resolve().parents[2]
 CAMPAIGN = "tests/core/test_campaign.py::test_no_deadlock_leak_or_lost_or_doubled_update"
 PROGRAMS = "tests/test_random_programs.py"
+OWNERSHIP = "tests/gpu/test_ownership.py"
 #: pytest's exit statuses.
 PASSED, FAILED = 0, 1
 
@@ -30,33 +31,46 @@ MUTATIONS = [
     Mutation(
         "stream wait: kernels for their uploads",
         "lanes/gpu.py",
-        "stream.wait_event(flight.upload[1])",
+        "card.follow(flight.upload.ended)",
         PROGRAMS,
     ),
     Mutation(
         "stream wait: a download for its kernels",
         "lanes/gpu.py",
-        "stream.wait_event(ended)",
+        "self.card.follow(kernels.ended)",
         PROGRAMS,
     ),
     Mutation(
         "stream wait: a result's upload for the caller's kernels",
         "backends/torch/copies.py",
-        "if torch.cuda.current_stream(index) != channel.stream:",
+        "if is_elsewhere:",
         PROGRAMS,
         "if False:",
     ),
     Mutation(
-        "write-back: of a replica",
-        "lanes/gpu.py",
-        "store.replicas[self._device].write_back()",
+        "write-back: of a variant's arrays in a handle",
+        "backends/torch/resident.py",
+        "self._replicas[device].replica.write_back(self._home, arrays=True)",
         PROGRAMS,
     ),
     Mutation(
-        "write-back: of a plain argument",
-        "lanes/attempt.py",
-        "self.mirror.write_back(updated)",
+        "write-back: into the memory that a tensor left",
+        "backends/torch/moving.py",
+        "transfer.fill(memory, tensor)",
         PROGRAMS,
+    ),
+    Mutation(
+        "write-back: of a variant's plain arrays",
+        "lanes/attempt.py",
+        "self.converted.write_back(home, arrays=True)",
+        PROGRAMS,
+    ),
+    Mutation(
+        "write-back: holding up the program's writes meanwhile",
+        "backends/torch/barrier.py",
+        "tensor.__class__ = _waiting(cls)",
+        OWNERSHIP,
+        "found = find = list",
     ),
     Mutation(
         "write-back: before an eviction",
@@ -74,8 +88,21 @@ MUTATIONS = [
     Mutation(
         "rollback: from a snapshot",
         "lanes/rollback.py",
-        "self._snapshot.write_back()",
+        "saved.restore()",
         PROGRAMS,
+    ),
+    Mutation(
+        "rollback: of what refers to an updated object",
+        "lanes/rollback.py",
+        "self._outside.restore()",
+        "tests/reference/test_retries.py",
+    ),
+    Mutation(
+        "taking turns with an object that is read in place",
+        "core/placement.py",
+        "if work.serial and",
+        CAMPAIGN,
+        "if False and",
     ),
     Mutation(
         "rollback: dropping a half-written replica",

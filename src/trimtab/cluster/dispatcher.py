@@ -275,7 +275,13 @@ class Dispatcher(Remote):
         parts = originals.parts(plain) if call.task.awaited else []
         values = tuple(self._resident(call, argument, bool(parts)) for argument in call.arguments)
         given = Arguments(values, call.keywords, parts, call.modes)
-        arguments = Parcel(pack(given, f"the arguments of {name}()", inputs.link, inputs.classes))
+        try:
+            data = pack(given, f"the arguments of {name}()", inputs.link, inputs.classes)
+        except UsageError:
+            for argument, value in zip(call.arguments, values, strict=True):  # Which is it?
+                pack(value, f"the argument `{argument.role.name}` of {name}()", lambda _: None)
+            raise
+        arguments = Parcel(data)
         links, function = inputs.links, definition if definition.checked else call.function
         data = pack((function, list(inputs.classes)), f"{name}()", inputs.link)
         reusable = definition.checked and inputs.links == links

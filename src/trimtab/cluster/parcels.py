@@ -63,10 +63,7 @@ def pack(
     except (TrimtabError, MemoryError):
         raise
     except Exception as error:
-        culprit = _unpicklable_argument(value)
-        raise UsageError(
-            f"{what} must be pickled to cross a cluster, but{culprit}: {error}"
-        ) from error
+        raise UsageError(f"{what} must be pickled to cross a cluster, but: {error}") from error
     return file.getvalue()
 
 
@@ -144,20 +141,6 @@ class _Unpickler(pickle.Unpickler):
         if (module, name) == ("cloudpickle.cloudpickle", "_class_setstate"):
             return functools.partial(self.states.add, found)
         return found
-
-
-def _unpicklable_argument(given: Any) -> str:
-    """If `given` is a call's `worker.Arguments`, words for the first that is at fault."""
-    if not (isinstance(given, tuple) and hasattr(given, "keywords") and hasattr(given, "values")):
-        return ""
-    count = len(given.values) - len(given.keywords)
-    names = [*map(str, range(1, count + 1)), *(f"`{keyword}`" for keyword in given.keywords)]
-    for name, value in zip(names, given.values, strict=True):
-        try:
-            _Pickler(io.BytesIO(), lambda target: None, {}).dump(value)
-        except Exception:
-            return f" argument {name}, of type {type(value).__name__}, cannot be"
-    return ""
 
 
 def _follow(link: Any) -> Any:
