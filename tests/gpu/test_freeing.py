@@ -30,6 +30,13 @@ def test_the_collector_loses_no_update_even_if_only_the_memory_is_still_held():
     eventually(lambda: matrix.sum() == 4 and cards.allocated(0) == 0)
 
 
+def test_the_next_line_after_dropping_a_handle_finds_its_object_at_home():
+    x = torch.zeros(4)
+    for count in range(1, 30):
+        bump(tt.data(x))
+        assert x.numpy()[0] == count
+
+
 def test_the_collector_may_run_anywhere():
     matrix, before = torch.zeros(4, 25, 8), gc.get_threshold()
 
@@ -67,7 +74,7 @@ def test_a_failure_in_coming_home_stops_nothing_else():
 
 def test_a_forked_child_frees_the_parents_handles_and_makes_its_own(tmp_path):
     source = """
-        import gc, os, numpy as np, torch, trimtab as tt
+        import gc, os, numpy as np, pytest, torch, trimtab as tt
 
         total = tt.task(lambda x: float(x.sum()), on="cpu")
         table, x = np.ones(4), torch.zeros(4)
@@ -76,6 +83,8 @@ def test_a_forked_child_frees_the_parents_handles_and_makes_its_own(tmp_path):
         tt.task(lambda x: x.add_(1).dim(), updates="x", on="gpu")(handles[1])
         if os.fork() == 0:
             own = total(tt.data(table))
+            with pytest.raises(tt.TrimtabError, match="stay with the parent"):
+                handles[0].get()
             handles.clear()
             gc.collect()
             os._exit(int(own + total(tt.data(table))))

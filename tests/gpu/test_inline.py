@@ -1,6 +1,8 @@
 """Repeated blocking calls on resident handles run on the caller's thread, to the same effect."""
 
+import contextlib
 import copy
+import gc
 import os
 import signal
 import threading
@@ -139,6 +141,23 @@ def test_other_threads_wait_their_turn(on):
     assert seen == [[WARM_UP + 2] * 4]
 
 
+def test_autocast_for_the_other_device_still_applies():
+    product, handle = tt.task(lambda m, x: m(x).dtype, on="gpu"), tt.data(nn.Linear(2, 2))
+    with torch.autocast("cpu", torch.bfloat16):
+        assert {product(handle, torch.ones(2)) for _ in range(2 * WARM_UP)} == {torch.bfloat16}
+
+
+def test_an_update_starts_from_what_the_program_wrote_beside_a_replica():
+    model = nn.Linear(64, 4)
+    handle, read = tt.data(model), tt.task(lambda m: m.bias.dim(), on="cuda:0")
+    bump = tt.task(lambda m: m.weight.data.add_(1).dim(), updates="m", on="cuda:0")
+    expected = model.weight[1, 17].item() + 11 * 2 * WARM_UP
+    for _ in range(2 * WARM_UP):
+        bump(handle), model.state_dict(), read(handle)
+        model.weight.data[1, 17] += 10
+    assert handle.get().weight[1, 17].item() == pytest.approx(expected)
+
+
 def test_closing_waits_for_it():
     with tt.Runtime() as runtime:
         loop = Loop(updates="model")
@@ -177,6 +196,18 @@ def test_an_argument_that_shares_the_handles_memory_is_noticed():
     for _ in range(20):
         add(handle, torch.ones(4))
     assert add(handle, torch.from_numpy(rows[0])) == 4 * 21 and np.all(rows == 21)
+
+
+def test_a_failure_does_not_keep_the_handle():
+    loop = Loop(updates="model")
+    gc.disable()
+    try:
+        with contextlib.suppress(ZeroDivisionError):
+            loop(lambda *_: 1 / 0)
+        del loop.handle
+        eventually(lambda: cards.allocated(0) == 0, seconds=2)
+    finally:
+        gc.enable()
 
 
 def test_a_dropped_handle_is_freed_at_once():

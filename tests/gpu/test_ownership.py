@@ -133,6 +133,58 @@ class TestUpdates:
         assert home(given).place == "cpu" and model.cache.scale.is_cpu
         torch.testing.assert_close(*([p.grad for p in m.parameters()] for m in (model, plain)))
 
+    def test_state_that_an_optimiser_makes_on_the_card_comes_home(self):
+        model = nn.Linear(2, 1)
+        optimizer = torch.optim.ASGD(model.parameters())
+        step = tt.task(lambda m, o: (m.bias.sum().backward(), o.step()), updates=("m", "o"))
+        step.options(on="gpu")(model, optimizer)
+        assert optimizer.state[model.bias]["step"].is_cpu and cards.allocated(0) == 0
+
+    def test_a_failure_after_coming_home_undoes_nothing(self):
+        model, log = nn.Linear(2, 1), []
+
+        @tt.task(updates=("model", "log"), split="x", combine=lambda parts: 1 / 0, on="gpu")
+        def step(model, log, x):
+            log.append(model(x).sum().backward())
+
+        with pytest.raises(ZeroDivisionError):
+            step(model, log, torch.ones(3, 2))
+        assert log == [None] and model.bias.grad == 3
+
+    def test_map_does_not_copy_the_parameters_of_a_handle(self):
+        model = nn.Linear(2, 1)
+        clip = tt.task(lambda x, model, weights: None, updates="model", on="gpu")
+        with pytest.raises(tt.TrimtabError, match="or neither"):
+            next(clip.map([1], model=tt.data(model), weights=list(model.parameters())))
+
+    def test_forgetting_updates_is_caught_when_gradients_exist_already(self):
+        model = nn.Linear(2, 1)
+        backward(model, torch.ones(2))
+        with pytest.raises(tt.TrimtabError, match="updates='model'"):
+            backward.options(updates=())(model, torch.ones(2))
+
+    @plain_or_handle
+    @pytest.mark.parametrize("start", ["cpu", "cuda:0"])
+    def test_a_recurrent_layer_that_packs_its_weights_as_cudnn_does(self, wrap, start, monkeypatch):
+        @torch.no_grad()
+        def pack(rnn):
+            weights = rnn._flat_weights
+            if weights[0].is_cuda:
+                flat = torch.cat([weight.flatten() for weight in weights])
+                for weight, part in zip(
+                    weights, flat.split([w.numel() for w in weights]), strict=True
+                ):
+                    weight.set_(part.view_as(weight))
+
+        monkeypatch.setattr(nn.RNNBase, "flatten_parameters", pack)
+        model, x = nn.GRU(2, 2), torch.ones(3, 2)
+        plain, given = copy.deepcopy(model), wrap(model.to(start))
+        halve = tt.task(lambda m: m.bias_hh_l0.data.mul_(0.5).dim(), updates="m", on="cuda:0")
+        for _ in range(2):
+            halve(given), halve.__wrapped__(plain)
+            torch.testing.assert_close(forward(given, x), plain(x))
+        torch.testing.assert_close(home(given).cpu().state_dict(), plain.state_dict())
+
     def test_an_argument_with_a_history_stays_where_its_gradients_can_flow(self):
         encoder, head = nn.Linear(2, 2), nn.Linear(2, 1)
         through = tt.task(lambda head, h: head(h).sum().backward(), updates=("head", "h"))
@@ -272,6 +324,38 @@ class TestReads:
             torch.testing.assert_close(forward(handle, x), model(x))
         assert counters.h2d_bytes == 35 * x.nbytes + 2 * 24 + 36
 
+    @pytest.mark.parametrize(
+        "edit",
+        [
+            lambda m: m.weight.data.copy_(m.weight + 1),
+            lambda m: setattr(m.weight, "data", m.weight.data + 1),
+            lambda m: m.weight.detach().numpy().__imul__(2),
+            lambda m: m.scale.__setitem__(0, m.scale[0] + 1),
+            lambda m: setattr(m, "scale", [m.scale[0] + 1]),
+            tt.task(lambda m: m.weight.data[1, 17].add_(1).dim(), updates="m", on="cpu"),
+        ],
+    )
+    def test_a_replica_follows_writes_that_no_counter_sees(self, edit):
+        model, x = nn.Linear(64, 4), torch.ones(64)
+        model.scale = [1.0]
+        model.register_forward_hook(lambda module, _, y: y * module.scale[0])
+        handle = tt.data(model)
+        for _ in range(8):
+            torch.testing.assert_close(forward(handle, x), model(x))
+            edit(model)
+
+    def test_what_a_body_ties_to_a_replica_does_not_reach_the_original(self, caplog):
+        def lazily(model, x):
+            if not hasattr(model, "helper"):
+                model.helper = types.SimpleNamespace(model=model)
+            return model.helper.model(x).detach()
+
+        model, x = nn.Linear(2, 2), torch.ones(2)
+        torch.testing.assert_close(tt.task(lazily, on="gpu")(model, x), model(x))
+        assert not hasattr(model, "helper") and "dropped" in caplog.text
+        torch.testing.assert_close(tt.task(lazily)(model, x), model(x))
+        assert model.helper.model is model
+
     def test_the_readers_of_an_updated_handle_may_be_anywhere_at_once(self):
         handle, reading, go_on = tt.data(nn.Linear(2, 2)), threading.Event(), threading.Event()
         backward(handle, torch.ones(2))
@@ -314,6 +398,15 @@ class TestBetweenCalls:
             model.weight.data.fill_(value)
             assert weight.options(on="cuda:0")(handle) == 2 * value
             model.state_dict()
+
+    def test_weights_that_are_swapped_in_for_a_while_are_not_overwritten(self):
+        model, average = nn.Linear(2, 1, bias=False), torch.full((1, 2), 100.0)
+        handle = tt.data(model)
+        backward(handle, torch.ones(2))
+        live, model.weight.data = model.weight.data, average
+        assert forward(handle, torch.ones(2)) == 200
+        model.weight.data = live
+        assert torch.equal(handle.get().weight, live.cpu()) and (average == 100).all()
 
     def test_a_state_dict_has_the_models_own_tensors_on_the_host(self):
         model, x = nn.Linear(2, 2), torch.ones(2)
@@ -371,6 +464,33 @@ class TestBetweenCalls:
             emulator.set_bandwidth(0, "12GB/s")
             rival.result()
         assert type(x) is torch.Tensor and set(x.tolist()) == {writes}
+
+    @pytest.mark.parametrize("through_data", [False, True])
+    def test_a_step_written_by_hand_survives_another_threads_evictions(self, through_data):
+        model, done = nn.ParameterList([floats(0.5, 0.0) for _ in range(3)]), threading.Event()
+        handle, rival = tt.data(model), tt.task(torch.sum, on="gpu")
+
+        @tt.task(updates="model", on="gpu")
+        def ones(model):
+            for weight in model:
+                weight.grad = torch.ones_like(weight)
+
+        def crowd():
+            while not done.wait(0.003):
+                rival(floats(6))
+
+        with tt.Runtime(gpus=1, gpu_memory=8 * UNIT), torch.no_grad():
+            (thread := threading.Thread(target=crowd)).start()
+            for _ in range(20):
+                ones(handle)
+                for weight in model:
+                    if through_data:
+                        weight.data -= 2 * weight.grad
+                    else:
+                        weight -= 2 * weight.grad
+            done.set()
+            thread.join()
+        assert {value for weight in model for value in weight.unique().tolist()} == {-40}
 
 
 class Frozen(dict):

@@ -9,6 +9,7 @@ from typing import Any
 from trimtab import reporting
 from trimtab.api.remote import Remote
 from trimtab.calls import failures
+from trimtab.calls.call import Argument
 from trimtab.calls.definition import Definition
 from trimtab.calls.handles import Handle
 from trimtab.errors import UsageError
@@ -137,9 +138,12 @@ def _share(
     variant = definition.code.cuda is not None
     chosen = []
     for index, role in enumerate(definition.roles(len(values), keywords)):
-        contents = Contents(values[index])
-        if role.updates or contents.handles or contents.futures:
+        argument = Argument.of(role, values[index])
+        if role.updates or argument.contents.handles or argument.contents.futures:
             continue
+        contents = (
+            Contents(values[index]) if submitter.bring_home([argument]) else argument.contents
+        )
         if ownership.why_in_place(contents, definition.options.on, submitter.engine.fleet):
             values[index] = ownership.lend(values[index])
         elif contents.movable_bytes(arrays=variant):

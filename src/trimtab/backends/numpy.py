@@ -14,11 +14,19 @@ class NumPyArrays:
     def info(self, array: Any) -> ArrayInfo:
         return ArrayInfo(array.nbytes, array.dtype.str, 0, obstacle(array))
 
-    def likeness(self, array: Any) -> None:
+    def signature(self, array: Any) -> None:
         return None
 
     def addresses(self, array: Any) -> tuple[int, int, tuple[int, ...]]:
         return array.ctypes.data, array.itemsize, array.strides
+
+    def wants_gradient(self, array: Any) -> bool:
+        return False
+
+    is_computed = wants_gradient
+
+    def on_host(self, array: Any) -> Any:
+        return array
 
     def gradient(self, array: Any) -> None:
         return None

@@ -39,6 +39,7 @@ models.register("torch.nn.modules.module.Module", _models)
 models.register("torch.optim.optimizer.Optimizer", _models)
 models.register("torch.optim.lr_scheduler.LRScheduler", _models)
 models.register("torch.amp.grad_scaler.GradScaler", _models)
+arrays.HOST_BOUND_FIELDS["torch.nn.utils.rnn.PackedSequence"] = "batch_sizes"
 tree.register("torch.Size", tree.SCALAR)
 tree.register("torch.dtype", tree.SCALAR)
 tree.register("torch.device", tree.SCALAR)

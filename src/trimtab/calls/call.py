@@ -104,10 +104,10 @@ class Call:
         "future",
         "keywords",
         "layout",
-        "likeness",
         "modes",
         "number",
         "task",
+        "ticket_key",
         "values",
     )
 
@@ -140,7 +140,7 @@ class Call:
         self.arguments: Sequence[Argument] = SIMPLE
         self.layout = NO_LAYOUT
         #: What later calls must share with it to be placed as it was, without the core.
-        self.likeness: object = None
+        self.ticket_key: object = None
 
     def scan(self, values: Sequence[Any]) -> list[Argument]:
         roles = self.definition.roles(len(values), self.keywords)
@@ -183,7 +183,7 @@ class Call:
 
     def settle(self) -> None:
         """Give the future its outcome, once nothing here keeps the arguments alive."""
-        self.values, self.arguments, self.layout, self.likeness = (), SIMPLE, NO_LAYOUT, None
+        self.values, self.arguments, self.layout, self.ticket_key = (), SIMPLE, NO_LAYOUT, None
         cause = self.task.cause
         if cause is not None and self.definition.checked and not self.task.awaited:
             failures.note(self.future._owner, self.definition.code.name, cause)

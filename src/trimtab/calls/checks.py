@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 from trimtab.calls.call import Argument, Call
 from trimtab.calls.context import RUNNING
+from trimtab.calls.handles import Loan
 from trimtab.calls.store import Store
 from trimtab.errors import UsageError
 from trimtab.values import overlap
@@ -44,7 +45,11 @@ def is_aliased(arguments: Sequence[Argument], stores: dict[Store, bool]) -> bool
     """Whether an updated array shares memory with another of the call's, as copies would not."""
     written = [leaf for a in arguments if a.role.updates for leaf in a.contents.leaves]
     read = [leaf for a in arguments if not a.role.updates for leaf in a.contents.leaves]
-    plain = written + read
+    # The arguments that a `map` has in common are plain too, though they are in a store.
+    handles = [handle for a in arguments for handle in a.contents.handles]
+    held = {handle._store for handle in handles if type(handle) is not Loan}
+    read += [leaf for store in stores if store not in held for leaf in store.whole.leaves]
+    plain, stores = written + read, {store: stores[store] for store in held}
     if any(id(leaf) in store.whole.seen for store in stores for leaf in plain):
         raise UsageError(
             "this call gets the same array both through a handle and as a plain argument, and"

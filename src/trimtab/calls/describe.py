@@ -155,7 +155,7 @@ class Description:
             sources = arrays.of(tensor).sources(tensor)
             if any(not any(id(source) in seen for seen in updated) for source in sources):
                 return True
-        return any(getattr(leaf, "grad_fn", None) is not None for leaf in contents.loose)
+        return any(map(arrays.is_computed, contents.loose))
 
     def _obstacle(self) -> str | None:
         layout = self.layout

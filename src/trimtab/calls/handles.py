@@ -11,7 +11,7 @@ from trimtab.calls import failures
 from trimtab.calls.store import Store
 from trimtab.core.model import Run
 from trimtab.errors import UsageError
-from trimtab.values import overlap, tree
+from trimtab.values import arrays, overlap, tree
 from trimtab.values.contents import Contents
 
 T = TypeVar("T", covariant=True)
@@ -124,13 +124,17 @@ class _Registry:
 
     def after_fork(self) -> None:
         """The child makes handles of its own. Freeing the parent's GPU memory could abort it."""
-        ctypes.pythonapi.Py_IncRef(ctypes.py_object(list(self._by_object.values())))
+        inherited = list(self._by_object.values())
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(inherited))
+        for store in inherited:
+            store.index_entries.clear()
+            store.extents = []
         _Registry.__init__(self)
 
     def _store_for(self, obj: Any, scope: Run | None) -> Store:
         contents = Contents(obj)
         sharers = self.holders(contents.tensors, scope)
-        weights = {id(tensor) for tensor in contents.tensors if tensor.requires_grad}
+        weights = {id(tensor) for tensor in contents.tensors if arrays.wants_gradient(tensor)}
         partners = [other for other in sharers if not weights.isdisjoint(other.parts)]
         # Their tasks may have these tensors on a GPU, where nothing shows whose memory they are.
         if busy := [s for s in sharers if s.owner is not None and (s.last_write or s in partners)]:
@@ -143,7 +147,7 @@ class _Registry:
             return partners[0]
         store = Store([obj])
         store.scope = scope
-        weakref.finalize(store, self._dead.append, store.tickets).atexit = False
+        weakref.finalize(store, self._dead.append, store.index_entries).atexit = False
         for other in partners:  # Those with the same parameters move together.
             self._forget(other)
             for reference in list(other.handles.values()):
@@ -172,7 +176,7 @@ class _Registry:
                     elif other is not None and other.scope is store.scope:
                         store.has_overlapped = other.has_overlapped = True
                         store.overlaps[other] = other.overlaps[store] = 0
-                store.tickets.append(self._index.add(where, weakref.ref(store)))
+                store.index_entries.append(self._index.add(where, weakref.ref(store)))
 
     def _forget(self, store: Store) -> None:
         with self._lock:
@@ -186,8 +190,8 @@ class _Registry:
         while self._dead:
             for ticket in self._dead.pop():
                 self._index.remove(*ticket)
-        while store.tickets:
-            self._index.remove(*store.tickets.pop())
+        while store.index_entries:
+            self._index.remove(*store.index_entries.pop())
         for other in list(store.overlaps):
             other.overlaps.pop(store, None)
         store.overlaps.clear()

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from trimtab.calls.call import Argument, Call
 from trimtab.errors import UsageError
-from trimtab.values import introspect, models, reachable, split, tree
+from trimtab.values import arrays, introspect, models, reachable, split, tree
 from trimtab.values.contents import Contents
 
 _BATCH_NORM = "uses the statistics of the whole batch, so pieces would give other results"
@@ -47,9 +47,10 @@ def why_not(call: Call, arguments: Sequence[Argument], *, aliased: bool) -> str 
             if reason := check(call, arguments, argument):
                 return reason
     for name, value in introspect.captured(call.definition.code.cuda or call.function):
-        if models.is_module(value):
-            for layer in filter(models.of(value).uses_batch_statistics, value.modules()):
-                return f"the {type(layer).__name__} in `{name}` {_BATCH_NORM}"
+        if tree.kind_of(value) is tree.STATEFUL and (
+            layer := models.of(value).batch_norm_in(value)
+        ):
+            return f"the {layer} in `{name}` {_BATCH_NORM}"
     return None
 
 
@@ -67,7 +68,7 @@ def _why_no_rows(call: Call, arguments: Sequence[Argument], argument: Argument) 
     role, value = argument.role, argument.unwrapped()
     if accumulating(arguments):
         return "it updates both its rows and another argument"
-    if getattr(value, "requires_grad", False):
+    if arrays.wants_gradient(value):
         return f"the rows of `{role.name}` would not pass their gradients on to it"
     if tree.kind_of(value) in tree.CONTAINERS:
         return f"changes to the container `{role.name}` could not be put together"
@@ -83,7 +84,7 @@ def _why_no_rows(call: Call, arguments: Sequence[Argument], argument: Argument) 
 def _why_no_gradients(call: Call, arguments: Sequence[Argument], argument: Argument) -> str | None:
     """Why its pieces could not each add to the gradients of a copy."""
     name, value = argument.role.name, argument.unwrapped()
-    has_gradients = models.is_module(value) or getattr(value, "requires_grad", False)
+    has_gradients = models.is_module(value) or arrays.wants_gradient(value)
     if not has_gradients or (call.modes is not None and not call.modes.grad):
         return f"each piece would update all of `{name}`"
     if call.definition.options.combine not in ("sum", "mean"):

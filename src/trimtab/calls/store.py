@@ -34,7 +34,7 @@ class Store:
         self.uses: tuple[Use, ...] = ()
         #: For a lone NumPy array, or an object with no arrays: its type and shape, and what a task
         #: that only reads it is given.
-        self.likeness: str | None = None
+        self.signature: str | None = None
         self.read_only: Any = None
         #: Its objects and their contents. It is set when a runtime takes them.
         self.tracked = _UNTAKEN
@@ -58,7 +58,7 @@ class Store:
         #: For the registry: what it held when that last looked, and where the memory was.
         self.parts: set[int] = set()
         self.extents: list[overlap.Extent] = []
-        self.tickets: list[tuple[int, int, int]] = []
+        self.index_entries: list[tuple[int, int, int]] = []
         self._index: overlap.Index[None] | None = None
 
     @property
@@ -82,10 +82,10 @@ class Store:
         size = whole.movable_bytes(arrays=self.moves_arrays)
         self.datum = Datum(size, dict(whole.native), cause=self.failure)
         self.uses = (Use(self.datum, False), Use(self.datum, True))
-        self.likeness, self.read_only = None, roots[0]
+        self.signature, self.read_only = None, roots[0]
         is_one_array = len(roots) == 1 and tree.kind_of(roots[0]) is tree.ARRAY
         if is_one_array or not (whole.leaves or whole.opaque or whole.modules or len(roots) > 1):
-            self.likeness = f"{type(self.read_only).__name__} {whole.dtypes}{whole.shapes}"
+            self.signature = f"{type(self.read_only).__name__} {whole.dtypes}{whole.shapes}"
             if is_one_array:
                 self.read_only = arrays.of(self.read_only).read_only(self.read_only)
         handoff = registry.gpu().handoff(whole.native) if whole.native else None

@@ -6,11 +6,12 @@ reads it gets a replica, unless a copy would not behave as the original does.
 
 from __future__ import annotations
 
-from contextlib import nullcontext
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 from trimtab.backends import registry
-from trimtab.backends.base import Buffers, Home, Move, Opened, Order, Piece, Replica
+from trimtab.backends.base import Buffers, Home, Move, Opened, Order, Piece, Replica, TiedToReplica
 from trimtab.calls import stateful
 from trimtab.calls.call import Argument, Call
 from trimtab.calls.handles import Loan
@@ -22,6 +23,12 @@ from trimtab.lanes import body, guards, misplaced
 from trimtab.values import split, tree
 from trimtab.values.contents import NOTHING, Contents
 from trimtab.values.tracked import Tracked
+
+_LOST_TURN = (
+    "reads a model that keeps state as it runs. Calls that were submitted before that showed have"
+    " used copies of it side by side, and may each have missed the others' changes. Name it in"
+    " updates= to have them take turns."
+)
 
 
 class Attempt:
@@ -39,8 +46,8 @@ class Attempt:
     result: Any = None
     #: The caller's objects have had some of its updates, so it cannot be run again.
     committed = False
-    #: Its body has changed the state of a model that is known to keep some, on a replica.
-    lost_turn = False
+    #: Something to log about the state of a model that it read.
+    warning: str | None = None
 
     def __init__(self, call: Call, run: Run) -> None:
         self.call, self.run, self.layout = call, run, call.layout
@@ -349,23 +356,34 @@ class Attempt:
 
     def _keep_state(self) -> None:
         """Note which of the models that it read have changed, and pass on what replicas have."""
-        is_replica = self.replica is not None
+        replica, any_changed = self.replica, False
         for original, tracked, before in self._read:
             tracked.refresh()
-            self._note_state(original, tracked.mark() != before, is_replica=is_replica)
-        if self.replica is not None and any(t.mark() != before for _, t, before in self._read):
+            any_changed |= (changed := tracked.mark() != before)
+            self._note_state(original, changed, is_replica=replica is not None)
+        if replica is not None and any_changed:
             if self.run.device != HOST:
                 registry.gpu().finish(self.run.device)
-            self.replica.write_back(self.layout.home, arrays=False)
+            with self._unless_tied():
+                replica.write_back(self.layout.home, arrays=False)
         for store, opened in self.opened.items():
             whole, wrote = store.whole, self.layout.stores[store]
-            changed = opened.after_body(wrote=wrote)
-            if whole.modules and not wrote:
-                self._note_state(whole, changed, is_replica=opened.move is None)
+            with self._unless_tied():
+                changed = opened.after_body(wrote=wrote)
+                if whole.modules and not wrote:
+                    self._note_state(whole, changed, is_replica=opened.move is None)
+
+    @contextmanager
+    def _unless_tied(self) -> Iterator[None]:
+        try:
+            yield
+        except TiedToReplica as error:
+            self.warning = misplaced.tied_to_replica(error, self.call, self.run)
 
     def _note_state(self, model: Contents, changed: bool, *, is_replica: bool) -> None:
         stateful.note(model, changed=changed)
-        self.lost_turn |= changed and is_replica and stateful.keeps_state(model)
+        if changed and is_replica and stateful.keeps_state(model) and not self.call.task.awaited:
+            self.warning = _LOST_TURN
 
     def _fetch(self, result: Any, lent: list[Store]) -> Any:
         """An argument that is returned comes back as itself."""

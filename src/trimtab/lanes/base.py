@@ -4,8 +4,7 @@ from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
 from trimtab.calls.call import Call
-from trimtab.calls.store import Store
-from trimtab.core.commands import Copy, Stage
+from trimtab.core.commands import Copy
 from trimtab.core.model import Datum, Run
 
 #: A start and an end, as `time.perf_counter_ns` gives them.
@@ -124,7 +123,7 @@ class Damaged:
 
 
 @dataclass(slots=True)
-class Opened:
+class ContextMade:
     """A card has its context, which took this long."""
 
     device: int
@@ -139,7 +138,16 @@ class Warn:
 
 
 Outcome = (
-    Staged | Launched | Finished | Setback | Copied | CopyFailed | Resized | Damaged | Opened | Warn
+    Staged
+    | Launched
+    | Finished
+    | Setback
+    | Copied
+    | CopyFailed
+    | Resized
+    | Damaged
+    | ContextMade
+    | Warn
 )
 
 
@@ -157,11 +165,6 @@ class Outbox(Protocol):
 
     def crash(self, error: BaseException) -> None:
         """A fault in trimtab itself."""
-
-
-class Lane(Protocol):
-    def start(self, command: Stage | Run | Copy, subject: Call | Store) -> None: ...
-    def close(self) -> None: ...
 
 
 class MustRunOn(Exception):

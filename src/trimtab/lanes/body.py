@@ -23,7 +23,8 @@ def run_body(call: Call, run: Run, function: Function, values: Any) -> Any:
     try:
         # Pieces run side by side, and a context can be entered only once at a time.
         context = Context() if call.context is None else call.context.copy()
-        if call.modes is None or run.plan.inline:
+        # An inline run has the caller's modes already, but for autocast on another device.
+        if call.modes is None or (run.plan.inline and call.modes.autocast is None):
             return context.run(call.invoke, function, values)
         with call.modes.applied():
             return context.run(call.invoke, function, values)

@@ -160,6 +160,6 @@ def _widening(call: Call) -> float:
     given = set(map(id, loose))
     inner = (t for contents in parts for t in contents.tensors if id(t) not in given)
     weights = [t for t in inner if arrays.of(t).info(t).dtype and t.ndim > 1]
-    if weights and not all(getattr(leaf, "is_floating_point", bool)() for leaf in loose):
+    if weights and not all("float" in arrays.of(leaf).info(leaf).dtype for leaf in loose):
         return _WORST
     return _GUESS * sum(weight.shape[0] / max(1, weight.shape[1]) for weight in weights)

@@ -27,6 +27,7 @@ from trimtab.errors import DoesNotFit
 from trimtab.lanes import peak
 from trimtab.lanes.attempt import Attempt
 from trimtab.lanes.base import (
+    ContextMade,
     Copied,
     CopyFailed,
     Damaged,
@@ -35,7 +36,6 @@ from trimtab.lanes.base import (
     Finished,
     Launched,
     MustRunOn,
-    Opened,
     Outbox,
     OutOfMemory,
     Resized,
@@ -53,11 +53,6 @@ from trimtab.lanes.timing import Clocks, Interval
 
 #: The true peak is at least this share of a traced one.
 _TRACE_CERTAINTY = 0.75
-_LOST_TURN = (
-    "reads a model that keeps state as it runs. Calls that were submitted before that showed have"
-    " used copies of it side by side, and may each have missed the others' changes. Name it in"
-    " updates= to have them take turns."
-)
 
 
 @dataclass(slots=True)
@@ -189,9 +184,12 @@ class GpuLane:
             self._enter("upload" if is_upload else "download")
             resident, start = store.on_gpus(), time.perf_counter()
             interval = self._begin() if self._clocks else None
-            (resident.upload if is_upload else resident.download)(self._device)
             if is_upload:
+                resident.upload(self._device)
                 self._report_size(store)
+            else:
+                has_tasks = copy.datum.pending > len(copy.datum.fences)
+                resident.download(self._device, has_tasks=has_tasks)
             if self._clocks and interval:
                 interval.ended = self.card.mark()
                 span = self._clocks.span("uploads" if is_upload else "downloads", interval)
@@ -247,7 +245,7 @@ class GpuLane:
             self._opened = True
             if self._cap is not None:
                 self.card.set_cap(self, self._cap)
-            self._outbox.post(Opened(self._device, (self._woken, time.perf_counter_ns())))
+            self._outbox.post(ContextMade(self._device, (self._woken, time.perf_counter_ns())))
 
     def _begin(self) -> Interval:
         return Interval(time.perf_counter_ns(), self.card.mark())
@@ -275,7 +273,7 @@ class GpuLane:
 
     def _report_size(self, store: Store) -> None:
         """An update may have added gradients or optimiser state, or let some go."""
-        if store.likeness is None and store.datum.size and not store.private:
+        if store.signature is None and store.datum.size and not store.private:
             size = store.on_gpus().nbytes(self._device)
             if size != store.datum.size:
                 self._outbox.post(Resized(store.datum, size, self._device))
@@ -310,8 +308,8 @@ class GpuLane:
         for store in attempt.resident:
             if attempt.layout.stores[store] or store in attempt.layout.in_place:
                 self._report_size(store)
-        if attempt.lost_turn and not call.task.awaited:
-            self._outbox.post(Warn(call, "state", _LOST_TURN))
+        if attempt.warning is not None:
+            self._outbox.post(Warn(call, "state", attempt.warning))
         measured = None if flight.baseline is None else max(0, card.usage().peak - flight.baseline)
         flight.working_bytes = run.plan.working_bytes if measured is None else measured
         if self._clocks is not None and attempt.layout.destination == HOST:

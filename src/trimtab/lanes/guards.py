@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 from trimtab.errors import UsageError
-from trimtab.values import arrays, overlap, reachable, tree
+from trimtab.values import arrays, models, overlap, reachable, tree
 from trimtab.values.contents import Contents
 from trimtab.values.tracked import Found
 from trimtab.values.tree import ARRAY, TENSOR
@@ -91,9 +91,9 @@ class _Settings:
         self._optimizer = optimizer
 
     def __call__(self) -> object:
-        groups = (*getattr(self._optimizer, "param_groups", ()), vars(self._optimizer))
-        settings = [v for group in groups for v in group.values() if type(v) in (int, float)]
-        return settings, len(getattr(self._optimizer, "state", ()))
+        own, *tables = models.of(self._optimizer).tables(self._optimizer)
+        numbers = [v for table in (own, *tables) for v in table.values() if type(v) in (int, float)]
+        return numbers, list(map(len, tables))
 
 
 def complaint(name: str, parameter: str) -> UsageError:
@@ -115,11 +115,11 @@ def explain_frozen(error: BaseException, name: str, parameters: list[str]) -> No
 
 
 def check_no_autograd(name: str, result: Contents) -> None:
-    escapes = any(getattr(leaf, "requires_grad", False) for leaf in result.loose)
+    escapes = any(map(arrays.wants_gradient, result.loose))
     if result.foreign:
         # Such as a distribution. It may hold weights, and its modules may hold anything.
         inside = reachable.reach(result.foreign, stop=lambda x: tree.kind_of(x) is tree.STATEFUL)
-        escapes |= any(tree.kind_of(node) is TENSOR and node.grad_fn is not None for node in inside)
+        escapes |= any(map(arrays.is_computed, inside))
     if escapes:
         raise UsageError(
             f"{name}() returned a tensor that requires grad, and autograd cannot cross a task. For"

@@ -3,7 +3,7 @@
 from typing import Any
 
 from trimtab.backends import registry
-from trimtab.backends.base import device_name
+from trimtab.backends.base import TiedToReplica, device_name
 from trimtab.calls.call import Call
 from trimtab.core.model import HOST, ON_HOST, Run
 from trimtab.devices.errors import is_mixed_devices, wants_host_tensor
@@ -58,6 +58,16 @@ def explain(error: BaseException, call: Call, run: Run) -> None:
     )
     if may_use_cpu:
         raise MustRunOn(HOST, cause) from error
+
+
+def tied_to_replica(error: TiedToReplica, call: Call, run: Run) -> str:
+    """Have the call run again on the original if it may. Otherwise, the words for what is lost."""
+    cause = f"it gives a model that it only reads {error}"
+    if run.device != HOST and run.task.work.devices & ON_HOST:
+        raise MustRunOn(HOST, cause)
+    return (
+        f"has attributes that it sets on a model dropped, because {cause}. Name that in updates=."
+    )
 
 
 def _captured(call: Call) -> Named:

@@ -7,7 +7,7 @@ there is nothing to look into. This does what that attempt did, in a fifth of th
 from typing import Any
 
 from trimtab.backends import registry
-from trimtab.backends.base import Opened
+from trimtab.backends.base import Opened, TiedToReplica
 from trimtab.calls import stateful
 from trimtab.calls.call import Call, Layout
 from trimtab.calls.definition import Definition
@@ -51,6 +51,8 @@ class Repeat:
                     if (opened := self.opened.get(store)) is None:
                         opened = store.resident.open(device, in_place=False, order="inline")  # type: ignore[union-attr]
                         self.opened[store] = opened
+                        if opened.move is not None:
+                            opened.move.start()
                     own, tracked = opened.twin(own), opened.tracked
                 values[place], read = own, tracked.found.whole.marks.writes  # type: ignore[union-attr]
                 watched.append((place, store, read, read()))
@@ -73,7 +75,11 @@ class Repeat:
         self._check_writes(call, watched, raises=True)
         for store in call.layout.stores:
             opened = self.opened.get(store)
-            changed = store.tracked.refresh() if opened is None else opened.after_body(wrote=False)
+            try:
+                changed = opened.after_body(wrote=False) if opened else store.tracked.refresh()
+            except TiedToReplica as error:
+                call.arguments = call.scan(call.values)
+                changed = bool(misplaced.tied_to_replica(error, call, run))
             stateful.note(store.whole, changed=changed)
         fetched = None
         if device != HOST and id(result) not in originals:

@@ -113,7 +113,8 @@ class Rollback:
         for target in self._targets:
             # A handle keeps what a failed task wrote, as the object of a plain call would.
             is_kept = target.store is not None and target.writes and self._has_started
-            if not undoes_all and (is_kept or not target.is_new):
+            has_ended = target.move is not None and self._has_started and not target.tracked.is_away
+            if has_ended or (not undoes_all and (is_kept or not target.is_new)):
                 continue
             if target.is_new and target.store is not None:
                 attempt.opened[target.store].undo()
@@ -174,8 +175,7 @@ class Rollback:
         """Their state moves with the parameters, and is saved as theirs is."""
 
         def save(states: list[Any], optimizer: Any) -> None:
-            tables = [optimizer, optimizer.state, *optimizer.param_groups]
-            contents = Contents(states)
+            tables, contents = models.of(optimizer).tables(optimizer), Contents(states)
             target.saved.append(Saved(State([*tables, *contents.seen.values()]), ()))
             self._save(target, contents.tensors)
 

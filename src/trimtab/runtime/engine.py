@@ -296,7 +296,7 @@ class Engine:
                 core.resized(datum, nbytes, device)
             case lanes.Damaged(datum, cause):
                 core.damage(datum, cause)
-            case lanes.Opened(device, span):
+            case lanes.ContextMade(device, span):
                 if recording is not None:
                     recording.event("context", *span, device=device)
                 self.fleet.refresh()  # The context has taken its share.
@@ -313,7 +313,7 @@ class Engine:
         core.finished(run, finished.seconds, finished.result_bytes)
         if run.device:
             self.fleet.leasing.after_run(run.device)
-        if call.likeness is not None:
+        if call.ticket_key is not None:
             self.tickets.issue(call, run, finished.seconds)
 
     def _set_back(self, setback: lanes.Setback) -> None:
@@ -473,7 +473,7 @@ class Engine:
                 recording.ran_on_cpu(call, run, worker, start, outcome)
             if not isinstance(outcome, float):
                 self.post(outcome)
-            elif call.likeness is not None:
+            elif call.ticket_key is not None:
                 self.post(lanes.Finished(run, outcome, 0))
             elif self._inbox or not self._lock.acquire(False):
                 self._inbox.append((self.core.finished, (run, outcome, 0)))

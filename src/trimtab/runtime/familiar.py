@@ -18,32 +18,32 @@ class Familiar:
         self._works: dict[tuple[Any, ...] | None, Work] = {}
 
     def find(self, call: Call) -> Work | None:
-        return self._works.get(_likeness(call))
+        return self._works.get(_key(call))
 
     def note(self, call: Call) -> None:
         """Call once it has been described."""
         is_plain = call.task.work.devices == ON_HOST and not call.definition.options.split
-        if is_plain and (likeness := _likeness(call)) is not None:
+        if is_plain and (key := _key(call)) is not None:
             if len(self._works) >= _MOST:
                 self._works.clear()
-            self._works[likeness] = call.task.work
+            self._works[key] = call.task.work
 
 
-def _likeness(call: Call) -> tuple[Any, ...] | None:
+def _key(call: Call) -> tuple[Any, ...] | None:
     """What a call's description depends on, if it has only scalars and simple handles."""
     definition = call.definition
-    likeness: list[Any] = [definition, definition.code.cuda, call.keywords, call.modes]
-    likeness.append(call.task.awaited)
+    key: list[Any] = [definition, definition.code.cuda, call.keywords, call.modes]
+    key.append(call.task.awaited)
     for value in call.values:
         if type(value) is Handle:
             store = value._store
-            if store.owner is not call.future._owner or store.likeness is None:
+            if store.owner is not call.future._owner or store.signature is None:
                 return None
             if store.has_overlapped and store.overlaps:
                 return None
-            likeness.append(store.likeness)
+            key.append(store.signature)
         elif type(value) in tree.SCALAR_TYPES:
-            likeness.append(type(value))
+            key.append(type(value))
         else:
             return None
-    return tuple(likeness)
+    return tuple(key)

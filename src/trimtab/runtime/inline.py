@@ -37,8 +37,8 @@ class Inline:
     def run(self, call: Call) -> list[Argument] | None:
         """Returns None if the call has run, and else its arguments, to submit it with."""
         issued = self._engine.tickets
-        outline = tickets.outline(call)
-        ticket = issued.find_outlined(outline, call)
+        key = tickets.quick_key(call)
+        ticket = issued.find_quick(key, call)
         if ticket is not None and self._run(call, ticket):
             return None
         call.arguments = arguments = call.scan(call.values)
@@ -46,8 +46,8 @@ class Inline:
         if ticket is None or not self._run(call, ticket):
             call.arguments = SIMPLE
             return arguments
-        if outline is not None and repeat.applies_to(call.definition, ticket.layout):
-            issued.add_outline(outline, ticket)
+        if key is not None and repeat.applies_to(call.definition, ticket.layout):
+            issued.add_quick(key, ticket)
         return None
 
     def _run(self, call: Call, ticket: Ticket) -> bool:
@@ -77,6 +77,7 @@ class Inline:
                     engine.post(Launched(run, 0, None))
                 outcome = Finished(run, time.perf_counter() - start, 0)
             engine.post(outcome)
+            del outcome  # An error's traceback leads back here.
             engine.ring_once()
         return True
 

@@ -15,7 +15,7 @@ from trimtab.calls.describe import Gpus
 from trimtab.calls.handles import REGISTRY, Handle, Loan
 from trimtab.calls.store import Store
 from trimtab.core.model import ON_HOST
-from trimtab.values import tree
+from trimtab.values import arrays, tree
 from trimtab.values.contents import Contents
 
 
@@ -77,13 +77,18 @@ def choose_in_place(call: Call, gpus: Gpus, *, may_move_plain: bool) -> None:
 
 
 def bring_plain_home(arguments: list[Argument], is_idle: Callable[[Store], bool]) -> bool:
-    """Those plain tensors that are on a card only because a handle has them there. True if any."""
-    tensors = [t for a in arguments if a.contents.native for t in a.contents.tensors]
-    holders = REGISTRY.holders(tensors, RUNNING.run) if tensors else ()
-    away = [store for store in holders if store.is_away and is_idle(store)]
-    for store in away:
-        REGISTRY.reclaim(store)
-    return bool(away)
+    """Those that a handle has on a card, or would keep stale copies of after an update."""
+    moved = False
+    for argument in arguments:
+        contents, updates = argument.contents, argument.role.updates
+        if contents.native or (updates and contents.tensors):
+            for store in REGISTRY.holders(contents.tensors, RUNNING.run):
+                if (updates or store.is_away) and (is_idle(store) or not store.handles):
+                    REGISTRY.reclaim(store)
+            # A dropped handle may also have brought them home just now.
+            devices = {arrays.of(t).info(t).device for t in contents.tensors if contents.native}
+            moved |= bool(devices) and (contents.has_host_tensors or devices != {*contents.native})
+    return moved
 
 
 def has_parts(other: Store, store: Store) -> bool:

@@ -77,6 +77,9 @@ class Submitter:
                     future._await()  # The program must not find its objects on a card.
             raise
         finally:
+            if future.done():
+                # The traceback leads back here. A cycle would keep the handles on their card.
+                future._exception = future._task.cause = None
             del future
 
     def submit(
@@ -203,6 +206,9 @@ class Submitter:
     def reclaim(self, store: Store) -> None:
         """Wait for the tasks on `store`, bring it home, and give it back to the program."""
         outer = RUNNING.call
+        if self.engine.broken is not None and store.owner is self:  # As it is in a forked child.
+            store.failure = store.failure or self.engine.broken
+            return store.give_back()
         with self._gate:
             fence = None
             if store.owner is self and not self._closed.is_set():
@@ -220,6 +226,8 @@ class Submitter:
 
     def abandon(self, store: Store) -> None:
         """The program may still hold its objects, and expects their updates."""
+        if store.resident is not None and self.engine.broken is None:
+            store.resident.abandon()
         if store.resident is not None or self.engine.tickets:
             self.engine.send(self._release, store)
 
@@ -314,7 +322,7 @@ class Submitter:
         for argument in arguments:
             if argument.role.updates:
                 checks.check_updated(call, argument)
-        if ownership.bring_plain_home(arguments, self._is_idle):
+        if self.bring_home(arguments):
             arguments = call.scan(call.values)
         if call.definition.checked:
             ownership.lend_plain(call, arguments, fleet)
@@ -352,10 +360,14 @@ class Submitter:
                     self._send_fence(store, others)
             self._note_uses(ordered)
             may_repeat = task.awaited and outer is None and self.engine.recording is None
-            call.likeness = tickets.likeness(call, arguments) if may_repeat else None
+            call.ticket_key = tickets.key(call, arguments) if may_repeat else None
             self._send(call, outer)
         if may_block and not task.awaited and any(s in layout.in_place for s in lent):
             call.future._await()
+
+    def bring_home(self, arguments: list[Argument]) -> bool:
+        """Take their plain tensors back from any handles. True if they must be looked at again."""
+        return ownership.bring_plain_home(arguments, self._is_idle)
 
     def _is_idle(self, store: Store) -> bool:
         """Whether no task has its objects, so that the program may have been using them."""
@@ -401,7 +413,7 @@ class Submitter:
             REGISTRY.take(store)
             self.engine.stores[id(store.datum)] = store
             store.owner = self  # Last, so that it is taken afresh after Ctrl-C.
-        elif store.likeness is None and self._is_idle(store):
+        elif store.signature is None and self._is_idle(store):
             store.tracked.refresh()
 
     def _conflicts(self, store: Store, *, writes: bool) -> list[Store]:

@@ -44,7 +44,7 @@ class Ticket:
     saved: list[Any] = field(default_factory=list)
 
 
-def likeness(call: Call, arguments: Sequence[Argument]) -> object:
+def key(call: Call, arguments: Sequence[Argument]) -> object:
     """All that a call's description depends on; None if it cannot run inline."""
     definition = call.definition
     found: list[Any] = [definition, definition.code.cuda, call.keywords, call.modes]
@@ -73,8 +73,8 @@ def likeness(call: Call, arguments: Sequence[Argument]) -> object:
     return tuple(found) if has_handle else None
 
 
-def outline(call: Call) -> object:
-    """A quicker likeness, for a call of handles, bare host tensors and scalars; else None."""
+def quick_key(call: Call) -> object:
+    """The same, quickly, for a call of handles, bare host tensors and scalars; else None."""
     definition = call.definition
     found: list[Any] = [definition, definition.code.cuda, call.keywords, call.modes]
     for value in call.values:
@@ -87,7 +87,7 @@ def outline(call: Call) -> object:
             found += (store.datum, id(value._object), store.tracked.version)
         elif cls in tree.SCALAR_TYPES:
             found.append(cls)
-        elif tree.kind_of(value) is tree.TENSOR and (alike := arrays.of(value).likeness(value)):
+        elif tree.kind_of(value) is tree.TENSOR and (alike := arrays.of(value).signature(value)):
             found.append(alike)
         else:
             return None
@@ -98,8 +98,8 @@ class Tickets:
     def __init__(self, core: Scheduler, fleet: Fleet) -> None:
         self._core, self._fleet = core, fleet
         self._tickets: dict[object, Ticket] = {}
-        #: Those for calls that a `Repeat` can run, by their outlines.
-        self._outlined: dict[object, Ticket] = {}
+        #: Those for calls that a `Repeat` can run, by their quick keys.
+        self._quick: dict[object, Ticket] = {}
         self._glanced = 0.0
         #: Until when the last one that was used is valid.
         self.busy_until = 0.0
@@ -109,12 +109,12 @@ class Tickets:
 
     def clear(self) -> None:
         """They keep objects alive, so this goes with giving any back."""
-        self._tickets, self._outlined = {}, {}
+        self._tickets, self._quick = {}, {}
 
     def issue(self, call: Call, run: Run, seconds: float) -> None:
         """In the engine's step, once the core has heard that `run` has finished."""
         task, layout, plan = run.task, call.layout, run.plan
-        old = self._tickets.pop(call.likeness, None)
+        old = self._tickets.pop(call.ticket_key, None)
         is_private = any(store.private for store in layout.stores) or layout.accumulates
         if task.cause or task.progress or is_private or layout.aliased or layout.as_it_is:
             return
@@ -125,7 +125,7 @@ class Tickets:
         only = tuple(use.datum for use in plan.resident if use.datum.valid == 1 << run.device)
         plan = dataclasses.replace(plan, only_copies=only, measure=False, inline=True)
         ticket = Ticket(task.work, uses, layout, run.device, run.threads, plan, streak)
-        self._tickets[call.likeness] = ticket
+        self._tickets[call.ticket_key] = ticket
         if seconds < _LONGEST_S and self._may_repeat(ticket, run):
             ticket.expires, ticket.state = time.monotonic() + _LIFE_S, self._state(ticket)
 
@@ -136,8 +136,8 @@ class Tickets:
                 if handle._store.owner is not call.future._owner or handle._store.datum.pending:
                     return None
                 handle._store.tracked.refresh()
-        call.likeness = likeness(call, arguments)
-        ticket = self._tickets.get(call.likeness)
+        call.ticket_key = key(call, arguments)
+        ticket = self._tickets.get(call.ticket_key)
         if ticket is None or not self._is_current(ticket, call):
             return None
         work, layout, options = ticket.work, ticket.layout, call.definition.options
@@ -150,14 +150,14 @@ class Tickets:
                 return None
         return ticket
 
-    def find_outlined(self, outline: object, call: Call) -> Ticket | None:
-        ticket = self._outlined.get(outline)
+    def find_quick(self, key: object, call: Call) -> Ticket | None:
+        ticket = self._quick.get(key)
         return ticket if ticket is not None and self._is_current(ticket, call) else None
 
-    def add_outline(self, outline: object, ticket: Ticket) -> None:
-        if len(self._outlined) >= _MOST_TICKETS:
-            self._outlined = {}
-        self._outlined[outline] = ticket
+    def add_quick(self, key: object, ticket: Ticket) -> None:
+        if len(self._quick) >= _MOST_TICKETS:
+            self._quick = {}
+        self._quick[key] = ticket
 
     def holds(self, ticket: Ticket) -> bool:
         self.busy_until = ticket.expires

@@ -26,7 +26,7 @@ class Marks(Protocol):
         """Of their elements and gradients."""
 
     def memory(self) -> object:
-        """Of where their elements are."""
+        """Of where their elements are, and of writes that might be another task's."""
 
     def gradients(self) -> list[Any]: ...
     def gradient_bytes(self) -> int: ...
@@ -35,11 +35,19 @@ class Marks(Protocol):
 class ArrayKind(Protocol):
     def info(self, array: Any) -> ArrayInfo: ...
 
-    def likeness(self, array: Any) -> object:
-        """Equal for arrays that would be described alike; None unless it is a bare tensor."""
+    def signature(self, array: Any) -> object:
+        """Equal for arrays that would be described alike; None unless it is a bare host tensor."""
 
     def addresses(self, array: Any) -> tuple[int, int, tuple[int, ...]] | None:
         """Its first element's address, an element's size, and its strides in bytes."""
+
+    def wants_gradient(self, array: Any) -> bool: ...
+
+    def is_computed(self, array: Any) -> bool:
+        """Whether it has a history, through which gradients would flow on."""
+
+    def on_host(self, array: Any) -> Any:
+        """A NumPy array in the same memory, or None if there can be none."""
 
     def gradient(self, array: Any) -> Any:
         """The gradient that it has accumulated, or None."""
@@ -63,6 +71,10 @@ class ArrayKind(Protocol):
         """`stand_ins`: they came from `read_only`."""
 
 
+#: By the name of a class of tuple: its field that stays on the host wherever the rest goes.
+HOST_BOUND_FIELDS: dict[str, str] = {}
+
+
 def register(name: str, kind: str, load: Callable[[], ArrayKind]) -> None:
     tree.register(name, kind, load)
 
@@ -71,6 +83,14 @@ def of(array: Any) -> ArrayKind:
     cls: Any = type(array)
     kind: ArrayKind = tree.adapter(cls)
     return kind
+
+
+def wants_gradient(node: Any) -> bool:
+    return tree.kind_of(node) is tree.TENSOR and of(node).wants_gradient(node)
+
+
+def is_computed(node: Any) -> bool:
+    return tree.kind_of(node) is tree.TENSOR and of(node).is_computed(node)
 
 
 def is_array(kind: str) -> bool:

@@ -159,8 +159,8 @@ class Contents:
                 self.size += len(values)
                 self._sign("", f"[{len(values)}]")
             return node
-        if kind is tree.TUPLE and hasattr(type(node), "batch_sizes"):  # A packed sequence.
-            self.host_bound.add(id(node.batch_sizes))
+        if kind is tree.TUPLE and (name := arrays.HOST_BOUND_FIELDS.get(tree.base_names(node)[0])):
+            self.host_bound.add(id(getattr(node, name)))
         return tree.OPEN
 
     def _inside(self, parts: Any) -> None:

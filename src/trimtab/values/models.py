@@ -28,6 +28,12 @@ class ModelKind(Protocol):
 
     def uses_batch_statistics(self, node: Any) -> bool: ...
 
+    def batch_norm_in(self, node: Any) -> str | None:
+        """The class of a layer in it that does."""
+
+    def tables(self, node: Any) -> list[Any]:
+        """Of an optimiser, a scheduler or a scaler: the dictionaries that a step changes."""
+
     def is_optimizer(self, node: Any) -> bool: ...
 
     def has_host_weights(self, node: Any) -> bool: ...

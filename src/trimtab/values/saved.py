@@ -3,9 +3,7 @@
 from collections.abc import Iterable
 from typing import Any, Self
 
-import numpy as np
-
-from trimtab.values import tree
+from trimtab.values import arrays, tree
 from trimtab.values.snapshot import State
 
 #: Objects of unknown classes may lead to a whole data set. Their bigger arrays are not saved.
@@ -13,8 +11,8 @@ MOST_ARRAY_BYTES = 1 << 20
 
 
 class Saved:
-    def __init__(self, state: State, arrays: Iterable[Any]) -> None:
-        self._arrays = [(array, array.copy()) for array in arrays if array.flags.writeable]
+    def __init__(self, state: State, on_host: Iterable[Any]) -> None:
+        self._arrays = [(array, array.copy()) for array in on_host if array.flags.writeable]
         self._snapshot = state.snapshot()
         self._is_empty = not (state or self._arrays)
 
@@ -22,8 +20,9 @@ class Saved:
     def of(cls, nodes: Iterable[Any], *, tensors: bool = True) -> Self:
         """For what such objects lead to. With `tensors`, those on the host count as arrays."""
         nodes = list(nodes)
-        arrays = map(_as_array, nodes) if tensors else nodes
-        small = [a for a in arrays if isinstance(a, np.ndarray) and a.nbytes <= MOST_ARRAY_BYTES]
+        kinds = (tree.ARRAY, tree.TENSOR) if tensors else (tree.ARRAY,)
+        found = (arrays.of(node).on_host(node) for node in nodes if tree.kind_of(node) in kinds)
+        small = [array for array in found if array is not None and array.nbytes <= MOST_ARRAY_BYTES]
         return cls(State(nodes), small)
 
     def __bool__(self) -> bool:
@@ -37,10 +36,3 @@ class Saved:
                 changed = True
                 array[...] = old
         return changed
-
-
-def _as_array(node: Any) -> Any:
-    try:
-        return node.detach().numpy() if tree.kind_of(node) is tree.TENSOR else node
-    except (TypeError, RuntimeError):  # It is on a GPU, or is of a sort that NumPy lacks.
-        return None

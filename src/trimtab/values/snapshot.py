@@ -34,8 +34,8 @@ class State:
         self._views = [v for v in views if len(v) <= _LONG or not tree.only_scalars(v)]
         self._lengths = list(map(len, self._filled))
         self._values = list(self._read())
-        #: Lists that have taken the place of others since, by id.
-        self._new_lists: dict[int, list[Any]] = {}
+        #: Lists that have taken the place of others since, each with a copy, by id.
+        self._new_lists: dict[int, tuple[list[Any], list[Any]]] = {}
 
     def __bool__(self) -> bool:
         return bool(self._tables)
@@ -44,6 +44,9 @@ class State:
         """Each (old, new) value since it was last asked; None if items have come or gone."""
         if any(self._empty) or list(map(len, self._filled)) != self._lengths:
             return None
+        for now, before in self._new_lists.values():
+            if _identities(now) != _identities(before):
+                return None
         if all(map(is_, self._read(), self._values)):
             return []
         old, new = self._values, list(self._read())
@@ -55,11 +58,15 @@ class State:
         for before, after in changes:
             if type(after) is list:
                 self._new_lists.pop(id(before), None)
-                self._new_lists[id(after)] = after
+                self._new_lists[id(after)] = after, after[:]
         return changes
 
     def snapshot(self) -> "Snapshot":
-        return Snapshot([*self._tables, *self._new_lists.values()], self._objects, self._slotted)
+        return Snapshot(
+            [*self._tables, *(new for new, _ in self._new_lists.values())],
+            self._objects,
+            self._slotted,
+        )
 
     def _read(self) -> Iterable[Any]:
         values = chain.from_iterable(self._views)

@@ -1,5 +1,7 @@
 """PyTorch's tensors."""
 
+import ctypes
+from collections.abc import Callable
 from operator import attrgetter
 from typing import Any
 
@@ -8,6 +10,7 @@ import torch
 from trimtab.values.arrays import ArrayInfo
 
 _LAZY = (torch.nn.UninitializedParameter, torch.nn.UninitializedBuffer)
+_WINDOW_BYTES = 64
 _PLAIN = ("Tensor", "Parameter")
 _VERSION, _GRAD = attrgetter("_version"), attrgetter("grad")
 _REQUIRES_GRAD, _ADDRESS = attrgetter("requires_grad"), torch.Tensor.data_ptr
@@ -32,11 +35,23 @@ class Tensors:
         device = 0 if is_cpu or not tensor.is_cuda else tensor.device.index + 1
         return ArrayInfo(tensor.nbytes, str(tensor.dtype), device, obstacle, uncopyable)
 
-    def likeness(self, tensor: Any) -> object:
+    def signature(self, tensor: Any) -> object:
         if type(tensor) is not torch.Tensor or tensor.requires_grad or tensor.__dict__:
             return None
-        is_strided = tensor.layout is torch.strided and not tensor.is_nested
-        return (tensor.shape, tensor.dtype, tensor.is_cpu) if is_strided else None
+        is_bare = tensor.is_cpu and tensor.layout is torch.strided and not tensor.is_nested
+        return (tensor.shape, tensor.dtype) if is_bare else None
+
+    def wants_gradient(self, tensor: Any) -> bool:
+        return bool(tensor.requires_grad)
+
+    def is_computed(self, tensor: Any) -> bool:
+        return tensor.grad_fn is not None
+
+    def on_host(self, tensor: Any) -> Any:
+        try:
+            return tensor.detach().numpy()
+        except (TypeError, RuntimeError):  # It is on a GPU, or is of a sort that NumPy lacks.
+            return None
 
     def addresses(self, tensor: Any) -> tuple[int, int, tuple[int, ...]] | None:
         if not is_dense(tensor):
@@ -82,16 +97,27 @@ class Tensors:
 class TensorMarks:
     def __init__(self, tensors: list[Any], stand_ins: bool) -> None:
         self._dense = list(filter(is_dense, tensors))
-        self._counted = [
-            t for t in self._dense if not t.is_inference() and (stand_ins or not shares_version(t))
-        ]
         self._leaves = [t for t in self._dense if t.is_leaf]
+        self._counted: list[Any] = []
+        #: Parts of a storage that are no views, as in a flat buffer. Their counters may be shared.
+        self._parts: list[Any] = []
+        for tensor in self._dense:
+            if not tensor.is_inference():
+                if stand_ins or not shares_version(tensor):
+                    self._counted.append(tensor)
+                elif tensor._base is None:
+                    self._parts.append(tensor)
 
     def writes(self) -> object:
-        return [*map(_VERSION, self._counted), *map(id, map(_GRAD, self._leaves))]
+        found = list(map(_VERSION, self._counted))
+        for grad in map(_GRAD, self._leaves):
+            if grad is not None:
+                found += id(grad), grad.is_inference() or grad._version
+        return found
 
     def memory(self) -> object:
-        return [*map(_ADDRESS, self._dense), *map(_REQUIRES_GRAD, self._dense)]
+        dense = self._dense
+        return [*map(_ADDRESS, dense), *map(_REQUIRES_GRAD, dense), *map(_VERSION, self._parts)]
 
     def gradients(self) -> list[Any]:
         return [grad for grad in map(_GRAD, self._leaves) if grad is not None]
@@ -107,6 +133,31 @@ def is_dense(tensor: Any) -> bool:
 
 def gradient(tensor: Any) -> Any:
     return tensor.grad if tensor.is_leaf else None
+
+
+def alive(reference: Callable[[], Any]) -> Any:
+    """The target of a weak reference to a tensor or a storage, or None.
+
+    Older versions of PyTorch must be told that Python holds it again.
+    """
+    target = reference()
+    if target is not None and hasattr(target, "_fix_weakref"):
+        target._fix_weakref()
+    return target
+
+
+def windows(tensor: Any) -> list[Any]:
+    """Live views of a few of a host tensor's bytes, which are valid while it keeps its memory.
+
+    No version counter sees a write through `.data` or NumPy, a fused optimiser, or BatchNorm's
+    statistics. But those change nearly every element, so a sample shows them at almost no cost.
+    """
+    if not (is_dense(tensor) and tensor.is_cpu and tensor.numel() and tensor.data_ptr()):
+        return []
+    nbytes = tensor.nbytes if tensor.is_contiguous() else tensor.element_size()
+    width = min(nbytes, _WINDOW_BYTES)
+    starts = {0, (nbytes - width) // 2, nbytes - width}
+    return [(ctypes.c_char * width).from_address(tensor.data_ptr() + s) for s in sorted(starts)]
 
 
 def shares_version(tensor: Any) -> bool:

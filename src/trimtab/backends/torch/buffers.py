@@ -15,7 +15,7 @@ import torch
 from trimtab.backends import numpy
 from trimtab.backends.base import Handoff, Order
 from trimtab.backends.torch import copies, cuda
-from trimtab.backends.torch.arrays import gradient, is_dense, shares_version
+from trimtab.backends.torch.arrays import gradient, is_dense, shares_version, windows
 from trimtab.values.contents import Contents
 
 
@@ -64,8 +64,11 @@ class Buffers:
         arrays: bool = False,
         weights: Buffers | None = None,
         piece: bool = False,
+        lasting: bool = False,
     ) -> None:
         self.device = device
+        #: They outlast a call, so the program may change their sources meanwhile.
+        self._lasting = lasting
         self.transfer = Transfer(order)
         #: Loose NumPy arrays get buffers too.
         self.arrays = arrays
@@ -98,7 +101,7 @@ class Buffers:
 
     def of(self, source: Any) -> torch.Tensor:
         """Its buffer. If that had to be made, flush `transfer` before it is used."""
-        entry, stamp = self._held.get(id(source)), _stamp(source)
+        entry, stamp = self._held.get(id(source)), _stamp(source, self._lasting)
         if entry is None or entry[2] != stamp:
             lent = None if self._weights is None else self._weights._held.get(id(source))
             data = self.transfer.copy(source, self.device) if lent is None else lent[1].data
@@ -106,7 +109,7 @@ class Buffers:
         return entry[1]
 
     def put(self, source: torch.Tensor, data: torch.Tensor) -> None:
-        self._held[id(source)] = source, data, _stamp(source)
+        self._held[id(source)] = source, data, _stamp(source, self._lasting)
 
     def clear(self) -> None:
         self._held = {}
@@ -131,9 +134,14 @@ class Buffers:
         return found
 
 
-def _stamp(source: Any) -> object:
-    """It misses writes through `.data` and NumPy, so it can only show that a buffer is stale."""
+def _stamp(source: Any, sampled: bool) -> object:
+    """It can show that a buffer is stale, but never that it is not."""
     if not isinstance(source, torch.Tensor) or not is_dense(source):
         return None
-    is_counted = not (source.is_inference() or shares_version(source))
-    return source.data_ptr(), is_counted and source._version
+    # A view's counter also counts writes to the rest of its base, such as other tiles.
+    is_counted = not (
+        source.is_inference() or (source._base is not None and shares_version(source))
+    )
+    # While the storage is held, no other memory can get its address.
+    sample = b"".join(windows(source)) if sampled else None
+    return source.untyped_storage(), source.data_ptr(), is_counted and source._version, sample

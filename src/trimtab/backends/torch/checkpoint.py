@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from trimtab.backends.torch import copies
-from trimtab.backends.torch.arrays import is_dense
+from trimtab.backends.torch.arrays import alive, is_dense
 from trimtab.backends.torch.buffers import Transfer
 from trimtab.values import overlap
 
@@ -76,7 +76,7 @@ class Checkpoint:
             elif flag and not tensor.requires_grad:
                 tensor.requires_grad_()
         for tensor, key in zip(self._tensors, self._gradient_ids, strict=True):
-            grad = self._gradients[key]() if key in self._gradients else None
+            grad = alive(self._gradients[key]) if key in self._gradients else None
             if grad is not None:
                 put_back(grad, key)
             elif key in saved:

@@ -9,6 +9,7 @@ from typing import Literal
 import torch
 
 from trimtab.backends.base import Usage
+from trimtab.backends.torch.arrays import alive
 from trimtab.backends.torch.staging import Channel, never_free
 from trimtab.backends.torch.timing import StreamClock
 from trimtab.devices import errors, nvml, system
@@ -145,7 +146,7 @@ class Card:
             except RuntimeError as second:
                 if not errors.is_gpu_out_of_memory(second):  # Even an event takes some.
                     self.lost = error
-                    never_free([storage() for storage in self._recorded.valuerefs()])
+                    never_free(list(map(alive, self._recorded.valuerefs())))
 
     def usage(self) -> Usage:
         stats = torch.cuda.memory_stats_as_nested_dict(self.index)

@@ -52,10 +52,10 @@ class Gradients:
         self._hidden: Saved | None = None
         self._lock = threading.Lock()
 
-    def piece(self, rows: int, replica: Replica, twins: list[Any], hidden: Contents) -> "Piece":
+    def piece(self, rows: int, replica: Replica, twins: list[Any], model: Contents) -> "Piece":
         with self._lock:
             if self._hidden is None:
-                self._hidden = Saved.of(hidden.hidden)
+                self._hidden = Saved.of(model.hidden)
         return Piece(self, rows, replica, twins, self._hidden)
 
     def apply(self, handoff: streams.Handoff | None) -> None:

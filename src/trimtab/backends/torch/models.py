@@ -52,6 +52,16 @@ class Models:
     def uses_batch_statistics(self, node: Any) -> bool:
         return isinstance(node, _BatchNorm) and (node.training or node.running_mean is None)
 
+    def batch_norm_in(self, node: Any) -> str | None:
+        layers = node.modules() if isinstance(node, nn.Module) else ()
+        return next(
+            (type(each).__name__ for each in layers if self.uses_batch_statistics(each)), None
+        )
+
+    def tables(self, node: Any) -> list[Any]:
+        own = [node.state, *node.param_groups] if self.is_optimizer(node) else []
+        return [vars(node), *own]
+
     def is_optimizer(self, node: Any) -> bool:
         return isinstance(node, torch.optim.Optimizer)
 
@@ -66,7 +76,8 @@ def step_counters(node: Any) -> list[Any]:
     groups = (g for g in node.param_groups if not (g.get("fused") or g.get("capturable")))
     states = (node.state.get(weight, {}) for group in groups for weight in group["params"])
     # NAdam's product is read on the host at each step too.
-    return [state[name] for state in states for name in ("step", "mu_product") if name in state]
+    found = (state[name] for state in states for name in ("step", "mu_product") if name in state)
+    return [counter for counter in found if getattr(counter, "is_cpu", False)]
 
 
 def state_dict_hooks(node: Any) -> dict[object, Any]:

@@ -18,7 +18,7 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from trimtab.backends.base import Home
 from trimtab.backends.torch import copies, cuda, models
-from trimtab.backends.torch.arrays import gradient, is_dense
+from trimtab.backends.torch.arrays import alive, gradient, is_dense
 from trimtab.backends.torch.buffers import Buffers, Transfer
 from trimtab.backends.torch.streams import settle
 from trimtab.values import overlap
@@ -32,7 +32,7 @@ class _Origin(NamedTuple):
     memory: torch.Tensor
 
 
-#: The moves that have started and not ended, and have parameters, by id.
+#: The moves that have started and not ended, and may have parameters, by id.
 _training: dict[int, weakref.ref[Move]] = {}
 
 
@@ -72,7 +72,7 @@ class Move:
             for tensor in self._unmoved.values():
                 _record(tensor)
             self.tracked.is_away = True
-            if any(tensor.requires_grad for tensor in whole.tensors):
+            if modules or any(tensor.requires_grad for tensor in whole.tensors):
                 _watch_optimizers()
                 _training[id(self)] = weakref.ref(self)
         else:
@@ -80,7 +80,9 @@ class Move:
             # Any other tensor on the host may be there because the program put it there.
             tensors = [t for t in _registered(modules) if id(t) not in self._unmoved]
             tensors = [t for t in _with_gradients(tensors) if t.device != self.device]
-        if is_first or tensors:
+        if (is_first and self._home != self.device) or any(
+            t.device != self.device for t in tensors
+        ):
             self._move(modules, tensors)
         self._started_from = self.tracked.found
         weights = (t for t in _registered(modules) if t.device == self.device)
@@ -112,7 +114,7 @@ class Move:
         self.tracked.refresh()
         whole = self.tracked.whole
         found = [t for t in whole.tensors if id(t) not in whole.host_bound]
-        found += [t for origin in self._origins.values() if (t := origin.tensor()) is not None]
+        found += [t for origin in self._origins.values() if (t := alive(origin.tensor)) is not None]
         found = _with_gradients([*found, *self._adopted_tensors()])
         return list({id(t): t for t in found if t.device == self.device}.values())
 
@@ -139,13 +141,15 @@ class Move:
                 data, tensor.data = tensor.data, targets[id(tensor)]
                 if keep:
                     self._buffers.put(tensor, data)
+        has_moved = bool(self._origins) or self._home != self.device
         self._end()
-        self._tell_modules()
+        if has_moved:
+            self._tell_modules()
         self.tracked.refresh()
 
     def undo(self) -> None:
         for origin in self._origins.values():
-            if (tensor := origin.tensor()) is not None:
+            if (tensor := alive(origin.tensor)) is not None:
                 tensor.data = origin.memory
         self._buffers.clear()
         self._end()
@@ -184,7 +188,9 @@ class Move:
         if tensor.is_inference() != data.is_inference():
             with torch.inference_mode(tensor.is_inference()):
                 data = data.clone()
-        self._origins[id(tensor)] = _Origin(weakref.ref(tensor), tensor.data)
+        # Memory that the program has put in its place since, such as an average's, is not its own.
+        if self.memory_left_by(tensor) is None:
+            self._origins[id(tensor)] = _Origin(weakref.ref(tensor), tensor.data)
         tensor.data = data
         _record(data)
 
@@ -201,6 +207,7 @@ class Move:
 
         for module in _outermost(modules, models.has_own_apply):
             module._apply(convert)
+            made += _registered(module.modules())  # cuDNN's recurrent layers copy their weights.
         self._call_own_to(home)
         settle(made, self._handoff)
 

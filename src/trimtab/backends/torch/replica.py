@@ -11,7 +11,7 @@ import numpy as np
 import torch
 
 from trimtab.backends import numpy
-from trimtab.backends.base import Home
+from trimtab.backends.base import Home, TiedToReplica
 from trimtab.backends.torch.arrays import is_dense
 from trimtab.backends.torch.buffers import Buffers
 from trimtab.backends.torch.copier import Copier
@@ -68,6 +68,9 @@ class Replica(Copier):
         With `arrays`, the twins stand for NumPy arrays, which cannot move. Then those and their
         containers are brought up to date too.
         """
+        contents = Contents(self.twins)
+        if not arrays and (way := contents.back_references.indirect):
+            raise TiedToReplica(way)
         fetcher = Fetcher(home, "wait", self._keep | self.originals(), alias=True, is_result=False)
         for original, twin, inside in self.pairs:
             kind, fetcher.inside = tree.kind_of(original), inside
@@ -85,9 +88,8 @@ class Replica(Copier):
                 if not _is_same(original, twin, kind, fetcher.seen):
                     fetcher.fill(original, twin, kind)
         fetcher.transfer.flush()
-        reachable = Contents(self.twins).seen
         self.pairs += [(original, twin, inside) for twin, original, inside in fetcher.pairs]
-        self.pairs = [pair for pair in self.pairs if id(pair[1]) in reachable]
+        self.pairs = [pair for pair in self.pairs if id(pair[1]) in contents.seen]
         self.seen = self._keep | {id(original): twin for original, twin, _ in self.pairs}
         self._addresses = self._read_addresses()
 

@@ -4,23 +4,25 @@ The core orders copies without knowing what the next run will do with them, so a
 buffers. A run that updates the objects then moves them onto those buffers, where they stay until
 they are downloaded. A run that only reads uses the objects themselves if they are there, and
 otherwise a replica.
+
+The core's idea of where they are is good enough to plan memory, and no more. The objects may have
+gone home while it takes them to be on the card alone, and may still be on the card, for a run that
+is reading them, when it takes the host's copy to be valid. So `open` and `drop` go by `move`.
 """
 
 from __future__ import annotations
 
 import functools
-import threading
 import weakref
 from collections.abc import Callable
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 from typing import Any
 
 import torch
 
 from trimtab.backends.base import Home, Order
-from trimtab.backends.torch import copies, cuda, models
-from trimtab.backends.torch.arrays import is_dense
-from trimtab.backends.torch.barrier import barred
+from trimtab.backends.torch import barrier, copies, cuda, models
+from trimtab.backends.torch.arrays import is_dense, windows
 from trimtab.backends.torch.buffers import Buffers
 from trimtab.backends.torch.moving import Move
 from trimtab.backends.torch.replica import Replica
@@ -45,7 +47,7 @@ class Resident:
         #: The moved objects may differ from the memory that they left.
         self._is_written = False
         #: The thread that may be using them between its calls, and where its kernels have got to.
-        self._thread: int | None = None
+        self._thread: barrier.Thread | None = None
         self._handoff: Handoff | None = None
         #: The tables of hooks that have one of its own.
         self._hooked: list[dict[object, Any]] = []
@@ -59,7 +61,11 @@ class Resident:
     def buffers_on(self, device: int) -> Buffers:
         if device not in self._buffers:
             self._buffers[device] = Buffers(
-                copies.device_of(device), "wait", arrays=self._home.numpy, piece=self._weights_only
+                copies.device_of(device),
+                "wait",
+                arrays=self._home.numpy,
+                piece=self._weights_only,
+                lasting=True,
             )
         return self._buffers[device]
 
@@ -75,12 +81,12 @@ class Resident:
         """The caller may have written to the objects in ways that nothing shows."""
         with self.tracked.lock:
             self._replicas = {}
-            for buffers in self._buffers.values():
+            for buffers in list(self._buffers.values()):
                 buffers.clear()
 
     def expose(self) -> None:
         """The calling thread uses the objects between tasks."""
-        self._thread = threading.get_ident()
+        self._thread = barrier.Thread.current()
 
     def hand_over(self, *, to_update: bool) -> None:
         """No task has the objects, and one is about to be submitted by the calling thread."""
@@ -90,6 +96,20 @@ class Resident:
             self.forget_copies()
         if move is not None and cuda.card(move.device.index).lost is None:
             self._handoff = Handoff([move.device.index])
+
+    def come_home(self) -> None:
+        """On the program's thread, unless a run has the objects."""
+        with self.tracked.lock:
+            if self.move is not None and not self._readers:
+                cuda.finish(self.move.device.index)
+                self._bring_home()
+
+    def abandon(self) -> None:
+        """The last handle has gone. The program may go on to use the objects in its next line."""
+        if self._thread == barrier.Thread.current() and barrier.is_at_rest():
+            with suppress(Exception):  # The download that the core orders next will meet it again.
+                self.come_home()
+                self._unhook()
 
     def upload(self, device: int) -> None:
         self._wait_for_caller()
@@ -101,14 +121,15 @@ class Resident:
             buffers.load([tracked.whole])
             buffers.protect()
 
-    def download(self, device: int) -> None:
+    def download(self, device: int, *, has_tasks: bool) -> None:
+        """`has_tasks`: some are unfinished, so the program leaves the objects alone."""
         with self.tracked.lock:
             if self._home.numpy and device in self._replicas:
                 self._replicas[device].replica.write_back(self._home, arrays=True)
             elif self._readers:
                 self._is_wanted_home = True
             else:
-                self._bring_home()
+                self._bring_home(may_be_in_use=not has_tasks)
 
     def drop(self, device: int) -> None:
         try:
@@ -123,6 +144,8 @@ class Resident:
         finally:
             self._replicas.pop(device, None)
             self._buffers.pop(device, None)
+            if self.move is None:
+                self._unhook()
 
     def open(self, device: int, *, in_place: bool, order: Order) -> Opened:
         """For a run on `device`. On the host, only one that finds the objects away needs this."""
@@ -142,6 +165,8 @@ class Resident:
             if in_place and not device:
                 return Opened(self, device, order, None, None)
             if in_place and not self._home.numpy:
+                if order == "inline":
+                    self.hand_over(to_update=True)
                 self._replicas.pop(device, None)
                 self._readers += 1
                 opened = Opened(self, device, order, None, self._new_move(device))
@@ -151,16 +176,18 @@ class Resident:
 
     def _new_move(self, device: int) -> Move:
         self.move, self._is_written = Move(self.tracked, self.buffers_on(device), self._home), False
-        whole, hook = self.tracked.whole, _BeforeStateDict(self)
-        self._hooked = list(map(models.state_dict_hooks, (*whole.modules, *whole.optimizers)))
-        for hooks in self._hooked:
-            hooks[_HOOK_KEY] = hook
+        if self._thread is not None:
+            self._unhook()
+            whole, hook = self.tracked.whole, _BeforeStateDict(self)
+            self._hooked = list(map(models.state_dict_hooks, (*whole.modules, *whole.optimizers)))
+            for hooks in self._hooked:
+                hooks[_HOOK_KEY] = hook
         return self.move
 
     def _twins(self, device: int) -> _Twins:
         twins, tracked = self._replicas.get(device), self.tracked
         # A replica of NumPy arrays may hold updates, so it is kept until the core drops it.
-        if twins is None or not (self._home.numpy or twins.source == tracked.mark()):
+        if twins is None or not (self._home.numpy or twins.is_like(tracked)):
             del twins
             self._replicas.pop(device, None)
             buffers = self.buffers_on(device) if device else Buffers(copies.HOST, "wait")
@@ -185,13 +212,13 @@ class Resident:
             for tensor in filter(is_dense, self.move.tensors()):
                 card.record(tensor, stream)
 
-    def _bring_home(self) -> None:
+    def _bring_home(self, *, may_be_in_use: bool = False) -> None:
         if (move := self.move) is None:
             return
         self._wait_for_caller()
         is_unchanged = not self._is_written and self._thread is None
-        is_watched = self._thread not in (None, threading.get_ident())
-        with barred(move.tensors, self._thread or 0) if is_watched else nullcontext():
+        other = self._thread if may_be_in_use else None
+        with nullcontext() if other is None else barrier.barred(move.tensors, other):
             if self._thread is not None:
                 streams = self._handoff.streams() if self._handoff else []
                 for stream in {torch.cuda.default_stream(move.device), *streams}:
@@ -206,6 +233,8 @@ class Resident:
 
     def _end_move(self) -> None:
         self.move, self._is_wanted_home, self._handoff = None, False, None
+
+    def _unhook(self) -> None:
         while self._hooked:
             self._hooked.pop().pop(_HOOK_KEY, None)
 
@@ -222,10 +251,7 @@ class _BeforeStateDict:
 
     def __call__(self, *_: Any) -> None:
         if (resident := self._resident()) is not None:
-            with resident.tracked.lock:
-                if resident.move is not None and not resident._readers:
-                    cuda.finish(resident.move.device.index)
-                    resident._bring_home()
+            resident.come_home()
 
     def __reduce__(self) -> Any:
         """In a copy or a pickle of the model, it does nothing, and does not need trimtab."""
@@ -240,6 +266,12 @@ class _Twins:
         self.replica = Replica(originals.roots, buffers, shared)
         self.tracked = Tracked(self.replica.twins)
         self.source, self.own = originals.mark(), self.tracked.mark()
+        self._windows = [view for tensor in originals.whole.tensors for view in windows(tensor)]
+        self._sample = b"".join(self._windows)
+
+    def is_like(self, originals: Tracked) -> bool:
+        # In this order, since the windows are valid only while no tensor's memory has changed.
+        return self.source == originals.mark() and self._sample == b"".join(self._windows)
 
 
 class Opened:
