@@ -78,8 +78,8 @@ class Card(Protocol):
     def follow_program(self) -> None:
         """Have it wait for the stream that the program's own kernels are on by default."""
 
-    def borrow_thread(self) -> AbstractContextManager[None]:
-        """Around a run on one of the program's threads and streams."""
+    def borrow_thread(self, *, backward: bool) -> AbstractContextManager[None]:
+        """Around a run on one of the program's threads and streams. It may go `backward`."""
 
     def wait_inline(self) -> None:
         """Within that, sleep until the run's kernels have ended."""

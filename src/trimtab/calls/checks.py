@@ -59,8 +59,7 @@ def is_aliased(arguments: Sequence[Argument], stores: dict[Store, bool]) -> bool
         if any(map(store.shares_memory, plain if writes else written)):
             return True
         # The registry already knows how handles overlap.
-        others = store.overlaps if store.has_overlapped else ()
-        if writes and (store.self_overlapping or not stores.keys().isdisjoint(others)):
+        if writes and (store.self_overlapping or not stores.keys().isdisjoint(store.neighbours())):
             return True
     updated = (c for a in arguments if a.role.updates for c in a.all_contents())
     if any(overlap.is_broadcast(leaf) for contents in updated for leaf in contents.loose):

@@ -94,7 +94,7 @@ class _Registry:
         if owner is not None:
             owner.reclaim(store)
         else:
-            for other in list(store.overlaps):
+            for other in store.neighbours():
                 if other.owner is not None and other.last_write:
                     other.owner.reclaim(other)
         if store.failure is not None:
@@ -112,7 +112,7 @@ class _Registry:
         for tensor in tensors if self._by_tensor else ():
             store = self._by_tensor.get((id(scope), id(tensor)))
             if store is not None and store not in found:
-                found |= dict.fromkeys([store, *store.overlaps])
+                found |= dict.fromkeys([store, *store.neighbours()])
         keys = set(map(id, tensors)) if found else set()
         return [store for store in found if not keys.isdisjoint(store.parts)]
 
@@ -192,9 +192,9 @@ class _Registry:
                 self._index.remove(*ticket)
         while store.index_entries:
             self._index.remove(*store.index_entries.pop())
-        for other in list(store.overlaps):
+        for other in store.neighbours():
             other.overlaps.pop(store, None)
-        store.overlaps.clear()
+            store.overlaps.pop(other, None)
 
 
 REGISTRY = _Registry()

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import weakref
+from functools import cached_property
 from typing import Any
 
 from trimtab.backends import registry
@@ -47,9 +48,7 @@ class Store:
         self.self_overlapping = False
         #: The numbers of the calls that last used it and last wrote to it.
         self.last_use = self.last_write = 0
-        #: Other stores with some of the same memory, and the number of the last fence between them.
-        self.overlaps: weakref.WeakKeyDictionary[Store, int] = weakref.WeakKeyDictionary()
-        #: That has not always been empty. This is quicker to ask.
+        #: `overlaps` has not always been empty. Most stores never need to make it.
         self.has_overlapped = False
         #: The run that made it, while that lasts. Its memory may be part of that run's arguments,
         #: whose handles are already ordered against everything outside.
@@ -60,6 +59,14 @@ class Store:
         self.extents: list[overlap.Extent] = []
         self.index_entries: list[tuple[int, int, int]] = []
         self._index: overlap.Index[None] | None = None
+
+    @cached_property
+    def overlaps(self) -> weakref.WeakKeyDictionary[Store, int]:
+        """The stores with some of the same memory, each with the number of the last fence."""
+        return weakref.WeakKeyDictionary()
+
+    def neighbours(self) -> list[Store]:
+        return list(self.overlaps) if self.has_overlapped else []
 
     @property
     def whole(self) -> Contents:
@@ -92,7 +99,7 @@ class Store:
         is_numpy = self.moves_arrays and bool(whole.array_bytes)
         self._home = Home(whole.first_device or HOST, is_numpy, handoff)
         self.last_use = self.last_write = 0
-        for other in self.overlaps:
+        for other in self.neighbours():
             self.overlaps[other] = other.overlaps[self] = 0
 
     def on_gpus(self) -> Resident:

@@ -40,7 +40,7 @@ class Holdings:
 
     def make_way(self, store: Store, *, writes: bool) -> None:
         """Wait for what must come home first: from other runtimes, and through the same memory."""
-        for other in (store, *store.overlaps):
+        for other in (store, *store.neighbours()):
             owner: Any = other.owner
             if owner is not None and owner is not self:
                 REGISTRY.reclaim(other)

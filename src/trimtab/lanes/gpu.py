@@ -137,7 +137,7 @@ class GpuLane:
         """All of a run at once, on this thread and its stream."""
         flight = Flight(attempt := Attempt(call, run))
         try:
-            with self.card.borrow_thread():
+            with self.card.borrow_thread(backward=True):
                 attempt.stage()
                 attempt.open()
                 self._move(flight, reuse)
@@ -156,7 +156,7 @@ class GpuLane:
         """The same, for a call that needs no `Attempt` unless it fails."""
         repeat = Repeat()
         try:
-            with self.card.borrow_thread():
+            with self.card.borrow_thread(backward=False):
                 if not repeat.run(call, run):
                     self.card.wait_inline()
         except BaseException as error:

@@ -333,7 +333,7 @@ class Submitter:
         call.arguments = arguments
         layout = call.layout = Layout(stores)
         for store in stores:
-            for other in (store, *store.overlaps) if store.has_overlapped else (store,):
+            for other in (store, *store.neighbours()):
                 if other.owner is not None and (
                     other.owner is not self or ownership.has_parts(other, store)
                 ):

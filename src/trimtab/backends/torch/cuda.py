@@ -3,6 +3,7 @@
 import ctypes
 import threading
 import weakref
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import Literal
 
@@ -45,6 +46,7 @@ class Card:
         #: Shares that keep the allocator out of what others have reserved.
         self._fences: dict[object, float] = {}
         self._capped = False
+        self._is_only = torch.cuda.device_count() == 1
         #: The threads of the program that have run a body on it.
         self._borrowed = threading.local()
         self._recorded = weakref.WeakValueDictionary[int, torch.UntypedStorage]()
@@ -82,12 +84,12 @@ class Card:
     def follow_program(self) -> None:
         torch.cuda.current_stream(self.index).wait_stream(torch.cuda.default_stream(self.index))
 
-    def borrow_thread(self) -> "_Borrowed":
+    def borrow_thread(self, *, backward: bool) -> AbstractContextManager[None]:
         if not vars(self._borrowed):
             with torch.cuda.device(self.index):
                 self._take_workspace()
             self._borrowed.event, self._borrowed.streams = torch.cuda.Event(blocking=True), {}
-        return _Borrowed(self.index)
+        return _AS_IT_IS if self._is_only and not backward else _Borrowed(self.index)
 
     def wait_inline(self) -> None:
         # Making a stream object or an event takes longer than a tiny call's kernel.
@@ -254,6 +256,7 @@ class _Borrowed:
             torch.cuda._maybe_exchange_device(self._device)
 
 
+_AS_IT_IS = nullcontext()
 #: Whether every card that is in use has taken the flag that makes all waits sleep.
 waits_sleep = True
 _cards: dict[int, Card] = {}
