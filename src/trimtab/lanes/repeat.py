@@ -10,7 +10,6 @@ from trimtab.backends import registry
 from trimtab.backends.base import Opened, TiedToReplica
 from trimtab.calls import stateful
 from trimtab.calls.call import Call, Layout
-from trimtab.calls.definition import Definition
 from trimtab.calls.handles import Handle
 from trimtab.calls.store import Store
 from trimtab.core.model import HOST, Run
@@ -19,11 +18,10 @@ from trimtab.values import tree
 from trimtab.values.contents import Contents
 
 
-def applies_to(definition: Definition, layout: Layout) -> bool:
-    options, held = definition.options, [store.whole for store in layout.stores]
-    if any(whole.loose or whole.optimizers for whole in held):
-        return False  # These need a guard's stand-ins and checks.
-    return not (options.updates or options.split or layout.in_place or layout.handoff)
+def applies_to(layout: Layout) -> bool:
+    """For a call of that sort. Loose tensors and optimisers in a handle need a `Guard`."""
+    is_models = not any(store.whole.loose or store.whole.optimizers for store in layout.stores)
+    return is_models and not (layout.in_place or layout.handoff)
 
 
 class Repeat:

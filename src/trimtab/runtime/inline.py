@@ -46,7 +46,7 @@ class Inline:
         if ticket is None or not self._run(call, ticket):
             call.arguments = SIMPLE
             return arguments
-        if key is not None and repeat.applies_to(call.definition, ticket.layout):
+        if key is not None and repeat.applies_to(ticket.layout):
             issued.add_quick(key, ticket)
         return None
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from trimtab.calls import checks, describe, splittable, stateful
-from trimtab.calls.call import Argument, Call, Layout
+from trimtab.calls.call import Argument, Call, Layout, stores_of
 from trimtab.calls.handles import Handle
 from trimtab.core.model import HOST, ON_HOST, TRIAL, Plan, Run, Use, Work
 from trimtab.core.scheduler import Scheduler
@@ -74,9 +74,11 @@ def key(call: Call, arguments: Sequence[Argument]) -> object:
 
 
 def quick_key(call: Call) -> object:
-    """The same, quickly, for a call of handles, bare host tensors and scalars; else None."""
+    """The same, quickly, for a call that only reads handles, bare host tensors and scalars."""
     definition = call.definition
     found: list[Any] = [definition, definition.code.cuda, call.keywords, call.modes]
+    if definition.options.updates or definition.options.split:
+        return None
     for value in call.values:
         cls = type(value)
         if cls is Handle:
@@ -131,11 +133,10 @@ class Tickets:
 
     def find(self, call: Call, arguments: Sequence[Argument]) -> Ticket | None:
         """On the program's thread. Ask `holds` too, with the engine's lock."""
-        for argument in arguments:
-            for handle in argument.contents.handles:
-                if handle._store.owner is not call.future._owner or handle._store.datum.pending:
-                    return None
-                handle._store.tracked.refresh()
+        for store in stores_of(arguments):
+            if store.owner is not call.future._owner or store.datum.pending:
+                return None
+            store.tracked.refresh()
         call.ticket_key = key(call, arguments)
         ticket = self._tickets.get(call.ticket_key)
         if ticket is None or not self._is_current(ticket, call):
