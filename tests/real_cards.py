@@ -13,6 +13,7 @@ import pytest
 import timed_kernel
 import torch
 
+from trimtab.backends.torch.buffers import Transfer
 from trimtab.backends.torch.staging import Channel
 
 #: Small workspaces, and no TF32. `full_size` starts programs without these.
@@ -52,6 +53,7 @@ class RealCards:
         self._copied = collections.Counter()
         self._count_copies("upload", "h2d_bytes")
         self._count_copies("download", "d2h_bytes")
+        self._count_inline_copies()
         sys.modules["trimtab_emulator"] = _NoEmulator("trimtab_emulator")
         torch.testing.assert_close = _allowing_for_kernels(torch.testing.assert_close)
 
@@ -122,6 +124,22 @@ class RealCards:
             self._copied[channel.stream.device_index, counter] += nbytes
 
         setattr(Channel, method, counting)
+
+    def _count_inline_copies(self):
+        """Those of an inline call use no channel."""
+        copy = Transfer.copy
+
+        def counting(transfer, source, device, *, inference=False):
+            made = copy(transfer, source, device, inference=inference)
+            is_direct = transfer.order == "inline" and isinstance(source, torch.Tensor)
+            # In another mode it has called itself, and so has been counted.
+            is_direct = is_direct and inference == torch.is_inference_mode_enabled()
+            if is_direct and source.is_cuda != made.is_cuda:
+                on_card, counter = (made, "h2d_bytes") if made.is_cuda else (source, "d2h_bytes")
+                self._copied[on_card.device.index, counter] += on_card.nbytes
+            return made
+
+        Transfer.copy = counting
 
 
 class _Stats(dict):

@@ -1,5 +1,7 @@
 """NumPy's arrays."""
 
+import weakref
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -19,6 +21,9 @@ class NumPyArrays:
 
     def addresses(self, array: Any) -> tuple[int, int, tuple[int, ...]]:
         return array.ctypes.data, array.itemsize, array.strides
+
+    def weak_memory(self, array: Any) -> Callable[[], object | None]:
+        return weakref.ref(array.base if isinstance(array.base, np.ndarray) else array)
 
     def wants_gradient(self, array: Any) -> bool:
         return False

@@ -6,8 +6,9 @@ from trimtab.calls.call import Argument, Call
 from trimtab.calls.context import RUNNING
 from trimtab.calls.handles import Loan
 from trimtab.calls.store import Store
+from trimtab.core.model import HOST
 from trimtab.errors import UsageError
-from trimtab.values import overlap
+from trimtab.values import arrays, overlap
 
 
 def check_updated(call: Call, argument: Argument) -> None:
@@ -50,11 +51,15 @@ def is_aliased(arguments: Sequence[Argument], stores: dict[Store, bool]) -> bool
     held = {handle._store for handle in handles if type(handle) is not Loan}
     read += [leaf for store in stores if store not in held for leaf in store.whole.leaves]
     plain, stores = written + read, {store: stores[store] for store in held}
-    if any(id(leaf) in store.whole.seen for store in stores for leaf in plain):
+    twice = [(store, leaf) for store in stores for leaf in plain if id(leaf) in store.whole.seen]
+    if any(store.shares_memory(leaf) or not overlap.extent(leaf) for store, leaf in twice):
         raise UsageError(
             "this call gets the same array both through a handle and as a plain argument, and"
             " could not move it as one; pass each object through tt.data, or neither"
         )
+    # The rest were left there by a body, as a metric keeps its targets, which is no mistake.
+    if any(arrays.of(leaf).info(leaf).device == HOST for _, leaf in twice):
+        return True
     for store, writes in stores.items():
         if any(map(store.shares_memory, plain if writes else written)):
             return True

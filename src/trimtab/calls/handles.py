@@ -163,7 +163,7 @@ class _Registry:
         with self._lock:
             for tensor in whole.tensors:
                 self._by_tensor[id(store.scope), id(tensor)] = store
-            if extents == store.extents:
+            if extents == store.extents and not any(where.is_freed() for where in store.extents):
                 return
             self._leave_index(store)
             store.extents = extents

@@ -41,6 +41,9 @@ class ArrayKind(Protocol):
     def addresses(self, array: Any) -> tuple[int, int, tuple[int, ...]] | None:
         """Its first element's address, an element's size, and its strides in bytes."""
 
+    def weak_memory(self, array: Any) -> Callable[[], object | None]:
+        """A weak reference to the memory that it has now, which gives None once that is let go."""
+
     def wants_gradient(self, array: Any) -> bool: ...
 
     def is_computed(self, array: Any) -> bool:

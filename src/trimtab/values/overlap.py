@@ -10,7 +10,7 @@ that intersect, whichever strides were used, so the choice of strides affects on
 import itertools
 import math
 from bisect import bisect_left, bisect_right, insort
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from operator import attrgetter
 from typing import Any, Generic, TypeVar
@@ -44,6 +44,11 @@ class Extent:
     shape: tuple[int, ...]
     strides: tuple[int, ...]
     itemsize: int
+    memory: Callable[[], object | None] = field(compare=False)
+
+    def is_freed(self) -> bool:
+        """From then on, its addresses may be any other array's."""
+        return self.memory() is None
 
     @property
     def __array_interface__(self) -> dict[str, Any]:
@@ -57,7 +62,7 @@ class Extent:
         }
 
     def overlaps(self, other: "Extent") -> bool:
-        if self.high <= other.low or other.high <= self.low:
+        if self.high <= other.low or other.high <= self.low or self.is_freed() or other.is_freed():
             return False
         try:
             return np.shares_memory(np.asarray(self), np.asarray(other), max_work=_MAX_WORK)
@@ -67,7 +72,8 @@ class Extent:
 
 def extent(leaf: Any) -> Extent | None:
     """None if `leaf` has no memory to share."""
-    if (found := arrays.of(leaf).addresses(leaf)) is None:
+    kind = arrays.of(leaf)
+    if (found := kind.addresses(leaf)) is None:
         return None
     address, itemsize, strides = found
     shape = tuple(leaf.shape)
@@ -76,7 +82,7 @@ def extent(leaf: Any) -> Extent | None:
     spans = [(length - 1) * stride for length, stride in zip(shape, strides, strict=True)]
     low = address + sum(span for span in spans if span < 0)
     high = address + sum(span for span in spans if span > 0) + itemsize
-    return Extent(low, high, address, shape, strides, itemsize)
+    return Extent(low, high, address, shape, strides, itemsize, kind.weak_memory(leaf))
 
 
 def is_broadcast(leaf: Any) -> bool:

@@ -6,6 +6,7 @@ from operator import attrgetter
 from typing import Any
 
 import torch
+from torch.multiprocessing.reductions import StorageWeakRef
 
 from trimtab.values.arrays import ArrayInfo
 
@@ -58,6 +59,11 @@ class Tensors:
             return None
         itemsize = tensor.element_size()
         return tensor.data_ptr(), itemsize, tuple([s * itemsize for s in tensor.stride()])
+
+    def weak_memory(self, tensor: Any) -> Callable[[], object | None]:
+        # Python's own weak reference would follow the storage's wrapper, which may die sooner.
+        storage = StorageWeakRef(tensor.untyped_storage())
+        return lambda: None if storage.expired() else storage
 
     def gradient(self, tensor: Any) -> Any:
         return gradient(tensor)
