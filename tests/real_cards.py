@@ -13,6 +13,7 @@ import pytest
 import timed_kernel
 import torch
 
+from trimtab.backends.torch.backend import TorchBackend
 from trimtab.backends.torch.buffers import Transfer
 from trimtab.backends.torch.staging import Channel
 
@@ -127,19 +128,26 @@ class RealCards:
 
     def _count_inline_copies(self):
         """Those of an inline call use no channel."""
-        copy = Transfer.copy
+        copy, lend, download = Transfer.copy, TorchBackend.lend, TorchBackend.download
 
-        def counting(transfer, source, device, *, inference=False):
-            made = copy(transfer, source, device, inference=inference)
-            is_direct = transfer.order == "inline" and isinstance(source, torch.Tensor)
-            # In another mode it has called itself, and so has been counted.
-            is_direct = is_direct and inference == torch.is_inference_mode_enabled()
-            if is_direct and source.is_cuda != made.is_cuda:
+        def count(source, made):
+            if made is not None and source.is_cuda != made.is_cuda:
                 on_card, counter = (made, "h2d_bytes") if made.is_cuda else (source, "d2h_bytes")
                 self._copied[on_card.device.index, counter] += on_card.nbytes
             return made
 
-        Transfer.copy = counting
+        def copying(transfer, source, device, *, inference=False):
+            made = copy(transfer, source, device, inference=inference)
+            is_direct = transfer.order == "inline" and isinstance(source, torch.Tensor)
+            has_called_itself = inference != torch.is_inference_mode_enabled()
+            return count(source, made) if is_direct and not has_called_itself else made
+
+        def lending(backend, source, device):
+            made, version = lend(backend, source, device)
+            return count(source, made), version
+
+        Transfer.copy, TorchBackend.lend = copying, lending
+        TorchBackend.download = lambda backend, x, device: count(x, download(backend, x, device))
 
 
 class _Stats(dict):
