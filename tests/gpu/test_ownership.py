@@ -2,6 +2,7 @@
 
 import collections
 import copy
+import gc
 import io
 import pickle
 import threading
@@ -512,6 +513,21 @@ class TestAliasing:
         x = torch.from_numpy(memory)
         add(handle, tt.data(x) if again == "handle" else x)
         assert handle.get()["total"].tolist() == [7] * 4
+
+    @pytest.mark.parametrize("replaced_by", ["a task", "the program"])
+    def test_a_new_weight_with_the_id_of_an_old_tensor_is_no_part_of_it(self, replaced_by):
+        def renew(state):
+            state[:] = [nn.Parameter(torch.zeros(1)) for _ in state]
+
+        state = [nn.Parameter(torch.zeros(1)) for _ in range(50)]
+        handle = tt.data(state)
+        if replaced_by == "a task":
+            tt.task(renew, updates="state", on="cpu")(handle)
+        else:
+            renew(state)
+        gc.collect()
+        other = tt.data([nn.Parameter(torch.zeros(1)) for _ in range(500)])
+        assert other._store is not handle._store
 
     @pytest.mark.parametrize("lives", ["cpu", "cuda:0"])
     @pytest.mark.parametrize("on", ["any", "cpu", "cuda:0"])

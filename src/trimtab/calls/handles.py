@@ -86,6 +86,7 @@ class _Registry:
 
     def take(self, store: Store) -> None:
         store.take()
+        store.listed = None
         self._enter(store, store.whole)
 
     def reclaim(self, store: Store) -> None:
@@ -114,7 +115,7 @@ class _Registry:
             if store is not None and store not in found:
                 found |= dict.fromkeys([store, *store.neighbours()])
         keys = set(map(id, tensors)) if found else set()
-        return [store for store in found if not keys.isdisjoint(store.parts)]
+        return [store for store in found if not store.parts.isdisjoint(keys)]
 
     def is_held(self, node: Any) -> bool:
         """Whether a runtime has it, through a handle that the program made."""
@@ -135,7 +136,7 @@ class _Registry:
         contents = Contents(obj)
         sharers = self.holders(contents.tensors, scope)
         weights = {id(tensor) for tensor in contents.tensors if arrays.wants_gradient(tensor)}
-        partners = [other for other in sharers if not weights.isdisjoint(other.parts)]
+        partners = [other for other in sharers if not other.parts.isdisjoint(weights)]
         # Their tasks may have these tensors on a GPU, where nothing shows whose memory they are.
         if busy := [s for s in sharers if s.owner is not None and (s.last_write or s in partners)]:
             for other in busy:
@@ -155,11 +156,13 @@ class _Registry:
                     store.roots[id(handle._object)] = handle._object
                     self._by_object[id(scope), id(handle._object)] = handle._store = store
                     store.handles[id(handle)] = reference
-        self._enter(store, Contents(list(store.roots.values())) if partners else contents)
+        whole = Contents(list(store.roots.values())) if partners else contents
+        store.listed = whole.seen
+        self._enter(store, whole)
         return store
 
     def _enter(self, store: Store, whole: Contents) -> None:
-        extents, store.parts = overlap.extents(whole.leaves), set(whole.seen)
+        extents = overlap.extents(whole.leaves)
         with self._lock:
             for tensor in whole.tensors:
                 self._by_tensor[id(store.scope), id(tensor)] = store
@@ -181,7 +184,7 @@ class _Registry:
     def _forget(self, store: Store) -> None:
         with self._lock:
             self._leave_index(store)
-            store.parts = set()
+            store.listed = {}
             for key in store.roots:
                 if self._by_object.get((id(store.scope), key)) is store:
                     del self._by_object[id(store.scope), key]

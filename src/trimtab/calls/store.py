@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import weakref
+from collections.abc import KeysView
 from functools import cached_property
 from typing import Any
 
@@ -54,8 +55,9 @@ class Store:
         #: whose handles are already ordered against everything outside.
         self.scope: Run | None = None
         self.failure: BaseException | None = None
-        #: For the registry: what it held when that last looked, and where the memory was.
-        self.parts: set[int] = set()
+        #: What `parts` gives until a runtime takes it, and once the registry has forgotten it.
+        self.listed: dict[int, Any] | None = {}
+        #: For the registry: where its memory was when that last looked.
         self.extents: list[overlap.Extent] = []
         self.index_entries: list[tuple[int, int, int]] = []
         self._index: overlap.Index[None] | None = None
@@ -71,6 +73,11 @@ class Store:
     @property
     def whole(self) -> Contents:
         return self.tracked.found.whole
+
+    @property
+    def parts(self) -> KeysView[int]:
+        """The ids of all that it holds. Those objects are kept alive, so no other has their id."""
+        return (self.whole.seen if self.listed is None else self.listed).keys()
 
     def contents(self, root: Any) -> Contents:
         """As last seen, so it is safe to ask while a task is changing `root`."""

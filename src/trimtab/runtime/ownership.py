@@ -94,7 +94,7 @@ def bring_plain_home(arguments: list[Argument], is_idle: Callable[[Store], bool]
 def has_parts(other: Store, store: Store) -> bool:
     """Whether `other` may have tensors of `store` on a card, just as that is to be looked into."""
     is_written = other is not store and store.owner is None and other.last_write > 0
-    return is_written and any(id(tensor) in store.parts for tensor in other.whole.tensors)
+    return is_written and not store.parts.isdisjoint(map(id, other.whole.tensors))
 
 
 def hand_over(store: Store, call: Call | None, *, is_idle: bool) -> None:
