@@ -3,6 +3,7 @@
 import contextlib
 import sys
 import threading
+import time
 
 import pytest
 import torch
@@ -85,3 +86,19 @@ def test_a_runtime_that_ctrl_c_cuts_short_leaves_no_thread(started, tmp_path, mo
     with pytest.raises(KeyboardInterrupt):
         tt.Runtime(trace=tmp_path / "run.trace")
     eventually(lambda: not any(thread.is_alive() for thread in threads))
+
+
+@pytest.mark.quiet
+def test_the_cap_of_an_interrupted_runtime_is_lifted_as_its_block_is_left():
+    before, started = torch.cuda.get_per_process_memory_fraction(0), threading.Event()
+
+    @tt.task(on="cuda:0")
+    def brief(x):
+        started.set()
+        time.sleep(0.02)
+
+    with contextlib.suppress(KeyboardInterrupt), tt.Runtime(gpu_memory="4MiB"):
+        brief.submit(torch.ones(4))
+        assert started.wait(10)
+        raise KeyboardInterrupt
+    assert torch.cuda.get_per_process_memory_fraction(0) == before

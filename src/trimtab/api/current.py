@@ -118,8 +118,15 @@ def close(submitter: Submitter | Remote, *, cancel: bool = False) -> None:
     try:
         submitter.close(wait=True, cancel=cancel)
     except KeyboardInterrupt:
-        submitter.close(wait=False, cancel=True, interrupted=True)
+        interrupt(submitter)
         raise
+
+
+def interrupt(submitter: Submitter | Remote) -> None:
+    """Close a runtime after Ctrl-C, without waiting for long bodies."""
+    submitter.close(wait=False, cancel=True, interrupted=True)
+    if isinstance(submitter, Submitter) and submitter.engine.fleet.cap is not None:
+        submitter.wait_closed(_INTERRUPT_GRACE_S)  # Until then, its cap binds the whole process.
 
 
 def _close_all() -> None:

@@ -79,7 +79,7 @@ class Runtime(Executor):
     ) -> None:
         try:
             if isinstance(exc_val, KeyboardInterrupt):
-                self._submitter.close(wait=False, cancel=True, interrupted=True)
+                current.interrupt(self._submitter)
             else:
                 self.shutdown()
         finally:

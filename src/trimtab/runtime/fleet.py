@@ -40,7 +40,7 @@ class Fleet:
         timed: bool,
     ) -> None:
         self._core, self._costs, self._outbox = core, costs, outbox
-        self._asked, self._cap, self._rank, self._timed = gpus, cap, rank, timed
+        self._asked, self.cap, self._rank, self._timed = gpus, cap, rank, timed
         self._is_share = False
         self._lock = threading.Lock()
         self._found = gpus is not None and not gpus
@@ -127,9 +127,9 @@ class Fleet:
         card = registry.gpu().card(index)
         into, out = (Link(self._costs.copies(card.uuid, way)) for way in ("in", "out"))
         books = self._books[card.number] = Gpu(card.number, card.name, into, out, leased=0)
-        lease = self.leases[card.number] = Lease(card, self._cap)
+        lease = self.leases[card.number] = Lease(card, self.cap)
         return GpuLane(
-            card, books, self._outbox, self._cap, lambda: lease.foreign, timed=self._timed
+            card, books, self._outbox, self.cap, lambda: lease.foreign, timed=self._timed
         )
 
 
