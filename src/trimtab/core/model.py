@@ -315,10 +315,6 @@ class Run:
         self.plan: Plan = NO_PLAN
 
     @property
-    def is_inline(self) -> bool:
-        return self.plan.inline
-
-    @property
     def whole(self) -> bool:
         return self.rows == self.task.work.rows
 

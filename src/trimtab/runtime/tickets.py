@@ -76,9 +76,9 @@ def key(call: Call, arguments: Sequence[Argument]) -> object:
 def quick_key(call: Call) -> object:
     """The same, quickly, for a call that only reads handles, bare host tensors and scalars."""
     definition = call.definition
-    found: list[Any] = [definition, definition.code.cuda, call.keywords, call.modes]
     if definition.options.updates or definition.options.split:
         return None
+    found: list[Any] = [definition, definition.code.cuda, call.keywords, call.modes]
     for value in call.values:
         cls = type(value)
         if cls is Handle:

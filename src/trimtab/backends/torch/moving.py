@@ -64,7 +64,7 @@ class Move:
         ):
             return
         whole, is_first = found.whole, self._started_from is None
-        modules = [node for node in whole.seen.values() if isinstance(node, nn.Module)]
+        modules = _all_modules(whole)
         if is_first:
             self._buffers.load([whole])
             tensors = _with_gradients(t for t in whole.tensors if id(t) not in whole.host_bound)
@@ -196,7 +196,7 @@ class Move:
 
     def _tell_modules(self) -> None:
         """Have those with their own way of moving bring home the rest, and note where they are."""
-        modules = [node for node in self.tracked.whole.seen.values() if isinstance(node, nn.Module)]
+        modules = _all_modules(self.tracked.whole)
         home, made = self._home or self._fallback, []
 
         def convert(tensor: torch.Tensor) -> torch.Tensor:
@@ -264,6 +264,10 @@ def _record(tensor: torch.Tensor) -> None:
 def _with_gradients(tensors: Any) -> list[torch.Tensor]:
     found = list(tensors)
     return found + [grad for grad in map(gradient, found) if grad is not None]
+
+
+def _all_modules(contents: Contents) -> list[nn.Module]:
+    return [node for node in contents.seen.values() if isinstance(node, nn.Module)]
 
 
 def _registered(modules: Any) -> list[torch.Tensor]:

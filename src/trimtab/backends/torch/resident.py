@@ -205,6 +205,11 @@ class Resident:
             if handoff is not None:
                 handoff.wait()
 
+    def _caller_streams(self, index: int) -> set[torch.cuda.Stream]:
+        """Those on which the program may use the objects between tasks."""
+        streams = self._handoff.streams() if self._handoff else []
+        return {torch.cuda.default_stream(index), *streams}
+
     def _share(self, stream: torch.cuda.Stream) -> None:
         """Tensors made on one stream may be freed while the kernels of another still use them."""
         if self.move is not None and self._thread is not None:
@@ -220,8 +225,7 @@ class Resident:
         other = self._thread if may_be_in_use else None
         with nullcontext() if other is None else barrier.barred(move.tensors, other):
             if self._thread is not None:
-                streams = self._handoff.streams() if self._handoff else []
-                for stream in {torch.cuda.default_stream(move.device), *streams}:
+                for stream in self._caller_streams(move.device.index):
                     cuda.mark(stream).synchronize()
             move.finish(unchanged=is_unchanged, keep=self._thread is None)
         self._end_move()
@@ -308,8 +312,7 @@ class Opened:
         with self.tracked.lock:
             has_changed = self.tracked.refresh()
             if self._device:
-                streams = resident._handoff.streams() if resident._handoff else []
-                for stream in {torch.cuda.default_stream(self._device - 1), *streams}:
+                for stream in resident._caller_streams(self._device - 1):
                     resident._share(stream)
         return has_changed and not wrote
 
