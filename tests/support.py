@@ -12,6 +12,8 @@ import torch
 from cards import CARD as CARD
 from cards import REAL, UNIT, cards
 
+import trimtab as tt
+
 MiB = 1 << 20
 ROOT = Path(__file__).parent.parent
 
@@ -82,3 +84,10 @@ def run(command, timeout=100, **environment):
     )
     assert done.returncode == 0, done.stdout + done.stderr
     return done
+
+
+plain_or_handle = pytest.mark.parametrize("wrap", [lambda x: x, tt.data], ids=["plain", "handle"])
+
+
+def home(given):
+    return given.get() if hasattr(given, "_store") else given
