@@ -5,13 +5,16 @@ import textwrap
 from collections.abc import Iterator, Sequence
 from typing import Any, Final
 
+import msgspec
 import numpy as np
 
+from trimtab.diagnosis import paging
 from trimtab.diagnosis.analysis import Analysis
 from trimtab.diagnosis.breakdown import USES
 from trimtab.diagnosis.checks import diagnose
 from trimtab.diagnosis.checks.finding import Finding, counted, listed, seconds
 from trimtab.diagnosis.comparison import Comparison
+from trimtab.ledger.paging import Paging
 from trimtab.trace import reading
 from trimtab.trace.schema import WAIT
 from trimtab.units import format_size, printable
@@ -108,6 +111,11 @@ def incomplete_tasks(summary: Json) -> list[str]:
     return notes
 
 
+def paging_notes(summary: Json) -> list[str]:
+    """Paging is told of even where it lost too little to be a finding."""
+    return [f"It {Paging(**summary['paging']).in_words()}."] if summary["paging"] else []
+
+
 def in_words(report: Json) -> str:
     several = len(report["traces"]) > 1
     lines = [line for summary in report["traces"] for line in (*_summary_lines(summary), "")]
@@ -161,6 +169,7 @@ def _summary(analysis: Analysis) -> Json:
         ],
         "out_of_memory": int((events.kind == trace.number("oom")).sum()),
         "evictions": int(np.count_nonzero(trace.drops.evicted)),
+        "paging": msgspec.to_builtins(paging.total(trace)),
         "failed": _counts(analysis, trace.tasks.name[failed]),
         "unfinished": _counts(analysis, trace.tasks.name[unfinished]),
         "complete": trace.is_closed,
@@ -203,6 +212,8 @@ def _summary_lines(summary: Json) -> Iterator[str]:
         yield f"  {device['device']:>9} {', '.join(facts)}"
     if summary["out_of_memory"] or summary["evictions"]:
         yield f"  Out of memory: {summary['out_of_memory']}. Evictions: {summary['evictions']:,}."
+    for note in paging_notes(summary):
+        yield from _wrapped(note, "  ")
 
 
 def _wrapped(text: str, first: str, rest: str | None = None) -> list[str]:

@@ -22,6 +22,7 @@ from trimtab.trace.schema import (
     LONGEST_NS,
     MOST_BYTES,
     MOST_GPUS,
+    OPTIONAL_TABLES,
     TABLES,
     TIMES,
     UNKNOWN,
@@ -36,12 +37,12 @@ _LONGEST_LINE, _LONGEST_HEADER = 256 << 20, 1 << 20
 _BATCH_BYTES = 1 << 20
 #: A time may be a little before the beginning, as that of a task that was under way.
 _EARLIEST_NS = 3600 * 10**9
-_TEXTS = ("name", "outcome", "why", "shape", "kind")
+_TEXTS = ("name", "outcome", "why", "shape", "kind", "operators")
 _DEVICES = ("device", "source", "target")
 #: These are kept in 32 bits where they fit, since no arithmetic is done with them.
 _SMALL = {*_TEXTS, *_DEVICES, "task", "producer", "parent", "datum", "writes", "worker", "movable"}
 #: Durations and counts, which a recorder may not know.
-_AMOUNTS = ("cpu", "ran", "late", "queued", "busy", "busiest", "threads", "frees")
+_AMOUNTS = ("cpu", "ran", "late", "queued", "busy", "busiest", "threads", "frees", "lost")
 _UNREADABLE = (msgspec.MsgspecError, ValueError, RecursionError)
 
 
@@ -61,6 +62,7 @@ class Trace:
     copies: schema.Copies
     drops: schema.Drops
     events: schema.Events
+    paging: schema.Paging
     cpu_samples: schema.CpuSamples
     gpu_samples: schema.GpuSamples
     #: From its beginning to the last that it tells of.
@@ -119,6 +121,8 @@ def _header(path: str, file: BinaryIO) -> Header:
     try:
         header = msgspec.json.decode(line.decode("utf-8-sig"), type=Header)
         for name, table in TABLES.items():
+            if name in OPTIONAL_TABLES:
+                header.columns.setdefault(name, list(table._fields))
             if lacking := set(table._fields) - set(header.columns.get(name, ())):
                 raise ValueError(f"the table {name} has no column {min(lacking)}")
     except _UNREADABLE as error:

@@ -7,6 +7,7 @@ that a table is full, rows are dropped and counted.
 import os
 import socket
 import time
+from collections.abc import Sequence
 from itertools import count
 from pathlib import Path
 from typing import Final
@@ -75,6 +76,25 @@ class Recorder:
     ) -> None:
         """`sizes` are the memory that was needed, and the room that there was."""
         self.add("events", self.text(kind), task, device, start, end, *(sizes or (0, 0)))
+
+    def paged(
+        self,
+        start: int,
+        end: int,
+        task: int = 0,
+        device: int = 0,
+        *,
+        uploaded: int,
+        downloaded: int,
+        seconds_lost: float,
+        peak_out: int,
+        needed: int,
+        on_cpu: Sequence[str] = (),
+    ) -> None:
+        """The copies and the loss are those since `start`, not the process's totals."""
+        moved = (uploaded, downloaded, round(seconds_lost * 1e9))
+        operators = self.text(" ".join(on_cpu)) if on_cpu else 0
+        self.add("paging", task, device, start, end, *moved, peak_out, needed, operators)
 
     def add_gpu(self, device: int, name: str, memory: int) -> None:
         self._gpus.append(Gpu(device, _short(name), memory))

@@ -156,6 +156,25 @@ class Events(NamedTuple):
     room_bytes: Column
 
 
+class Paging(NamedTuple):
+    """What the pager did between two times. The copies and the loss of rows add up."""
+
+    #: 0 if it was for no one task.
+    task: Column
+    device: Column
+    start: Column
+    end: Column
+    upload_bytes: Column
+    download_bytes: Column
+    #: How long kernels waited for pages, in nanoseconds.
+    lost: Column
+    #: The most that was off the card; and the GPU memory that would end paging, with the context.
+    out_bytes: Column
+    needed_bytes: Column
+    #: Those that ran on the CPU, with spaces between their names.
+    operators: Column
+
+
 class CpuSamples(NamedTuple):
     """The durations are in nanoseconds. `ran`, `queued` and `busy` are running totals."""
 
@@ -192,6 +211,7 @@ TABLES: Final[dict[str, Any]] = {
     "runs": Runs,
     "brief_runs": BriefRuns,
     "events": Events,
+    "paging": Paging,
     "copies": Copies,
     "drops": Drops,
     "inputs": Inputs,
@@ -200,4 +220,6 @@ TABLES: Final[dict[str, Any]] = {
     "cpu_samples": CpuSamples,
     "gpu_samples": GpuSamples,
 }
+#: The first traces of this format do not have these.
+OPTIONAL_TABLES: Final = ("paging",)
 TIMES: Final = ("time", "start", "end")

@@ -9,6 +9,7 @@ from trimtab.diagnosis.checks.finding import Finding
 
 CHECKS: Final[tuple[Callable[[Analysis], Iterable[Finding]], ...]] = (
     flow.copies,
+    flow.paged,
     flow.critical_path,
     flow.idle_between_tasks,
     speed.first_calls,

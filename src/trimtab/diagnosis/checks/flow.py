@@ -5,8 +5,9 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from trimtab.diagnosis import paging
 from trimtab.diagnosis.analysis import Analysis
-from trimtab.diagnosis.checks.finding import Finding, seconds
+from trimtab.diagnosis.checks.finding import Finding, listed, seconds
 from trimtab.diagnosis.checks.speed import are_copies_small
 from trimtab.diagnosis.spans import Array
 from trimtab.trace.reading import Trace, device_name
@@ -65,6 +66,34 @@ def copies(analysis: Analysis) -> Iterator[Finding]:
         "Do more with each byte: keep data on the card in `tt.data` handles, fuse steps into one"
         " task, use larger tiles or smaller types. `submit` or `map` lets copies overlap kernels."
         " If the rate is low for the link, run `trimtab doctor`.",
+    )
+
+
+def paged(analysis: Analysis) -> Iterator[Finding]:
+    trace = analysis.trace
+    if (total := paging.total(trace)) is None:
+        return
+    names = trace.tasks.name[np.isin(trace.tasks.task, trace.paging.task)]
+    tasks = listed({trace.texts[name] for name in np.unique(names)})
+    evidence = (
+        f"{tasks or 'The work'} did not fit on the card, and kernels waited"
+        f" {seconds(total.lost_s)} for pages: {format_size(total.downloaded_bytes)} went out and"
+        f" {format_size(total.uploaded_bytes)} came in, with up to {format_size(total.out_bytes)}"
+        " off the card."
+    )
+    if total.cpu_operators:
+        evidence += (
+            f" Too big for the card, these ran on the CPU: {', '.join(total.cpu_operators)}."
+        )
+    setting = "--gpu-memory" if trace.header.source == "job" else "gpu_memory="
+    yield Finding(
+        "paging",
+        total.lost_s,
+        evidence,
+        f"{format_size(total.needed_bytes)} of GPU memory would end it (`{setting}`, fewer"
+        " neighbours, or a bigger card). Or need less, with smaller types or batches. If the"
+        " weights are what moves, bigger batches do more with each copy.",
+        explains=("unstable-kernel", "allocation-churn"),
     )
 
 

@@ -8,7 +8,7 @@ from html import escape
 
 from trimtab.diagnosis.breakdown import USES
 from trimtab.diagnosis.checks.finding import seconds
-from trimtab.diagnosis.report import PHASES, Json, caveats, incomplete_tasks, verdict
+from trimtab.diagnosis.report import PHASES, Json, caveats, incomplete_tasks, paging_notes, verdict
 from trimtab.units import printable
 
 #: More traces than this are summed up, and listed downwards.
@@ -77,6 +77,7 @@ def _verdict(summary: Json, names: Names) -> str:
         if summary[count]:
             facts.append(f"{what}: {summary[count]:,}")
     parts.append(_text("p", " · ".join(facts), "quiet"))
+    parts += [_text("p", note, "quiet") for note in paging_notes(summary)]
     return f"<article>{''.join(parts)}</article>"
 
 
