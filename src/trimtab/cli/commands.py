@@ -49,7 +49,7 @@ def main() -> int:
 
 
 def _run(given: Namespace) -> int:
-    flags = {name: getattr(given, name) for name in options.LIMITS}
+    flags = {name: getattr(given, name) for name in (*options.LIMITS, "page")}
     record = launching.describe(given.command, given.name, flags, given.trace)
     if not given.detach:
         return launching.run(record)

@@ -12,6 +12,7 @@ from rich.table import Table
 from rich.text import Text
 
 from trimtab.jobs.overview import Json, overview
+from trimtab.ledger.paging import Paging
 from trimtab.units import format_duration, format_size, printable
 
 _WATCH_S = 1.0
@@ -70,6 +71,7 @@ def _render(state: Json) -> RenderableType:
             for job in state["ended"]
         )
         parts += [Text(), _table(["Ended", "Name", "State", "Done", "Log"], rows)]
+        parts += [_text(f"{job['id']}  {_paging(job)}") for job in state["ended"] if job["paging"]]
     if any(job["state"] == "interrupted" for job in state["ended"]):
         parts.append(Text("`trimtab resume` queues the interrupted jobs again."))
     return Group(*parts)
@@ -99,8 +101,13 @@ def _details(job: Json) -> list[Text]:
     command = job["command"] and shlex.join(job["command"])
     if command and len(command) > _COMMAND_CHARACTERS:
         command = command[:_COMMAND_CHARACTERS] + "..."
-    lines = (command and f"$ {command}", job["reason"], job["log"] and f"log: {job['log']}")
+    log = job["log"] and f"log: {job['log']}"
+    lines = (command and f"$ {command}", job["reason"], _paging(job), log)
     return [_text(f"{job['id']}  {line}") for line in lines if line]
+
+
+def _paging(job: Json) -> str:
+    return Paging(**job["paging"]).in_words() if job["paging"] else ""
 
 
 def _cards(holder: Json) -> str:

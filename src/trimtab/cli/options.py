@@ -8,7 +8,7 @@ from trimtab.errors import UsageError
 #: The options of `run` that can also stand in `trimtab.toml`, with their values and meanings.
 LIMITS = {
     "cpus": ("N", "reserve cores, and keep the job on them"),
-    "memory": ("SIZE", "reserve host memory"),
+    "memory": ("SIZE", "reserve host memory; paging takes no more"),
     "gpus": ("N", "how many cards; 0 hides them all"),
     "gpu_memory": ("SIZE", "reserve this on each card, the CUDA context included"),
     "max_concurrent": ("N", "wait while N jobs of this name run"),
@@ -34,6 +34,7 @@ ABOUT = {
         "free. What it took is remembered for its next run. The exit status is its own.",
         {
             "run --cpus 4 -- python train.py": "keep a job to four cores",
+            "run --page -- python train.py": "finish on a card that is too small for it",
             "run --gpu-memory 6GiB --wait 10min --fallback cpu -- python embed.py": (
                 "wait for room on a card, but use the CPU after ten minutes"
             ),
@@ -116,6 +117,12 @@ def parse(arguments: list[str]) -> argparse.Namespace:
     run.add_argument("--name", metavar="TEXT", help="runs of one name share history and defaults")
     for name, (value, text) in LIMITS.items():
         run.add_argument(f"--{name.replace('_', '-')}", metavar=value, help=text)
+    run.add_argument(
+        "--page",
+        action=argparse.BooleanOptionalAction,
+        help="let PyTorch use host memory when its share of the card is full; by default, only"
+        " after the job has run out",
+    )
     run.add_argument("--trace", metavar="PATH", help="record it, for `trimtab explain`")
     run.add_argument("--detach", action="store_true", help="run in the background; print the id")
     run.add_argument("command", nargs=argparse.REMAINDER, help=argparse.SUPPRESS)

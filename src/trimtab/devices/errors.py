@@ -33,6 +33,7 @@ _NO_MEMORY_ELSEWHERE = re.compile(
     r"Out of memory allocating|cudaErrorMemoryAllocation|RESOURCE_EXHAUSTED|OOM when allocating"
 )
 _NO_HOST_MEMORY = re.compile(r"DefaultCPUAllocator|^(\w+\.)*(_Array)?MemoryError\b")
+_NO_MORE_PAGES = re.compile(r"no more can be paged: (.+)")
 _UNITS = {"bytes": 1, "KiB": 1 << 10, "MiB": 1 << 20, "GiB": 1 << 30}
 
 
@@ -71,6 +72,17 @@ def requested_bytes(error: BaseException) -> int:
 def tells_of_gpu_memory(text: str) -> bool:
     """Whether another process's last error, as "Type: message", was a lack of GPU memory."""
     return any(pattern.search(text) for pattern in (_NO_MEMORY, _NO_MEMORY_ELSEWHERE))
+
+
+def tells_of_torch_memory(text: str) -> bool:
+    """The same, in PyTorch's words alone."""
+    return _NO_MEMORY.search(text) is not None
+
+
+def paging_limit(text: str) -> str | None:
+    """What kept the pager from taking more host memory, if an error's text says so."""
+    match = _NO_MORE_PAGES.search(text)
+    return match[1] if match else None
 
 
 def hidden_cause(text: str) -> str | None:

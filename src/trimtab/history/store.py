@@ -86,6 +86,10 @@ class Usage(msgspec.Struct, frozen=True):
     leases: bool = False
     #: If it died of GPU memory, how much it had on each card.
     ran_out_at: _Amount | None = None
+    #: It ran out in a PyTorch that can be paged.
+    pageable: bool = False
+    #: If the launcher paged it and pages moved, the GPU memory that would have ended that.
+    needed_gpu_memory: _Amount = 0
 
 
 def home() -> Path:

@@ -10,10 +10,11 @@ import msgspec
 
 from trimtab import documents, reporting
 from trimtab.devices import nvml
-from trimtab.devices.errors import tells_of_gpu_memory
+from trimtab.devices.errors import tells_of_gpu_memory, tells_of_torch_memory
 from trimtab.history import Usage
-from trimtab.jobs import environment, progress
+from trimtab.jobs import environment, paging_reports, progress
 from trimtab.jobs.boot import _trimtab_child as child
+from trimtab.jobs.boot._trimtab_paging import UNPAGED_FILE
 from trimtab.jobs.eta import Estimator
 from trimtab.jobs.monitor import Monitor
 from trimtab.jobs.planning import Plan
@@ -23,6 +24,8 @@ from trimtab.jobs.tree import Ending, Launch, Tree
 from trimtab.ledger.claim import Claim
 from trimtab.ledger.entries import Bytes, Grant, Report, Request
 from trimtab.ledger.files import LedgerError
+from trimtab.ledger.paging import Paging
+from trimtab.units import brief
 
 if TYPE_CHECKING:
     from trimtab.jobs.tracing import JobTrace
@@ -40,6 +43,8 @@ class LastWords(msgspec.Struct, frozen=True):
     ooms: int
     error: str
     torch: bool
+    #: Its Python and its PyTorch are ones that can be paged.
+    pageable: bool = False
 
 
 class Attempt:
@@ -50,10 +55,16 @@ class Attempt:
         claim: Claim,
         durations: Sequence[float],
         say: Callable[[str], None],
+        unpaged: str = "",
     ) -> None:
         self.record, self.plan = record, plan
         self.last_words: list[LastWords] = []
         self.seconds = 0.0
+        self.is_paged = plan.pages(claim.entry.grant)
+        #: None until pages move, whether the launcher or the program asked for that.
+        self.paging: Paging | None = None
+        #: Why one of its processes could not be paged, in this attempt or one before it.
+        self.unpaged = unpaged
         #: When the launcher last got each signal.
         self.signalled: dict[int, float] = {}
         self._claim, self._say = claim, say
@@ -79,7 +90,7 @@ class Attempt:
         progress.clear(record.folder)
         for stale in record.folder.glob("gpu-*"):
             stale.unlink()
-        variables = environment.for_job(self.plan, self.grant, record.folder)
+        variables = environment.for_job(self.plan, self.grant, record.folder, record.limits.memory)
         self.monitor = Monitor(self.grant)
         if record.trace is not None:
             from trimtab.jobs import tracing
@@ -100,6 +111,7 @@ class Attempt:
             is_first_news = self._listen()
             if time.monotonic() >= monitor.due:
                 self._sample()
+                self._hear_of_paging()
                 self._publish()
             else:
                 monitor.glance(self.tree.root)
@@ -116,6 +128,7 @@ class Attempt:
             with suppress(OSError, documents.Unusable):
                 words = documents.parse(path, _MOST_REPORT_BYTES)
                 self.last_words.append(documents.convert(words, LastWords, FORMAT))
+        self._hear_of_paging()
         if trace is not None:
             trace.finish(ran_out=self.ran_out)
 
@@ -132,8 +145,26 @@ class Attempt:
         caught = is_silent and any(words.ooms for words in self.last_words)
         return caught or any(map(tells_of_gpu_memory, self.errors))
 
+    @property
+    def is_pageable(self) -> bool:
+        """Whether it ran out in a PyTorch that can be paged, rather than in another library."""
+        told = [error for error in self.errors if tells_of_gpu_memory(error)]
+        is_torch = not told or any(map(tells_of_torch_memory, told))
+        can_page = not self.unpaged and any(words.pageable for words in self.last_words)
+        return self.ran_out and is_torch and can_page
+
+    @property
+    def room(self) -> int:
+        """What programs outside the ledger left of each of its cards, as it got them."""
+        outside = self._claim.entry.outside
+        rooms = (nvml.cards()[uuid].total - outside.get(uuid, 0) for uuid in self.grant.cards)
+        return min(rooms, default=0)
+
     def usage(self, state: State) -> Usage:
         monitor, ending = self.monitor, self.ending
+        leases = self._has_members and not self._uses_card_itself
+        # A program that pages by itself will do so again, with no help from the launcher.
+        paging = self.paging if self.is_paged and not leases else None
         return Usage(
             seconds=self.seconds,
             cpu_seconds=max(monitor.cpu_seconds, ending.cpu_seconds),
@@ -142,8 +173,10 @@ class Attempt:
             gpu_memory=max([monitor.peak_gpu_memory, *(words.peak for words in self.last_words)]),
             succeeded=state == "finished",
             from_start=not (self.record.resumes or self._estimator.began_midway),
-            leases=self._has_members and not self._uses_card_itself,
+            leases=leases,
             ran_out_at=min(self.grant.cards.values(), default=0) if self.ran_out else None,
+            pageable=self.is_pageable,
+            needed_gpu_memory=0 if paging is None else paging.needed_bytes,
         )
 
     def _pause(self) -> float:
@@ -187,6 +220,20 @@ class Attempt:
         self._listened_at = now
         return before is None and reading is not None
 
+    def _hear_of_paging(self) -> None:
+        folder, cards = self.record.folder, self.grant.cards
+        if not (cards or self.is_paged):
+            return
+        if self.is_paged and not self.unpaged and (path := folder / UNPAGED_FILE).is_file():
+            with suppress(OSError, documents.Unusable):
+                text = documents.contents(path, _MOST_REPORT_BYTES).decode(errors="replace")
+                self.unpaged = brief(text) or "it gave no cause"
+                self._say(f"running unpaged: {self.unpaged}")
+        context = nvml.context_bytes(max((nvml.cards()[uuid].total for uuid in cards), default=0))
+        self.paging = paging_reports.total(folder, len(cards), context) or self.paging
+        if self._trace is not None and self.paging is not None:
+            self._trace.note_paging(self.paging)
+
     def _publish(self) -> None:
         now, monitor, estimator = time.monotonic(), self.monitor, self._estimator
         is_waiting = self._claim.entry.request is not None
@@ -201,6 +248,7 @@ class Attempt:
             stalled=monitor.is_stalled,
             progress=self._restored if estimator.latest is None else estimator.fraction,
             ends=None if ends is None else (ends[0], ends[1], ends[2]),
+            paging=self.paging,
         )
         with suppress(LedgerError):  # A report is not worth a running job.
             self._claim.publish(announce=False, report=report)

@@ -5,11 +5,15 @@ import re
 from collections.abc import Mapping
 from pathlib import Path
 
+import psutil
+
 from trimtab import ranks, reporting
 from trimtab.devices import nvml, system, visible
 from trimtab.history import home
 from trimtab.jobs.boot import _trimtab_child as child
+from trimtab.jobs.boot._trimtab_paging import PACKAGES_VARIABLE, PAGE_VARIABLE
 from trimtab.jobs.planning import Plan
+from trimtab.jobs.reporter import MEMORY_VARIABLE
 from trimtab.ledger import files
 from trimtab.ledger.entries import Grant
 
@@ -70,11 +74,22 @@ def anchored(environment: Mapping[str, str]) -> dict[str, str]:
     return {**environment, **{name: str(path) for name, path in folders.items() if os.getenv(name)}}
 
 
-def for_job(plan: Plan, grant: Grant, folder: Path) -> dict[str, str]:
+def for_job(plan: Plan, grant: Grant, folder: Path, memory: int | None = None) -> dict[str, str]:
+    """`memory` is the job's `--memory`. A reservation that was only learned is no limit."""
     environment = anchored(os.environ)
     environment[reporting.JOB_VARIABLE] = str(folder)
     environment[reporting.VARIABLE] = str(folder / "progress")
     environment.pop(child.LIMIT_VARIABLE, None)
+    environment.pop(PAGE_VARIABLE, None)
+    if memory:  # Otherwise that of a job around this one stands.
+        environment[MEMORY_VARIABLE] = f"{memory} {os.getpid()}"
+    if plan.pages(grant):
+        folders = [str(Path(module.__file__ or "").parents[1]) for module in (reporting, psutil)]
+        environment |= {PAGE_VARIABLE: "1", PACKAGES_VARIABLE: os.pathsep.join(folders)}
+    if grant.cards or plan.pages(grant):  # A MIG slice is not among its cards.
+        boot, path = os.path.dirname(child.__file__), environment.get("PYTHONPATH")
+        rest = [entry for entry in path.split(os.pathsep) if entry != boot] if path else []
+        environment["PYTHONPATH"] = os.pathsep.join([boot, *rest])
     if grant.cores:
         _limit_pools(environment, len(grant.cores))
     elif (budget := system.cpu_budget()) < len(system.cores()):
@@ -87,9 +102,6 @@ def for_job(plan: Plan, grant: Grant, folder: Path) -> dict[str, str]:
             environment[ranks.DEALT_VARIABLE] = rank.launcher
         limit = min(grant.cards.values())
         environment[child.LIMIT_VARIABLE] = child.ASK if plan.gated else str(limit)
-        boot, path = os.path.dirname(child.__file__), environment.get("PYTHONPATH")
-        rest = [entry for entry in path.split(os.pathsep) if entry != boot] if path else []
-        environment["PYTHONPATH"] = os.pathsep.join([boot, *rest])
         # JAX would take most of the card at once, and its true peak could not be learned.
         environment.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
         if limit:

@@ -8,10 +8,13 @@ import time
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 
+from msgspec.structs import replace
+
 from trimtab import ranks, reporting
 from trimtab.devices import processes
 from trimtab.errors import TrimtabError, UsageError
 from trimtab.jobs import environment, limits, records
+from trimtab.jobs.boot._trimtab_paging import PAGE_VARIABLE
 from trimtab.jobs.records import Record
 from trimtab.jobs.signals import Inbox
 from trimtab.jobs.supervisor import CANNOT_RUN, NOT_FOUND, Supervisor
@@ -61,6 +64,8 @@ def describe(
         check(Path(trace := trace if rank is None else ranks.trace_path(rank, trace)))
     outer = reporting.job_id()
     is_inside = bool(outer) and any(e.job == outer for e in files.read_all(files.location()))
+    if is_inside and asked.page is None and os.environ.get(PAGE_VARIABLE):
+        asked = replace(asked, page=True)  # Like any other child of a paged job.
     kept, withheld = environment.to_keep(os.environ)
     return Record(
         id="",

@@ -35,6 +35,7 @@ class Limits(msgspec.Struct, frozen=True, omit_defaults=True):
     wait: _Seconds | None = None
     fallback: Literal["cpu"] | None = None
     retries: _Count | None = None
+    page: bool | None = None
 
 
 def resolve(flags: Mapping[str, object], name: str, folder: Path) -> Limits:
@@ -69,6 +70,12 @@ def _fallback(value: Any, name: str) -> str:
     return "cpu"
 
 
+def _switch(value: Any, name: str) -> bool:
+    if not isinstance(value, bool):
+        raise UsageError(f"{name}={value!r} must be true or false, with no quotes")
+    return value
+
+
 _PARSERS: dict[str, Callable[[Any, str], object]] = {
     "cpus": partial(_count, least=1),
     "memory": partial(units.parse_size, typed=True),
@@ -78,6 +85,7 @@ _PARSERS: dict[str, Callable[[Any, str], object]] = {
     "wait": units.parse_duration,
     "fallback": _fallback,
     "retries": partial(_count, least=0),
+    "page": _switch,
 }
 
 

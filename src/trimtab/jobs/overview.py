@@ -6,6 +6,7 @@ from itertools import islice
 from typing import Any
 
 import psutil
+from msgspec import to_builtins
 from msgspec.structs import replace
 
 from trimtab.devices import nvml, processes
@@ -116,6 +117,7 @@ def _job(entry: Entry, books: Books, start: float | None) -> Json:
         "eta_s": left[0] if left else None,
         "eta_range_s": left[1:] or None,
         "start_in_s": None if start is None else round(max(0.0, start - now), 2),
+        "paging": to_builtins(report.paging),
     }
 
 
@@ -141,5 +143,6 @@ def _ended(found: list[Record]) -> Iterator[Json]:
             "state": still_open if record.state == "open" else record.state,
             "exit_status": record.exit_status,
             "progress": reading.fraction if reading and reading.source != "call" else None,
+            "paging": to_builtins(record.paging),
             **_private(record),
         }

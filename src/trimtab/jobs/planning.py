@@ -17,16 +17,18 @@ from trimtab.history import Usage
 from trimtab.jobs.limits import Limits
 from trimtab.ledger.books import Books
 from trimtab.ledger.claim import RETURN_S, Claim
-from trimtab.ledger.entries import Request
+from trimtab.ledger.entries import Grant, Request
 from trimtab.ledger.queue import WHOLE
 from trimtab.ranks import neighbours
-from trimtab.units import format_size
+from trimtab.units import MOST_BYTES, format_size
 
 #: A learned reservation is this many times the highest peak of so many runs.
 _MARGIN = 1.2
 _RUNS = 5
 #: A peak of host memory below this is not worth a reservation.
 _LEAST_MEMORY = 64 << 20
+#: Rather than wait for programs outside the ledger, a paged job makes do with this much of a card.
+_LEAST_PAGED = 0.25
 
 
 class Plan(Struct):
@@ -46,6 +48,20 @@ class Plan(Struct):
     #: For the user, before it starts; and for when it has to wait for a card.
     notes: list[str] = field(default_factory=list)
     hint: str = ""
+    #: It is paged if it gets less than this on each card; and why, unless the user asked.
+    paged_below: int = 0
+    paging_cause: str = ""
+
+    @property
+    def least_paged(self) -> int:
+        return int(_LEAST_PAGED * self.most_gpu_memory)
+
+    def pages(self, grant: Grant) -> bool:
+        return not self.hides_cards and self.pages_with(min(grant.cards.values(), default=0))
+
+    def pages_with(self, nbytes: int | None) -> bool:
+        """With no reservation, or with a card to itself, it can have the most."""
+        return (nbytes or self.most_gpu_memory) < self.paged_below
 
     def on_cpu(self) -> "Plan":
         request = replace(self.request, gpus=0, cards=(), gpu_memory=0, gpu_least=None)
@@ -59,6 +75,7 @@ def plan(
     seen = visible.parse(environment.get(visible.VARIABLE), nvml.cards().values())
     books = claim.look(card.uuid for card in seen.cards)
     made = Plan(Request(slot=slot, max_concurrent=limits.max_concurrent or 0), patience=limits.wait)
+    made.paged_below = MOST_BYTES if limits.page else 0
     rank = ranks.current()
     together = 1 if rank is None else rank.local_count
     if 0 < (limits.max_concurrent or 0) < together:
@@ -89,16 +106,43 @@ def plan(
     return made
 
 
-def after_running_out(made: Plan, had: int, limits: Limits, tries_left: int) -> Plan | None:
-    """The next try of a job that died with `had` bytes on each card, if there is one."""
-    if tries_left <= 0:
+def after_running_out(made: Plan, run: Usage, limits: Limits, tries_left: int) -> Plan | None:
+    """The next try of a job that has died of GPU memory, if there is one."""
+    had, most = run.ran_out_at, made.most_gpu_memory
+    if had is None or tries_left <= 0:
         return None
-    if had >= made.most_gpu_memory:
-        return made.on_cpu() if limits.fallback else None
+    again = Plan(made.request, most_gpu_memory=most, patience=made.patience)
+    was_paged = made.pages_with(had)
+    if had >= most and limits.fallback:
+        return made.on_cpu()
+    if had >= most and (was_paged or not may_start_paging(limits, run)):
+        return None
     is_last_on_gpu = tries_left <= (2 if limits.fallback else 1)
-    more = made.most_gpu_memory if is_last_on_gpu or not had else min(2 * had, made.most_gpu_memory)
-    request = replace(made.request, gpu_memory=more, gpu_least=min(more, int(_MARGIN * had) + 1))
-    return Plan(request, most_gpu_memory=made.most_gpu_memory, patience=made.patience)
+    more = most if is_last_on_gpu or not had else min(2 * had, most)
+    least = min(more, int(_MARGIN * had) + 1)
+    if was_paged:
+        again.paged_below = MOST_BYTES
+    elif had and may_start_paging(limits, run):
+        # Outsiders may leave it no more than it had, and may stay for ever.
+        again.paged_below, again.paging_cause = _clearly_more(had, most), _ran_out(had)
+        least = had if had < most else made.least_paged
+    again.request = replace(made.request, gpu_memory=more, gpu_least=least)
+    return again
+
+
+def may_start_paging(limits: Limits, run: Usage) -> bool:
+    """Whether a job can be paged unasked, having run out. `--fallback cpu` has its own answer."""
+    return run.pageable and limits.page is None and limits.fallback is None
+
+
+def is_paged_next(made: Plan, run: Usage, limits: Limits, room: int) -> bool:
+    """Whether a job that has run out will be paged, if outsiders leave it `room` bytes again."""
+    later = Plan(made.request, most_gpu_memory=made.most_gpu_memory)
+    _learn_paging(later, limits, [run])
+    nbytes = limits.gpu_memory
+    if nbytes is None:
+        nbytes = min(2 * (run.ran_out_at or 0), made.most_gpu_memory, room)
+    return later.pages_with(nbytes)
 
 
 def durations(runs: Sequence[Usage], *, on_gpu: bool) -> list[float]:
@@ -174,6 +218,7 @@ def _plan_cards(
         rooms = (max(int(WHOLE * a.total), a.total - a.outside) for a in accounts)
         made.part_of_card = min(made.most_gpu_memory, min(rooms) // together)
 
+    _learn_paging(made, limits, lessons)
     nbytes, least = limits.gpu_memory, None
     if nbytes is None:
         nbytes, least = _learned(lessons, made.most_gpu_memory)
@@ -184,6 +229,15 @@ def _plan_cards(
         if nbytes is None:
             nbytes = made.part_of_card
             made.hint = "its need is not known yet; --gpu-memory SIZE or --gpus 0 would tell"
+        if not made.gated and (made.pages_with(nbytes) or _paged_need(limits, lessons)):
+            # An unknown need takes a card to itself as usual, if outsiders leave one.
+            free_cards = sum(a.total - a.outside >= int(WHOLE * a.total) for a in accounts)
+            if nbytes or free_cards < gpus:
+                nbytes = nbytes or made.most_gpu_memory
+                least = min(least or nbytes, made.least_paged)
+    elif nbytes > made.most_gpu_memory and made.pages_with(made.most_gpu_memory):
+        nbytes, least = made.most_gpu_memory, made.least_paged
+        made.notes.append(f"--gpu-memory is lowered to {format_size(nbytes)}; the rest is paged")
     elif nbytes > biggest:
         where = "the job around this one" if any(books.card_jobs.values()) else "the biggest card"
         where = f"each of {gpus} cards" if gpus > 1 else where
@@ -202,6 +256,38 @@ def _not_for_all(option: str, together: int) -> UsageError:
     )
 
 
+def _learn_paging(made: Plan, limits: Limits, lessons: Sequence[Usage]) -> None:
+    """A job is paged unasked if it gets less than earlier runs show that it needs."""
+    if needed := _paged_need(limits, lessons):
+        made.paged_below = int(_MARGIN * needed)
+        made.paging_cause = f"it has needed {format_size(needed)} of GPU memory"
+    if not lessons or (had := lessons[0].ran_out_at) is None:
+        return
+    most, is_learned = made.most_gpu_memory, limits.gpu_memory is None
+    if limits.gpu_memory == 0:
+        had = had or most
+    will_grow = not is_learned and limits.retries and had < most
+    if had and not will_grow and may_start_paging(limits, lessons[0]):
+        made.paged_below = max(made.paged_below, _clearly_more(had, most if is_learned else had))
+        made.paging_cause = _ran_out(had)
+
+
+def _paged_need(limits: Limits, lessons: Sequence[Usage]) -> int:
+    """The most that recent runs, which were paged, needed; if the job may be paged for that."""
+    if limits.page is not None or limits.fallback:
+        return 0
+    return max((run.needed_gpu_memory for run in lessons[:_RUNS]), default=0)
+
+
+def _clearly_more(had: int, most: int) -> int:
+    """The least that is worth trying without paging, after running out with `had`."""
+    return max(had + 1, min(most, int(_MARGIN * had) + 1))
+
+
+def _ran_out(had: int) -> str:
+    return f"it ran out of {format_size(had)} of GPU memory"
+
+
 def _learned(lessons: Sequence[Usage], most: int) -> tuple[int | None, int | None]:
     """What to ask for, and the least that will do."""
     if not lessons or lessons[0].ran_out_at == 0:
@@ -210,7 +296,7 @@ def _learned(lessons: Sequence[Usage], most: int) -> tuple[int | None, int | Non
         return min(most, 2 * had), min(most, had)
     recent = [run for run in lessons[:_RUNS] if run.succeeded]
     is_covered = all(run.leases or not run.gpu_memory for run in recent)
-    peak = 0 if is_covered else max(run.gpu_memory for run in recent)
+    peak = 0 if is_covered else max(max(run.gpu_memory, run.needed_gpu_memory) for run in recent)
     return min(most, int(_MARGIN * peak)), min(most, peak)
 
 

@@ -18,6 +18,7 @@ from trimtab.devices import system
 from trimtab.errors import TrimtabError
 from trimtab.history import home
 from trimtab.jobs.limits import Limits
+from trimtab.ledger.paging import Paging
 from trimtab.units import MOST_SECONDS
 
 FORMAT: Final = 1
@@ -56,6 +57,8 @@ class Record(msgspec.Struct, kw_only=True):
     resumes: Annotated[int, msgspec.Meta(ge=0)] = 0
     #: Negative for a signal.
     exit_status: int | None = None
+    #: That of its last attempt.
+    paging: Paging | None = None
 
     @property
     def folder(self) -> Path:

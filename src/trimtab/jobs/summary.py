@@ -3,15 +3,16 @@
 import signal
 
 from trimtab.devices import nvml
-from trimtab.devices.errors import hidden_cause
+from trimtab.devices.errors import hidden_cause, paging_limit
 from trimtab.history import Usage
-from trimtab.jobs import signals
+from trimtab.jobs import planning, signals
 from trimtab.jobs.attempt import Attempt
-from trimtab.units import format_duration, format_size
+from trimtab.units import brief, format_duration, format_size
 
 #: Spinning is pointed out once it has lasted this long, and this share of the GPU's phases.
 _SPIN_S, _SPIN_SHARE = 1.0, 0.6
 _PHASES = {"gpu": "GPU", "cpu": "CPU alone", "idle": "idle"}
+_PAGED_NEXT = "it is paged next time"
 
 
 def lines(attempt: Attempt, usage: Usage, verdict: str, queued: float) -> list[str]:
@@ -44,22 +45,26 @@ def _against(used: int, reserved: int, what: str) -> str:
 
 def _remarks(attempt: Attempt, usage: Usage) -> list[str]:
     remarks, monitor, ending = [], attempt.monitor, attempt.ending
+    has_torch = any(words.torch for words in attempt.last_words)
+    if attempt.paging is not None:
+        remarks.append(attempt.paging.in_words())
+    elif attempt.is_paged and usage.ran_out_at is not None and not (has_torch or attempt.unpaged):
+        remarks.append("nothing was paged: only PyTorch can be, in Python without -I, -E or -S")
     causes = [cause for error in attempt.errors if (cause := hidden_cause(error))]
-    if causes and ending.status:
-        remarks.append(f"the card was not full: {causes[0]}")
+    bounds = [bound for error in attempt.errors if (bound := paging_limit(error))]
+    if bounds and ending.status:
+        remarks.append(f"it ran out of GPU memory, and no more could be paged: {brief(bounds[0])}")
+    elif causes and ending.status:
+        paged = f"; {_PAGED_NEXT}" * _is_paged_next(attempt, usage)
+        remarks.append(f"the card was not full: {causes[0]}{paged}")
     elif usage.ran_out_at is not None:
-        what = f"its {format_size(usage.ran_out_at)} of" if usage.ran_out_at else ""
-        is_learned = attempt.record.limits.gpu_memory is None
-        can_grow = usage.ran_out_at < attempt.plan.most_gpu_memory
-        advice = "; it gets more next time" if is_learned else "; raise --gpu-memory"
-        remarks.append(f"it ran out of {what} GPU memory{advice * can_grow}".replace("  ", " "))
+        what = f"its {format_size(usage.ran_out_at)} of " if usage.ran_out_at else ""
+        remarks.append(f"it ran out of {what}GPU memory{_advice(attempt, usage)}")
     elif (
         ending.status == -getattr(signal, "SIGKILL", 9) and not attempt.record.cancel_file.exists()
     ):
         remarks.append("if nobody killed it, the kernel may have, for a lack of host memory")
-    if monitor.spun > max(_SPIN_S, _SPIN_SHARE * monitor.phases["gpu"]) and not any(
-        words.torch for words in attempt.last_words
-    ):
+    if monitor.spun > max(_SPIN_S, _SPIN_SHARE * monitor.phases["gpu"]) and not has_torch:
         remarks.append(
             f"a core was busy through {format_duration(monitor.spun)} of its GPU phases; if it"
             " only waits then, set cudaDeviceScheduleBlockingSync in the program"
@@ -68,3 +73,24 @@ def _remarks(attempt: Attempt, usage: Usage) -> list[str]:
         count = ending.leftovers
         remarks.append(f"ended {count} process{'es' * (count > 1)} that it left running")
     return remarks
+
+
+def _advice(attempt: Attempt, usage: Usage) -> str:
+    """For a job that ran out of GPU memory."""
+    limits = attempt.record.limits
+    is_learned = limits.gpu_memory is None
+    can_grow = (usage.ran_out_at or 0) < attempt.plan.most_gpu_memory
+    if _is_paged_next(attempt, usage):
+        can_raise = can_grow and limits.gpu_memory
+        return f"; {_PAGED_NEXT}" + ", unless you raise --gpu-memory" * bool(can_raise)
+    if can_grow:
+        return "; it gets more next time" if is_learned else "; raise --gpu-memory"
+    could_page = usage.pageable and limits.page is None and not attempt.is_paged
+    return "; --page would let it use host memory" * could_page
+
+
+def _is_paged_next(attempt: Attempt, usage: Usage) -> bool:
+    limits = attempt.record.limits
+    return not attempt.is_paged and planning.is_paged_next(
+        attempt.plan, usage, limits, attempt.room
+    )

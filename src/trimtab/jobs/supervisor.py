@@ -47,7 +47,7 @@ class Supervisor:
         self._runs = self._history.load_runs(record.key, _RUNS_READ)
         slot = claim.entry.name if record.named or record.limits.max_concurrent else ""
         self._plan = planning.plan(record.limits, slot, self._runs, claim, environment)
-        self._queued, self._has_run = 0.0, False
+        self._queued, self._has_run, self._unpaged = 0.0, False, ""
 
     def run(self, inbox: Inbox, in_line: Callable[[], None] = lambda: None) -> int:
         """The exit status, negative for a signal. `in_line` is called once it has its place."""
@@ -82,13 +82,14 @@ class Supervisor:
             attempt = self._attempt(self._queue(plan))
             usage = attempt.usage(state := self._outcome(attempt))
             self._history.save_run(record.key, usage)
+            record.paging = attempt.paging
             verdict = "was cut off" if state == "open" else state
             for line in summary.lines(attempt, usage, verdict, self._queued):
                 self._say(line)
             next_plan = None
-            if usage.ran_out_at is not None and state == "failed":
+            if state == "failed":
                 next_plan = planning.after_running_out(
-                    attempt.plan, usage.ran_out_at, record.limits, tries_left
+                    attempt.plan, usage, record.limits, tries_left
                 )
             if next_plan is not None and not stdin.rewind():
                 self._say("not tried again, since what it read from its input is gone")
@@ -139,7 +140,11 @@ class Supervisor:
             raise _Stopped(state, -number, f"ended by {name_of(number)} while queued")
 
     def _attempt(self, plan: Plan) -> Attempt:
-        attempt = Attempt(self._record, plan, self._claim, self._durations(plan), self._say)
+        attempt = Attempt(
+            self._record, plan, self._claim, self._durations(plan), self._say, self._unpaged
+        )
+        if attempt.is_paged and plan.paging_cause:
+            self._say(f"it is paged, since {plan.paging_cause}; --no-page turns that off")
         try:
             attempt.start(self._inbox, self._queued)
         except OSError as error:
@@ -150,6 +155,7 @@ class Supervisor:
             raise _Stopped("failed", status, why) from None
         self._has_run = True
         attempt.finish()
+        self._unpaged = attempt.unpaged
         return attempt
 
     def _outcome(self, attempt: Attempt) -> State:

@@ -10,6 +10,7 @@ from trimtab.devices import nvml, processes, system
 from trimtab.jobs import tree
 from trimtab.jobs.monitor import Monitor
 from trimtab.jobs.records import Record
+from trimtab.ledger.paging import Paging
 from trimtab.trace import files
 from trimtab.trace.recorder import FLUSH_S, Recorder, clock
 from trimtab.trace.sampler import Sampler
@@ -45,6 +46,7 @@ class JobTrace(Recorder):
             self.add_gpu(card.index + 1, card.name, card.total)
         self._sampler.sample([], 0.0)
         self._members: list[psutil.Process] = []
+        self._paging, self._paged_at = Paging(), now
         self.due = self._written = self._listing_due = time.monotonic()
 
     def sample(self, root: int) -> None:
@@ -66,6 +68,21 @@ class JobTrace(Recorder):
             self.flush()
         self.due = now + self._sampler.pause(time.thread_time() - listed)
         self._monitor.excuse(time.thread_time() - began)
+
+    def note_paging(self, total: Paging) -> None:
+        before, since, self._paged_at = self._paging, self._paged_at, clock()
+        if total != before:
+            self._paging = total
+            self.paged(
+                since,
+                self._paged_at,
+                uploaded=total.uploaded_bytes - before.uploaded_bytes,
+                downloaded=total.downloaded_bytes - before.downloaded_bytes,
+                seconds_lost=max(0.0, total.lost_s - before.lost_s),
+                peak_out=total.out_bytes,
+                needed=total.needed_bytes,
+                on_cpu=total.cpu_operators,
+            )
 
     def finish(self, *, ran_out: bool) -> None:
         if ran_out:

@@ -5,6 +5,8 @@ from typing import Annotated, Final, Literal
 import msgspec
 from msgspec import Meta, Struct, field
 
+from trimtab.ledger.paging import Paging
+
 FORMAT: Final = 1
 MAX_NAME: Final = 100
 MAX_REASON: Final = 1000
@@ -59,6 +61,7 @@ class Report(Struct, frozen=True, omit_defaults=True):
     ends: tuple[Seconds, Seconds, Seconds] | None = None
     #: How long its earlier runs took.
     lasts: Seconds | None = None
+    paging: Paging | None = None
 
 
 class Entry(Struct, frozen=True, omit_defaults=True, kw_only=True):

@@ -35,14 +35,18 @@ _BLOCKING_SYNC = 4  # cudaDeviceScheduleBlockingSync
 _folder = os.environ.get("TRIMTAB_JOB", "")
 #: The size of the context on each device that is in use.
 _contexts: dict[int, int] = {}
+#: `_trimtab_paging`, which has that name only while this folder is on the path.
+_paging: Any = None
 
 
 class _Watcher:
-    """An import hook that finds nothing. It only sees what is imported."""
+    """An import hook that sees what is imported, and finds only the pager."""
 
     is_waiting = True
 
-    def find_spec(self, name: str, path: object = None, target: object = None) -> None:
+    def find_spec(self, name: str, path: object = None, target: object = None) -> Any:
+        if name == _paging.PAGER:
+            return _paging.watched_spec(path, _folder, _contexts)
         if name.rpartition(".")[0] in _EAGER:
             _limit()
         elif self.is_waiting and name.startswith("torch."):
@@ -50,12 +54,16 @@ class _Watcher:
             if lazy_call is not None:
                 self.is_waiting = False
                 lazy_call(_prepare_torch)
+        return None
 
 
-def install() -> None:
-    if _folder and LIMIT_VARIABLE in os.environ:
+def install(paging: Any) -> None:
+    global _paging
+    _paging = paging
+    if _folder:
         sys.meta_path.insert(0, _Watcher())
-        atexit.register(_report, os.getpid())
+        if LIMIT_VARIABLE in os.environ:
+            atexit.register(_report, os.getpid())
 
 
 def _limit() -> int:
@@ -72,9 +80,13 @@ def _limit() -> int:
 
 def _prepare_torch() -> None:
     """PyTorch calls this as it starts CUDA, before its first allocation."""
-    if LIMIT_VARIABLE not in os.environ:
-        return  # trimtab's library has taken over, and makes a context only under a lease.
-    torch, limit = sys.modules["torch"], _limit()
+    # Otherwise trimtab's library has taken over, and makes a context only under a lease.
+    if LIMIT_VARIABLE in os.environ:
+        _prepare_cards(sys.modules["torch"], _limit())
+    _paging.start(_folder)
+
+
+def _prepare_cards(torch: Any, limit: int) -> None:
     for device in _own_devices(torch.cuda.device_count()):
         with torch.cuda.device(device):
             _make_waits_sleep(torch)
@@ -162,9 +174,14 @@ def _report(pid: int) -> None:
             stats = torch.cuda.memory_stats(device)
             # A context grows, as libraries start and kernels are first used.
             grown = _own_bytes(torch, device, 0) - stats.get("reserved_bytes.all.current", 0)
-            peak = max(peak, max(context, grown) + stats.get("reserved_bytes.all.peak", 0))
+            _contexts[device] = max(context, grown)
+            peak = max(peak, _contexts[device] + stats.get("reserved_bytes.all.peak", 0))
             ooms += stats.get("num_ooms", 0)
     text = "" if error is None else f"{type(error).__name__}: {str(error)[-4000:]}"
     path = os.path.join(_folder, f"{REPORT_PREFIX}{pid}")
+    if _paging.finish():
+        ooms = 0  # PyTorch counts those that the pager recovered from.
+    words = {"peak": peak, "ooms": ooms, "error": text, "torch": bool(_contexts)}
+    words["pageable"] = bool(_contexts) and not _paging.obstacle()
     with contextlib.suppress(OSError), open(path, "w") as file:
-        json.dump({"peak": peak, "ooms": ooms, "error": text, "torch": bool(_contexts)}, file)
+        json.dump(words, file)
