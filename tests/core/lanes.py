@@ -13,6 +13,10 @@ class OutOfMemory(Exception):
     """With the bytes that were wanted."""
 
 
+class TooBig(OutOfMemory):
+    """For one operator."""
+
+
 @dataclass
 class Card:
     gpu: Gpu
@@ -48,12 +52,22 @@ class Lanes:
             f"card {device} is asked for {wanted} of {promised}"
         )
 
-    def _allocate(self, device, nbytes, fault):
+    def check_run(self, run):
+        assert run.task.work.pages or not run.plan.guarded, f"{run.task} may not be paged"
+        if not run.plan.paged:
+            self.check_room(run.device, plain_bytes(run))
+
+    def _allocate(self, device, nbytes, fault, *, paged=False):
+        """Returns whether it took paging."""
         card = self.cards[device]
         if card.broken:
             raise card.broken
-        if self.machine.fails(fault) or (nbytes and self._held(device) + nbytes > card.capacity):
+        is_short = bool(nbytes) and self._held(device) + nbytes > card.capacity
+        if self.machine.fails(fault) or (is_short and not paged):
             raise OutOfMemory(nbytes)
+        if is_short and fault == "scratch" and self.machine.fails("operator"):
+            raise TooBig(nbytes)
+        return is_short
 
     def note_loss(self, array, device):
         if array.has_moved or array.copies.get(device) == array.latest != array.copies[HOST]:
@@ -68,7 +82,7 @@ class Lanes:
         )
         try:
             if error is None and copy.target:
-                self._allocate(device, array.size_on(device), "upload")
+                self._allocate(device, array.size_on(device), "upload", paged=copy.paged)
                 array.allocated[device] = array.size_on(device)
             elif error is None:
                 self._allocate(device, 0, "write-back")
@@ -94,7 +108,7 @@ class Lanes:
             self.machine.post("copy_failed", copy, error, no_memory=isinstance(error, OutOfMemory))
 
     def _upload(self, run):
-        self._allocate(run.device, plain_bytes(run), "stage")
+        self._allocate(run.device, plain_bytes(run), "stage", paged=run.plan.guarded)
         self.cards[run.device].uploads[run] = plain_bytes(run)
 
     def stage(self, run):
@@ -193,8 +207,10 @@ class Lanes:
         snapshots = {array: array.copies.get(run.device) for array in run.plan.only_copies}
         error = yield from self._body(run, places)
         try:
-            self._allocate(run.device, working, "scratch")
+            is_paged = self._allocate(run.device, working, "scratch", paged=run.plan.guarded)
             if error is None:
+                if is_paged:
+                    self.machine.post("paged", run, ran_out=True)
                 self._grow(run, places)
                 self.machine.post("launched", run, min(working, body.result_bytes), working)
                 yield (
@@ -247,9 +263,8 @@ class Lanes:
         elif isinstance(error, OutOfMemory):
             run.task.ran_out = True
             self.machine.post("refresh")
-            self.machine.post(
-                "out_of_memory", run, error, self.machine.random.choice([0, *error.args])
-            )
+            wanted = self.machine.random.choice([0, *error.args])
+            self.machine.post("out_of_memory", run, error, wanted, oversize=type(error) is TooBig)
         else:
             self.machine.post("failed", run, error)
 

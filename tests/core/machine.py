@@ -10,7 +10,7 @@ from collections import Counter
 from heapq import heappop, heappush
 from itertools import count
 
-from lanes import Card, Lanes, plain_bytes
+from lanes import Card, Lanes
 from oracle import Call
 from programs import KiB, Program
 
@@ -29,6 +29,7 @@ FAULTS = {
     "deliver": 0.2,  # for its results,
     "write-back": 0.3,  # or on the way home.
     "host": 0.3,
+    "operator": 0.3,  # One is too big for the card, even paged.
     "copy": 0.03,
     "body": 0.05,
     "undeclared write": 0.03,
@@ -178,22 +179,23 @@ class Machine:
                 self._settle(command)
             case Run():
                 self.seen[f"why: {command.why}"] += 1
+                self.seen["paged piece"] += command.plan.paged and not command.whole
                 if command.device and command not in self.cards[command.device].uploads:
-                    self._lanes.check_room(command.device, plain_bytes(command))
+                    self._lanes.check_run(command)
                 self.spawn((self._lanes.on_gpu if command.device else self._lanes.on_cpu)(command))
             case Copy(array, source, target):
                 array.enter(id(command), source, writes=False)
                 array.enter(id(command), target, writes=True)
                 for weights in array.weights_of.written if array.weights_of else ():
                     weights.read(array.weights_of, HOST)
-                if target:
+                if target and not command.paged:
                     self._lanes.check_room(target, array.size_on(target))
                 self.spawn(self._lanes.copy(command))
             case Drop(array, device, evicted):
                 self.seen["eviction"] += evicted
                 array.drop(device)
             case Stage(run):
-                self._lanes.check_room(run.device, plain_bytes(run))
+                self._lanes.check_run(run)
                 self.spawn(self._lanes.stage(run))
             case Unstage(run):
                 self.cards[run.device].uploads.pop(run, None)

@@ -102,7 +102,9 @@ class Program:
             is_there = use.datum.valid == here if use.writes else use.datum.valid & here
             if use.private or use.datum.cause or not is_there:
                 return None
-        if last.device and (last.plan.from_host or not self.machine.has_room_for(last)):
+        if last.plan.from_host or last.plan.paged:
+            return None
+        if last.device and not self.machine.has_room_for(last):
             return None
         again = self._call(replace(call.work), call.body, (), uses, None)
         self._top.append(again)
@@ -159,7 +161,9 @@ class Program:
         )
         size = sum(use.datum.size for use in uses)
         devices = (rng.random() < 0.8) | self._gpus or ON_HOST
-        return self._call(Work(devices, body.family, str(size), size), body, (), uses, parent)
+        work = Work(devices, body.family, str(size), size, pages=rng.random() < 0.5)
+        work.updates = any(use.writes for use in uses)
+        return self._call(work, body, (), uses, parent)
 
     def _general(self, parent, futures, handles, rows=1):
         rng, body = self.random, self.random.choice(self._bodies)
@@ -172,6 +176,8 @@ class Program:
         work = Work(devices, body.family, str(size), size, plain, rows=rows)
         work.cpus, work.wait = rng.choice([0, 0, 2]), rng.choice([None, None, 0.0, 0.5])
         work.declared_bytes = rng.choice([0, 0, 0, 100 * KiB])
+        work.pages, work.largest_bytes = rng.random() < 0.5, rng.choice([0, 20, 200]) * KiB
+        work.updates = any(use.writes for use in uses)
         work.numbers = rng.choice([{}, {}, {0: rng.randint(1, 9)}])
         if cards and rng.random() < 0.1:
             work.plain_native = {rng.choice(cards): plain}

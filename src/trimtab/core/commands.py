@@ -15,6 +15,8 @@ class Copy:
     target: int
     #: How often it has run out of memory.
     failures: int = 0
+    #: It is for a paged run, so the card need not have room for it.
+    paged: bool = False
 
 
 @dataclass(slots=True)
@@ -65,7 +67,7 @@ class Detour:
     """Tell the user that a shortage of memory changed how a task runs."""
 
     task: Task
-    how: Literal["split", "cpu", "wait"]
+    how: Literal["split", "cpu", "wait", "page"]
     device: int
     needed: int
     room: int

@@ -134,7 +134,7 @@ class Curve:
 class Family:
     """The costs of one task's code with one set of dtypes, on each kind of device."""
 
-    __slots__ = ("_highest", "curves", "name", "ran_out", "spent", "traced", "warm")
+    __slots__ = ("_highest", "curves", "name", "paged_fill", "ran_out", "spent", "traced", "warm")
 
     def __init__(self, name: str = "") -> None:
         self.name = name
@@ -143,6 +143,8 @@ class Family:
         self.traced = Curve()
         #: A call has run out of GPU memory, so its measured peaks are not the whole story.
         self.ran_out = False
+        #: The share of a card that a paged piece's rows may take, after bigger pieces have failed.
+        self.paged_fill = math.inf
         #: The devices that have had their first call in this process.
         self.warm = 0
         #: Seconds of work in this process. Exploring may cost a share of them.
@@ -170,6 +172,10 @@ class Family:
     def floors(self, kind: str) -> Curve:
         """Lower bounds on memory, from calls that ran out. `first` is the need of one that fit."""
         return self.curve(f"floor on {kind}")
+
+    def paged_floors(self, kind: str) -> Curve:
+        """The same for paged runs, from calls with an operator that was too big for the card."""
+        return self.floors(f"{kind} paged")
 
     def record(self, device: int, kind: str, shape: str, size: int, seconds: float) -> None:
         first = not self.warm >> device & 1

@@ -212,7 +212,9 @@ class Decisions:
                 gpu, rows = self.gpus[run.device], task.work.rows
                 needed = sizing.arguments(task, gpu, rows) + (sizing.working(task, gpu, rows) or 0)
                 self._out.append(Detour(task, "split", run.device, needed, run.plan.room))
-            if not recovery.is_outdated(run):
+            if run.plan.paged:
+                recovery.note_paged_piece(run, self.gpus[run.device])
+            elif not recovery.is_outdated(run):
                 progress.successes += 1
                 progress.sole = False
         else:

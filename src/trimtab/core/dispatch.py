@@ -326,11 +326,12 @@ class Dispatch:
         run.state = QUEUED
         if is_usual and (like := group.plans.get(device)) is not None:
             run.plan = Plan(task.uses, (), like.upload_bytes, like.working_bytes, risky=like.risky)
+            run.plan.guarded, run.plan.familiar = like.guarded, True
         else:
             run.plan = plan = sizing.plan(task, gpu, 1)
             if is_usual and not plan.measure:
-                group.plans[device] = Plan((), (), plan.upload_bytes, plan.working_bytes)
-                group.plans[device].risky = plan.risky
+                like = group.plans[device] = Plan((), (), plan.upload_bytes, plan.working_bytes)
+                like.risky, like.guarded = plan.risky, plan.guarded
             if task.work.family is not None:
                 task.work.family.note(task.work.numbers)
         run.plan.seconds = group.seconds[device] if group.known >> device & 1 else None

@@ -1,11 +1,15 @@
 """What the core expects of a task that has not been submitted."""
 
+import math
 from dataclasses import dataclass, replace
+from typing import Literal, NamedTuple
 
-from trimtab.core import offers, sizing
+from trimtab.core import offers, paging, shortage, sizing
 from trimtab.core.memory import Gpu
 from trimtab.core.model import HOST, ON_HOST, Task
 from trimtab.core.scheduler import Scheduler
+
+How = Literal["whole", "pieces", "paged", "cpu", "wait"]
 
 
 @dataclass(frozen=True, slots=True)
@@ -17,6 +21,14 @@ class Measured:
     same_size: bool
     #: No trace on fake tensors is needed: this very call, or two sizes, have been measured.
     firm: bool
+
+
+class Place(NamedTuple):
+    #: A GPU has room for the whole call now.
+    fits: bool
+    #: The likeliest offer for it, if it does not wait.
+    offer: offers.Offer | None
+    how: How | None
 
 
 def measured(core: Scheduler, task: Task) -> Measured | None:
@@ -40,16 +52,20 @@ def note_trace(task: Task, nbytes: int) -> None:
         task.work.family.traced.add(*sizing.peak_point(task, task.work.rows), nbytes)
 
 
-def place(
-    core: Scheduler, task: Task, working: int, now: float
-) -> tuple[bool, offers.Offer | None]:
-    """Whether a GPU has room for the whole call now, and the likeliest offer for it."""
+def place(core: Scheduler, task: Task, working: int, now: float) -> Place:
     work = task.work
     allowed = [g for g in core.gpus.values() if work.devices >> g.device & 1 and not g.lost]
-    whole = [g for g in allowed if sizing.arguments(task, g, work.rows) + working <= g.capacity]
-    in_pieces = [g for g in allowed if work.rows > 1 and sizing.minimum(task, g) <= g.capacity]
+    able = [gpu for gpu in allowed if sizing.minimum(task, gpu) <= gpu.capacity]
+    whole = [g for g in able if sizing.arguments(task, g, work.rows) + working <= g.capacity]
+    in_pieces = able if work.rows > 1 else []
     if in_pieces and not whole:
-        return False, _in_pieces(core, task, in_pieces, now)
+        return Place(False, _in_pieces(core, task, in_pieces, now), "pieces")
+    waits = False
+    if allowed and not whole:
+        way = shortage.way_on(task, allowed, core.cores, core.gpus, now, working)
+        waits = way.could_fit and way.patience >= shortage.BRIEF_S
+        if way.paged is not None and not (waits and way.patience == math.inf):
+            return Place(False, paging.whole_call(task, way.paged), "wait" if waits else "paged")
     made = [offers.from_gpu(task, gpu, work.rows, core.gpus, now) for gpu in whole]
     if work.devices & ON_HOST:
         made.append(offers.from_cpu(task, core.cores, work.rows, core.cores.total, core.gpus))
@@ -60,7 +76,8 @@ def place(
         key=lambda o: (rank[o.device != HOST] if o.body is None else 1, o.finish),
         default=None,
     )
-    return bool(whole), best
+    how: How | None = None if best is None else "cpu" if best.device == HOST else "whole"
+    return Place(bool(whole), best, "wait" if waits else how)
 
 
 def _in_pieces(core: Scheduler, task: Task, gpus: list[Gpu], now: float) -> offers.Offer:

@@ -30,6 +30,8 @@ class Gpu:
     #: What the runtime may use now, and what it could if other processes left.
     capacity: int = 0
     ceiling: int = 0
+    #: What the program itself has on the card, if it is being paged, and so would make way.
+    yielding: int = 0
     #: The part of the capacity that is planned for.
     budget: int = 0
     #: How much of the capacity is promised to the runtime, and whether more has been asked for.
@@ -61,6 +63,16 @@ class Gpu:
     def resize(self, capacity: int, ceiling: int) -> None:
         self.capacity, self.ceiling = capacity, ceiling
         self.budget = capacity - capacity // _SLACK
+
+    @property
+    def paged_room(self) -> int:
+        """What a paged run has. It can page out what the runs that wait for it hold."""
+        return self.capacity + self.yielding
+
+    @property
+    def paged_kind(self) -> str:
+        """What the times of paged runs are kept under. They depend on the room."""
+        return f"{self.kind} paged in 2^{self.paged_room.bit_length()}"
 
     @property
     def has_free_slot(self) -> bool:
@@ -119,7 +131,7 @@ class Gpu:
     def to_lease(self, extra: Run | None = None) -> int:
         """The lease that its runs need: the whole capacity, if one's peak is unknown."""
         runs = [run for run in self.runs if run is extra or run.state not in (QUEUED, DRAINING)]
-        if any(run.plan.alone and not run.task.work.declared_bytes for run in runs):
+        if any(r.plan.paged or (r.plan.alone and not r.task.work.declared_bytes) for r in runs):
             return self.capacity
         committed = self.committed(extra)
         return min(self.capacity, committed + committed // _SLACK)

@@ -3,7 +3,8 @@
 A *datum* is what a handle stands for, and a *replica* is its copy on a GPU. A *task* is one call.
 A *run* is one attempt at a task on one device. A call that is split has a run for each *piece*,
 which is a range of its rows. A *fence* is a task with no body: it waits for earlier tasks on its
-data, and has the data copied to the host. `handle.get()` submits one.
+data, and has the data copied to the host. `handle.get()` submits one. A run is *paged* if it needs
+more than its card has, and the rest waits in host memory.
 """
 
 from __future__ import annotations
@@ -149,6 +150,12 @@ class Work:
     quota: Quota | None = None
     #: Its pieces take turns, since they use an object in place.
     serial: bool = False
+    #: It may be paged; and the biggest tensor that each of its runs has whole.
+    pages: bool = False
+    largest_bytes: int = 0
+    #: It updates some argument; and in a way that cannot be undone.
+    updates: bool = False
+    irreversible: bool = False
 
     def point(self, rows: int) -> tuple[str, int]:
         """Where a run over this many rows lies on the cost curves."""
@@ -181,6 +188,9 @@ class Progress:
     failed_wanted: int = 0
     #: Failures have shown that even the smallest run needs this much.
     floor: int = 0
+    #: The same for a paged run; and the most rows that one may have, after one that failed.
+    paged_floor: int = 0
+    paged_rows: int | None = None
     first_error: BaseException | None = None
     waiting_since: float | None = None
     #: A piece for the CPU to run beside the GPUs' pieces, as (first row, rows, threads), while it
@@ -351,6 +361,14 @@ class Plan:
     sole: bool = False
     #: Running out of memory is plausible.
     risky: bool = False
+    #: It runs under the pager, which acts only if it runs out of memory.
+    guarded: bool = False
+    #: A like call has got to its end on this kind of card, paged or not.
+    familiar: bool = False
+    #: It does not fit, and relies on the pager. A guarded run may turn out so.
+    paged: bool = False
+    #: The pager moved memory while it ran, so its time and peak are not those of a run that fits.
+    disturbed: bool = False
     #: The memory that it could have had, and when its body started.
     room: int = 0
     started: float = 0.0

@@ -39,6 +39,7 @@ class Offer:
     #: It is running something unmeasured.
     exploring: bool
     threads: int = 0
+    paged: bool = False
 
     @property
     def seconds(self) -> float:
@@ -58,9 +59,11 @@ class Offer:
         return TRIAL if self.body is None else SOONEST
 
 
-def from_gpu(task: Task, gpu: Gpu, rows: int, gpus: dict[int, Gpu], now: float) -> Offer:
+def from_gpu(
+    task: Task, gpu: Gpu, rows: int, gpus: dict[int, Gpu], now: float, *, paged: bool = False
+) -> Offer:
     work = task.work
-    curve = work.family.curve(gpu.kind) if work.family else None
+    curve = work.family.curve(gpu.paged_kind if paged else gpu.kind) if work.family else None
     copies = gpu.upload.seconds(sizing.upload(task, gpu, rows))
     for use in task.uses:
         datum = use.datum
@@ -79,6 +82,7 @@ def from_gpu(task: Task, gpu: Gpu, rows: int, gpus: dict[int, Gpu], now: float) 
         body=curve.seconds(*work.point(rows)) if curve else None,
         curve=curve,
         exploring=any(run.plan.seconds is None and not run.children for run in gpu.runs),
+        paged=paged,
     )
 
 
@@ -181,7 +185,13 @@ def _worth_trying_cpu(
     first = offer.curve.first_call(work.shape) if offer.curve else None
     guess = offer.copies + (CPU_SLOWDOWN * (best.body or 0.0) if first is None else first)
     settled = best.curve is not None and best.curve.count(work.shape) >= _SETTLED
-    return guess <= drain or (settled and guess <= _EXPLORE_S + _EXPLORE_SHARE * work.family.spent)
+    return guess <= drain or (settled and guess <= exploring_budget(task))
+
+
+def exploring_budget(task: Task) -> float:
+    """The seconds that may go on timing the CPU, for no other reason than to know."""
+    family = task.work.family
+    return _EXPLORE_S + _EXPLORE_SHARE * (family.spent if family else 0.0)
 
 
 def _download_seconds(datum: Datum, gpus: dict[int, Gpu]) -> float:

@@ -54,7 +54,7 @@ class Pipeline:
                 if plan.from_host and not self._replicas.fetch(plan.from_host, HOST):
                     gpu.awaits_host = True
                     continue
-                if not self._replicas.fetch(plan.resident, run.device):
+                if not self._replicas.fetch(plan.resident, run.device, plan.paged):
                     continue
                 if plan.upload_bytes > _SMALL_BYTES:
                     run.state = STAGING
@@ -98,7 +98,7 @@ class Pipeline:
         own = plan.upload_bytes
         for use in plan.resident:
             own += use.datum.size_on(gpu.device) if use.datum.native else use.datum.size
-        if own > plan.room:
+        if run.task.work.largest_bytes > gpu.paged_room if plan.paged else own > plan.room:
             return None
         if others and plan.alone:
             return False

@@ -7,7 +7,7 @@ import math
 from collections.abc import Callable
 from heapq import heappop, heappush
 
-from trimtab.core import offers, recovery, sizing
+from trimtab.core import offers, shortage, sizing
 from trimtab.core.commands import Command, Detour, Refuse
 from trimtab.core.cores import Cores
 from trimtab.core.costs import Family
@@ -121,15 +121,17 @@ class Placement:
         for gpu in fitting:
             rows = sizing.next_rows(task, gpu, len(fitting))
             offer = offers.from_gpu(task, gpu, rows, self._gpus, now)
-            # While a run waits for its children, new work would only take their memory.
-            if task.parent is None and gpu.parents() and self._anything_runs():
-                offer.free = False
+            offer.free &= not self._is_kept_for_children(task, gpu)
             made.append(offer)
         whole = [offer for offer in made if offer.rows == work.rows]
         if whole and work.devices & ON_HOST:
             threads = self._cores.spare // queued
             whole.append(offers.from_cpu(task, self._cores, work.rows, threads, self._gpus))
         return whole or made
+
+    def _is_kept_for_children(self, task: Task, gpu: Gpu) -> bool:
+        """While a run waits for its children, new work would only take their memory."""
+        return task.parent is None and bool(gpu.parents()) and self._anything_runs()
 
     def _anything_runs(self) -> bool:
         on_gpus = any(gpu.is_working for gpu in self._gpus.values())
@@ -139,12 +141,13 @@ class Placement:
         gpu, start = self._gpus[offer.device], 0
         if offer.rows < task.work.rows or task.progress is not None:
             progress = task.track()
-            progress.waiting_since = None
+            if not offer.paged:  # Or each piece would wait anew.
+                progress.waiting_since = None
             progress.sizes[gpu.device] = offer.rows
             start = progress.take(offer.rows)
         run = Run(task, gpu.device, start, offer.rows)
         run.state = QUEUED
-        run.plan = sizing.plan(task, gpu, offer.rows)
+        run.plan = sizing.plan(task, gpu, offer.rows, paged=offer.paged)
         run.plan.seconds = None if offer.body is None else offer.period
         run.plan.why = offer.why
         if task.work.family is not None:
@@ -172,25 +175,28 @@ class Placement:
             return False
         if progress.waiting_since is None:
             progress.waiting_since = now
-        could_fit = [
-            gpu
-            for gpu in allowed
-            if sizing.minimum(task, gpu) <= gpu.room(task) + gpu.ceiling - gpu.capacity
-        ]
-        gpu = max(could_fit or allowed, key=lambda gpu: gpu.capacity)
+        way = shortage.way_on(task, allowed, self._cores, self._gpus, now)
+        gpu = way.gpu
         needed, room = sizing.minimum(task, gpu), gpu.room(task)
-        deadline = progress.waiting_since + recovery.max_wait(task, self._gain(task, gpu, now))
+        deadline = progress.waiting_since + way.patience
         if task.work.wait is None:
             deadline = max(deadline, gpu.grace_deadline(now))
-        if could_fit and now < deadline:
+        if way.could_fit and now < deadline:
             self.waiting[task] = deadline
             self._out.append(Detour(task, "wait", gpu.device, needed, room))
+        elif way.paged is not None:
+            gpu = self._gpus[way.paged.device]
+            if not way.paged.free or self._is_kept_for_children(task, gpu):
+                return False
+            needed, room = sizing.minimum(task, gpu), max(0, gpu.room(task))
+            self._out.append(Detour(task, "page", gpu.device, needed, room))
+            self._bind(task, way.paged)
         elif task.work.devices & ON_HOST:
             self._out.append(Detour(task, "cpu", gpu.device, needed, room))
             task.why = NO_ROOM
             known = max(0, needed - sizing.arguments(task, gpu, 1))
             progress.cpu_fallback = (known, sizing.working(task, gpu, task.work.rows))
-            if could_fit and progress.rows_done:
+            if way.could_fit and progress.rows_done:
                 # A little at a time, so that the rest can go back to the GPU.
                 some = max(1, task.work.rows // _CPU_FALLBACK_PIECES)
                 progress.cpu_rows = min(some, progress.cpu_rows or some)
@@ -198,11 +204,3 @@ class Placement:
         else:
             self._out.append(Refuse(task, gpu.device, needed, room, now - progress.waiting_since))
         return True
-
-    def _gain(self, task: Task, gpu: Gpu, now: float) -> float:
-        """Seconds that `gpu` is known to save over the CPU."""
-        on_gpu = offers.from_gpu(task, gpu, task.work.rows, self._gpus, now)
-        on_cpu = offers.from_cpu(task, self._cores, task.work.rows, self._cores.spare, self._gpus)
-        if on_gpu.body is None or on_cpu.body is None:
-            return 0.0
-        return on_cpu.seconds - on_gpu.seconds

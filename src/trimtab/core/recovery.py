@@ -2,11 +2,10 @@
 
 A task that can be cut tries a much smaller piece, and then a single row. One that cannot tries
 once more with the card to itself. After that its *floor*, the least memory that it is known to
-need, exceeds the card's. Then it goes to a bigger card, waits for other processes, uses the CPU, or
-is refused.
+need, exceeds the card's. Then it goes to a bigger card, waits for other processes, is paged, uses
+the CPU, or is refused.
 """
 
-import math
 from bisect import insort
 
 from trimtab.core import sizing
@@ -36,23 +35,33 @@ def return_rows(run: Run) -> None:
         progress.has_cpu_piece = False
 
 
-def learn(run: Run, gpu: Gpu, wanted: int, error: BaseException) -> None:
-    """Take in a failure, where the body is known to need `wanted` bytes."""
+def learn(run: Run, gpu: Gpu, wanted: int, error: BaseException, *, oversize: bool) -> None:
+    """Take in a failure, where the body is known to need `wanted` bytes.
+
+    `oversize`: one of its operators needs more than the card has, so paging cannot help.
+    """
     task = run.task
     progress = task.track()
     if task.work.family is not None:
         task.work.family.ran_out = True
     if is_outdated(run):
         return
+    progress.setbacks += 1
+    progress.first_error = progress.first_error or error
+    if run.plan.paged and run.rows > 1:
+        progress.paged_rows = run.rows // 2
+        return
+    if run.rows == 1 and (oversize or (run.plan.guarded and run.plan.sole)):
+        progress.paged_floor = int(gpu.paged_room * _GROWTH) + 1
+        if oversize and task.work.family is not None:
+            floors = task.work.family.paged_floors(gpu.kind)
+            floors.add(*sizing.floor_point(task), gpu.paged_room + 1)
     room = min(run.plan.room, gpu.room(task))
     if task.work.rows > 1 and room < run.plan.room * _SHRUNK:
         # Another process took the memory, so the failure does not call for smaller pieces.
         one_row = sizing.arguments(task, gpu, 1) + 2 * (sizing.working(task, gpu, 1) or 0)
         progress.floor = max(progress.floor, min(one_row, run.plan.room))
-        progress.setbacks += 1
-        progress.first_error = progress.first_error or error
         return
-    progress.setbacks += 1
     progress.failed_wanted = wanted
     if run.rows == 1:
         shown = sizing.arguments(task, gpu, 1) + wanted
@@ -67,7 +76,21 @@ def learn(run: Run, gpu: Gpu, wanted: int, error: BaseException) -> None:
     progress.failures.append(run.rows)
     progress.successes = 0
     progress.failed_room = room
-    progress.first_error = progress.first_error or error
+
+
+def note_overflow(run: Run, gpu: Gpu) -> None:
+    """A run that was expected to fit has been paged. Later calls plan for that."""
+    run.plan.paged = True
+    if (family := run.task.work.family) is not None:
+        family.ran_out = True
+        family.floors(gpu.kind).add(*sizing.floor_point(run.task), run.plan.room + 1)
+
+
+def note_paged_piece(run: Run, gpu: Gpu) -> None:
+    """If bigger pieces had failed, later calls start at this size."""
+    work = run.task.work
+    if work.family is not None and run.rows == run.task.track().paged_rows:
+        work.family.paged_fill = run.rows * work.row_bytes / max(1, gpu.paged_room)
 
 
 def is_outdated(run: Run) -> bool:
@@ -94,12 +117,3 @@ def start_again_whole(task: Task) -> None:
     old = task.track()
     task.work.rows = 1
     task.progress = Progress([(0, 1)], first_error=old.first_error)
-
-
-def max_wait(task: Task, gain: float) -> float:
-    """How long `task` waits for memory that others hold, if a GPU would save `gain` seconds."""
-    if task.work.wait is not None:
-        return task.work.wait
-    # Nobody knows when the others will leave. Waiting as long as the CPU would lose is never
-    # more than twice as bad as the right choice.
-    return gain if task.work.devices & ON_HOST else math.inf

@@ -24,7 +24,7 @@ class Replicas:
         #: Data that nobody wants any more, but that is still being uploaded.
         self._unwanted: set[Datum] = set()
 
-    def fetch(self, uses: tuple[Use, ...], device: int) -> bool:
+    def fetch(self, uses: tuple[Use, ...], device: int, paged: bool = False) -> bool:
         """Start the copies that `uses` lack on `device`. True if there is nothing to wait for."""
         there = True
         for use in uses:
@@ -32,7 +32,7 @@ class Replicas:
             if not datum.valid >> device & 1:
                 there = False
                 if not datum.arriving >> device & 1:
-                    self._copy_toward(datum, device)
+                    self._copy_toward(datum, device, paged)
             elif use.writes and datum.arriving:
                 there = False  # An eviction, or a cancelled task's upload, is still reading it.
         return there
@@ -103,7 +103,7 @@ class Replicas:
                 self._copy_toward(datum, HOST)
         return is_waiting
 
-    def _copy_toward(self, datum: Datum, device: int) -> None:
+    def _copy_toward(self, datum: Datum, device: int, paged: bool = False) -> None:
         if datum.valid & ON_HOST:
             source, target = HOST, device
         else:
@@ -111,7 +111,7 @@ class Replicas:
         if source != target and not datum.arriving >> target & 1:
             datum.arriving |= 1 << target
             self.in_flight += 1
-            self._out.append(Copy(datum, source, target))
+            self._out.append(Copy(datum, source, target, 0, paged and target != HOST))
 
 
 def _add_victims(gpu: Gpu, kept: list[Datum]) -> bool:

@@ -131,7 +131,9 @@ class Scheduler(Decisions):
         gpu = self.gpus[copy.source or copy.target]
         datum, link = copy.datum, gpu.download if copy.target == HOST else gpu.upload
         nbytes = datum.size_on(gpu.device) if datum.native else datum.size
-        if link.record(nbytes, seconds, gpu.stored // (len(gpu.replicas) or 1)):
+        # What is uploaded for a paged run may not have crossed the bus, nor a download after one.
+        is_timed = not copy.paged and gpu.stored <= gpu.ceiling
+        if is_timed and link.record(nbytes, seconds, gpu.stored // (len(gpu.replicas) or 1)):
             self.lookahead.refresh_soon()
         self.replicas.arrived(copy, ok=True)
         gpu.dirty = True
@@ -174,7 +176,15 @@ class Scheduler(Decisions):
 
     def uploaded(self, run: Run, seconds: float) -> None:
         """How long a run's plain arguments took to arrive."""
-        self.gpus[run.device].upload.record(run.plan.upload_bytes, seconds)
+        if not run.plan.paged:
+            self.gpus[run.device].upload.record(run.plan.upload_bytes, seconds)
+
+    def paged(self, run: Run, *, ran_out: bool) -> None:
+        """Before `launched`: the pager has moved memory. `ran_out`: to make room for this run."""
+        run.plan.disturbed, run.plan.measure = True, False
+        if ran_out and not run.plan.paged:
+            recovery.note_overflow(run, self.gpus[run.device])
+            self._out.append(Detour(run.task, "page", run.device, 0, run.plan.room))
 
     def launched(self, run: Run, result_bytes: int, peak: int | None) -> None:
         """A GPU body has returned, so the next can start while its kernels run."""
@@ -255,11 +265,13 @@ class Scheduler(Decisions):
         elif not task.runs:
             self._retire(task)
 
-    def out_of_memory(self, run: Run, error: BaseException, wanted: int) -> None:
+    def out_of_memory(
+        self, run: Run, error: BaseException, wanted: int, *, oversize: bool = False
+    ) -> None:
         """A run failed for lack of GPU memory. The driver has rolled back `plan.only_copies`."""
         gpu = self.gpus[run.device]
         self._undo(run)
-        recovery.learn(run, gpu, wanted, error)
+        recovery.learn(run, gpu, wanted, error, oversize=oversize)
         self._place_again(run.task)
 
     def too_big_for_host(self, run: Run, rows: int, needed: int, room: int) -> None:
@@ -292,6 +304,12 @@ class Scheduler(Decisions):
     def _learn(self, run: Run, family: Family, seconds: float) -> None:
         task = run.task
         work = task.work
+        if run.plan.paged:
+            kind = self.gpus[run.device].paged_kind
+            family.record(run.device, kind, *work.point(run.rows), seconds)
+            return
+        if run.plan.disturbed:
+            return
         group = task.group if run.rows == work.rows and task.group and task.group.period else None
         is_routine = (
             group is not None and group.unfinished % _SAMPLED and group.known >> run.device & 1

@@ -2,6 +2,7 @@
 
 from bisect import bisect_right
 
+from trimtab.core.costs import Curve
 from trimtab.core.memory import Gpu
 from trimtab.core.model import ON_HOST, Plan, Progress, Task, Use
 
@@ -23,6 +24,9 @@ _PIECES_PER_GPU = 32
 _LEAST_PIECE_BYTES = 256 << 10
 #: A piece is at most this many times the biggest that has been measured.
 _MAX_EXTRAPOLATION = 16
+#: An update whose peak is unknown might not fit if its arguments take this share of the card. A
+#: smaller one nearly always does, and is spared the cost of starting the pager.
+_SIZEABLE = 1 / 16
 
 
 def minimum(task: Task, gpu: Gpu) -> int:
@@ -46,14 +50,35 @@ def floor_point(task: Task) -> tuple[str, int]:
 def _earlier_floor(task: Task, gpu: Gpu) -> int:
     """What the failures of earlier calls like this one have shown."""
     work = task.work
-    floors = work.family.floors(gpu.kind).points if work.family else None
-    point = floors.get(floor_point(task)[0]) if floors else None
+    floor = _floor_on(work.family.floors(gpu.kind), task) if work.family else 0
+    # Work that has no other way is always tried.
+    if floor <= gpu.ceiling or work.devices & ON_HOST or pages_well(task, gpu):
+        return floor
+    return gpu.ceiling
+
+
+def _floor_on(floors: Curve, task: Task) -> int:
+    point = floors.points.get(floor_point(task)[0]) if floors.points else None
     if point is None or not point.samples:
         return 0
     # If some such call did fit, the need depends on the data, and the next may well fit too.
-    floor = int(min(point.samples[-1], point.first or point.samples[-1]))
-    # Work that cannot use the CPU is always tried.
-    return floor if work.devices & ON_HOST else min(floor, gpu.ceiling)
+    return int(min(point.samples[-1], point.first or point.samples[-1]))
+
+
+def may_page(task: Task, gpu: Gpu) -> bool:
+    """False if a paged run is sure to meet an operator that is too big for the card."""
+    work, floor = task.work, task.progress.paged_floor if task.progress else 0
+    least = max(floor, work.largest_bytes, work.row_bytes * (work.rows > 1), 1)
+    return work.pages and least <= gpu.paged_room
+
+
+def pages_well(task: Task, gpu: Gpu) -> bool:
+    """Whether that is unlikely too. The biggest tensor may well meet another like it."""
+    work = task.work
+    if not may_page(task, gpu):
+        return False
+    earlier = _floor_on(work.family.paged_floors(gpu.kind), task) if work.family else 0
+    return max(earlier, 2 * work.largest_bytes) <= gpu.paged_room
 
 
 def arguments(task: Task, gpu: Gpu, rows: int) -> int:
@@ -144,17 +169,25 @@ def _piece_rows(task: Task, gpu: Gpu, room: int) -> int:
     return min(rows, biggest * _MAX_EXTRAPOLATION)
 
 
-def plan(task: Task, gpu: Gpu, rows: int) -> Plan:
+def plan(task: Task, gpu: Gpu, rows: int, *, paged: bool = False) -> Plan:
     work = task.work
     resident, from_host = _divide(task, rows)
     taken = arguments(task, gpu, rows)
     body = working(task, gpu, rows)
     shape, size = peak_point(task, rows)
     peaks = work.family.peaks(gpu.kind) if work.family else None
-    sole = task.progress is not None and task.progress.sole
+    sole = paged or (task.progress is not None and task.progress.sole)
     is_novel = work.family is not None and work.family.is_novel(work.numbers)
-    alone = sole or is_novel or peaks is None or not peaks.covers(size)
+    is_measured = peaks is not None and peaks.covers(size)
+    alone = sole or is_novel or not is_measured
     has_failed = work.family is not None and work.family.ran_out
+    needed = taken + (body or 0)
+    is_doubtful = has_failed or needed > _TIGHT * gpu.capacity
+    is_at_stake = work.irreversible or taken > _SIZEABLE * gpu.capacity
+    might_not_fit = is_doubtful or (alone and is_at_stake)
+    # A call that can be cut has a cheaper way on, and one that only reads is cheap to repeat.
+    wants_guard = work.rows == 1 and (might_not_fit if work.updates else needed > gpu.ceiling)
+    can_guard = pages_well if work.devices & ON_HOST else may_page
     return Plan(
         resident=resident,
         from_host=from_host,
@@ -166,8 +199,17 @@ def plan(task: Task, gpu: Gpu, rows: int) -> Plan:
         sole=sole,
         point=(shape, size),
         setbacks=task.progress.setbacks if task.progress else 0,
-        risky=alone or has_failed or taken + (body or 0) > _TIGHT * gpu.capacity,
+        risky=alone or is_doubtful,
+        guarded=paged or (wants_guard and can_guard(task, gpu)),
+        familiar=not is_novel and (is_measured or _has_been_paged(task, gpu, rows)),
+        paged=paged,
     )
+
+
+def _has_been_paged(task: Task, gpu: Gpu, rows: int) -> bool:
+    family = task.work.family
+    curve = family.curves.get(gpu.paged_kind) if family else None
+    return curve is not None and task.work.point(rows)[0] in curve.points
 
 
 def _divide(task: Task, rows: int) -> tuple[tuple[Use, ...], tuple[Use, ...]]:

@@ -3,7 +3,7 @@
 import time
 from collections.abc import Callable
 from concurrent.futures import Future
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from typing import Any, Literal, TypeVar
 
 from trimtab.backends.base import device_name
@@ -26,7 +26,7 @@ _AGREEMENT = 0.1
 _GRANULE = 512
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True, repr=False)
 class Estimate:
     #: The GPU memory of the whole call at its peak: arguments, results and working memory.
     peak_bytes: int | None
@@ -38,6 +38,23 @@ class Estimate:
     seconds: float | None
     #: Where `peak_bytes` comes from.
     source: Source
+
+    @property
+    def how(self) -> estimates.How | None:
+        """The way that it would run; None if there is none.
+
+        It is no field, since programs unpack the five.
+        """
+        return vars(self).get("how")
+
+    def __repr__(self) -> str:
+        parts = (f"{name}={value!r}" for name, value in vars(self).items())
+        return f"Estimate({', '.join(parts)})"
+
+    def __setstate__(self, state: dict[str, Any] | list[Any]) -> None:
+        """Earlier versions pickled a list."""
+        names = (field.name for field in fields(self))
+        vars(self).update(state if isinstance(state, dict) else zip(names, state, strict=True))
 
 
 def estimate(
@@ -62,16 +79,18 @@ def estimate(
             estimates.note_trace(task, traced)  # So that the call itself need not fail to find out.
         return estimates.place(core, task, working or 0, time.monotonic())
 
-    fits, offer = _in_step(engine, place)
+    fits, offer, how = _in_step(engine, place)
     if task.cause is not None:
-        offer = None
-    return Estimate(
+        offer = how = None
+    found = Estimate(
         peak_bytes=None if working is None else arguments + working,
         fits=None if fits and working is None else fits,
         device=None if offer is None else device_name(offer.device),
         seconds=None if offer is None or offer.body is None else offer.seconds,
         source=source,
     )
+    vars(found)["how"] = how
+    return found
 
 
 def _weigh_evidence(
