@@ -72,6 +72,7 @@ def install() -> None:
     }
     for name, function in functions.items():
         setattr(extension, f"_cuda_{name}", function)
+    extension._accelerator_setAllocatorSettings = _set_allocator_settings
     extension._has_cuda = True
     extension._host_emptyCache = backend.empty_pinned_cache
     extension._CudaStreamBase = streams.StreamBase
@@ -142,6 +143,14 @@ def _exchange_device(device: int, *, make_context: bool) -> int:
 def _current_stream(device: int) -> tuple[int, int, int]:
     stream = extension._accelerator_getStream(device)
     return stream.stream_id, stream.device_index, stream.device_type
+
+
+def _set_allocator_settings(settings: str) -> None:
+    """As in PyTorch, segments that exist stay as they are."""
+    for setting in settings.replace(" ", "").split(","):
+        name, _, value = setting.partition(":")
+        if name == "expandable_segments":
+            backend.set_expandable_segments(value == "True")
 
 
 def _blas_handle() -> int:

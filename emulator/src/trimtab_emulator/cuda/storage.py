@@ -1,6 +1,6 @@
-"""Lets `torch.UntypedStorage` allocate on a device, which `deepcopy` and `torch.load` need.
+"""Lets `torch.UntypedStorage` allocate on a device, as `deepcopy`, `torch.load` and FSDP have it do.
 
-A CPU-only build has that branch of the constructor compiled out.
+A CPU-only build has those branches of the constructor and of `resize_` compiled out.
 """
 
 from typing import Any
@@ -9,8 +9,8 @@ import torch
 
 
 def allow_cuda(storage_class: Any) -> None:
-    """Wrap the constructor of `torch.UntypedStorage`."""
-    construct = storage_class.__new__
+    """Wrap those two methods of `torch.UntypedStorage`."""
+    construct, resize = storage_class.__new__, storage_class.resize_
 
     def new(cls: type, *arguments: Any, **options: Any) -> Any:
         device = options.get("device")
@@ -21,4 +21,16 @@ def allow_cuda(storage_class: Any) -> None:
         with torch._C._DisableTorchDispatch():  # a storage is real even among fake tensors
             return make(contents, dtype=torch.uint8, device=device).untyped_storage()
 
-    storage_class.__new__ = staticmethod(new)
+    def resize_(self: Any, nbytes: int) -> Any:
+        if self.device.type != "cuda":
+            return resize(self, nbytes)
+        if not self.resizable():
+            raise RuntimeError("Trying to resize storage that is not resizable")
+        other, kept = new(storage_class, nbytes, device=self.device), min(nbytes, self.nbytes())
+        with torch._C._DisableTorchDispatch():
+            to, of = (torch.empty(0, dtype=torch.uint8, device=self.device) for _ in range(2))
+            to.set_(other)[:kept].copy_(of.set_(self)[:kept])
+        self._swap_data_ptr_(other)
+        return self
+
+    storage_class.__new__, storage_class.resize_ = staticmethod(new), resize_

@@ -119,6 +119,11 @@ int backend_empty_cache() {
   return guarded([] { device_allocator()->emptyCache(); });
 }
 
+void backend_set_expandable_segments(bool expandable) {
+  StateLock lock;
+  segments_are_expandable() = expandable;
+}
+
 int backend_set_memory_fraction(double fraction, int device) {
   return guarded([&] {
     use_device(device);

@@ -25,9 +25,18 @@ bool is_split(const Block* block) {
   return block->previous || block->next;
 }
 
-// With expandable segments, the free parts of a segment can go back to the driver too.
-bool segments_are_expandable() {
-  static const bool expandable = [] {
+int64_t free_bytes_in(const Block* block) {
+  return block && block->state == Block::kFree ? block->size : 0;
+}
+
+bool is_stuck(const Block* block) {
+  return is_split(block) && !block->expandable;
+}
+
+}  // namespace
+
+bool& segments_are_expandable() {
+  static bool expandable = [] {
     const char* setting = getenv("PYTORCH_CUDA_ALLOC_CONF");
     setting = setting ? setting : getenv("PYTORCH_ALLOC_CONF");
     std::string text = setting ? setting : "";
@@ -37,7 +46,7 @@ bool segments_are_expandable() {
   return expandable;
 }
 
-void absorb_next(Block* block) {
+void Cache::absorb_next(Block* block) {
   Block* next = block->next;
   block->size += next->size;
   block->last_uses.join(next->last_uses);
@@ -46,10 +55,11 @@ void absorb_next(Block* block) {
   if (block->next) {
     block->next->previous = block;
   }
+  if (ends_.erase(next)) {
+    ends_.insert(block);
+  }
   delete next;
 }
-
-}  // namespace
 
 int64_t Cache::round_size(int64_t requested) {
   return (requested + kGranule - 1) / kGranule * kGranule;
@@ -82,27 +92,57 @@ Block* Cache::take_cached(Stream& stream, int64_t requested) {
 }
 
 Block* Cache::take_from_driver(Stream& stream, int64_t requested) {
+  bool small = requested <= kLargestSmallBlock;
+  Block* last = segments_are_expandable() ? last_expandable(stream, small) : nullptr;
   int64_t size = segment_size(requested);
+  if (last && !is_realistic()) {
+    size -= free_bytes_in(last);
+  }
   if (stats.reserved_bytes[0].current + size > allowed_bytes() ||
       !reserve(gpu_of(stream.device), size)) {
     return nullptr;
   }
-  auto* block = new Block{&stream, size, requested <= kLargestSmallBlock};
-  tally(stats.segment, block, 1);
+  auto* block = new Block{&stream, size, small, segments_are_expandable()};
+  tally(stats.segment, block, last ? 0 : 1);
   tally(stats.reserved_bytes, block, size);
   stats.num_device_alloc++;
   card_of(stream.device).counters[kAllocations]++;
+  if (block->expandable) {
+    ends_.erase(last);
+    ends_.insert(block);
+  }
+  if (last) {
+    last->next = block;
+    block->previous = last;
+    if (last->state == Block::kFree) {
+      remove_free(last);
+      absorb_next(last);
+      block = last;
+    }
+  }
   split(block, round_size(requested));
   return hand_out(block, requested);
 }
 
+// The block after which an expandable segment would best grow: the biggest free one at an end.
+Block* Cache::last_expandable(Stream& stream, bool small) {
+  Block* best = nullptr;
+  for (Block* block : ends_) {
+    bool suits = block->stream == &stream && block->small == small;
+    if (suits && (!best || free_bytes_in(block) > free_bytes_in(best))) {
+      best = block;
+    }
+  }
+  return best;
+}
+
 void Cache::split(Block* block, int64_t size) {
   // A rest that is too small for the large pool stays with the block, and counts as allocated.
-  bool keeps_rest = is_realistic() && !block->small && !segments_are_expandable();
+  bool keeps_rest = is_realistic() && !block->small && !block->expandable;
   if (block->size - size <= (keeps_rest ? kLargestSmallBlock : 0)) {
     return;
   }
-  auto* rest = new Block{block->stream, block->size - size, block->small};
+  auto* rest = new Block{block->stream, block->size - size, block->small, block->expandable};
   rest->last_uses = block->last_uses;
   rest->previous = block;
   rest->next = block->next;
@@ -111,6 +151,9 @@ void Cache::split(Block* block, int64_t size) {
   }
   block->next = rest;
   block->size = size;
+  if (ends_.erase(block)) {
+    ends_.insert(rest);
+  }
   insert_free(rest);
 }
 
@@ -180,7 +223,7 @@ void Cache::make_reusable(Block* block) {
 void Cache::insert_free(Block* block) {
   block->state = Block::kFree;
   free_blocks_.insert(key_of(block));
-  if (is_split(block) && !segments_are_expandable()) {
+  if (is_stuck(block)) {
     tally(stats.inactive_split, block, 1);
     tally(stats.inactive_split_bytes, block, block->size);
   }
@@ -188,7 +231,7 @@ void Cache::insert_free(Block* block) {
 
 void Cache::remove_free(Block* block) {
   free_blocks_.erase(key_of(block));
-  if (is_split(block) && !segments_are_expandable()) {
+  if (is_stuck(block)) {
     tally(stats.inactive_split, block, -1);
     tally(stats.inactive_split_bytes, block, -block->size);
   }
@@ -198,13 +241,15 @@ void Cache::release_free_blocks() {
   collect_awaiting();
   for (auto entry = free_blocks_.begin(); entry != free_blocks_.end();) {
     Block* block = std::get<Block*>(*entry++);
-    if (is_split(block) && !segments_are_expandable()) {
+    if (is_stuck(block)) {
       continue;
     }
     remove_free(block);
     // Whatever is left on either side goes on as a segment of its own.
+    ends_.erase(block);
     if (block->previous) {
       block->previous->next = nullptr;
+      ends_.insert(block->previous);
     }
     if (block->next) {
       block->next->previous = nullptr;

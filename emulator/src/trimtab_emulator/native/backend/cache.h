@@ -20,6 +20,7 @@ struct Block {
   Stream* stream;  // the one it was allocated on, and may be reused on
   int64_t size;
   bool small;
+  bool expandable;  // so that it can go back to the driver without the rest of its segment
   State state = kAllocated;
   int64_t requested = 0;
   Block *previous = nullptr, *next = nullptr;  // neighbours in the segment
@@ -28,6 +29,9 @@ struct Block {
   std::set<const Stream*> recorded_streams = {};
   Clock last_uses = {};  // by earlier owners, and possibly still running
 };
+
+// Whether new segments are expandable. Use it under the StateLock.
+bool& segments_are_expandable();
 
 // Use it under the StateLock.
 class Cache {
@@ -51,7 +55,9 @@ class Cache {
   using Key = std::tuple<const Stream*, bool, int64_t, Block*>;
   static Key key_of(Block* block) { return {block->stream, block->small, block->size, block}; }
 
+  Block* last_expandable(Stream& stream, bool small);
   void split(Block* block, int64_t size);
+  void absorb_next(Block* block);
   Block* hand_out(Block* block, int64_t requested);
   void collect_awaiting();
   void make_reusable(Block* block);
@@ -59,6 +65,7 @@ class Cache {
   void remove_free(Block* block);
 
   std::set<Key> free_blocks_;
+  std::set<Block*> ends_;  // the last block of each run of expandable ones
   std::multimap<Nanoseconds, Block*> awaiting_;  // by when their recorded streams let go
 };
 

@@ -37,13 +37,15 @@ void copy_with_host(const Tensor& to, const Tensor& from, bool non_blocking) {
   Stream& stream = current_stream(device);
   Card& card = card_of(device);
   bool pinned = is_pinned(host);
+  reach_over_bus(on_device, upload);
   Step step;
   Span span;
   {
     StateLock lock;
     step = stream.next_step();
-    access_tensor(on_device, step, upload, upload ? "a copy from the host" : "a copy to the host");
-    access_pinned(host, size, step, !upload);
+    const char* name = upload ? "a copy from the host" : "a copy to the host";
+    access_tensor(on_device, step, upload, name);
+    access_pinned(host, {step, {0, static_cast<int64_t>(size)}, !upload, name});
     span = book_copy(stream, upload ? card.copy_in : card.copy_out, card.copy_time(size));
   }
   card.counters[upload ? kH2dBytes : kD2hBytes] += size;
@@ -75,6 +77,8 @@ void copy_between_devices(const Tensor& to, const Tensor& from) {
   int source = from.device().index(), target = to.device().index();
   use_device(source);
   use_device(target);
+  reach_over_bus(from, false);
+  reach_over_bus(to, true);
   Stream &sender = current_stream(source), &receiver = current_stream(target);
   {
     StateLock lock;

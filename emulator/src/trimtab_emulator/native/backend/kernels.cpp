@@ -92,6 +92,7 @@ class Launch {
       use_cublas();
     }
     swap_generators();
+    Nanoseconds on_bus = use_host_memory(card_of(stream.device));
     const char* name;
     {
       StateLock lock;
@@ -109,7 +110,7 @@ class Launch {
       for (const Tensor& result : new_results_) {
         access_tensor(result, step, true, name);
       }
-      card_of(stream.device).count_kernel(stream.occupy(ran.start, ran.end - ran.start));
+      card_of(stream.device).count_kernel(stream.occupy(ran.start, ran.end - ran.start + on_bus));
     }
     if (waits) {
       synchronize(mark_stream(stream));
@@ -191,6 +192,18 @@ class Launch {
     }
     storages_.push_back({storage, host_alias(storage)});
     return storages_.back().host;
+  }
+
+  // Operands in pinned host memory cross the bus as the kernel runs. Returns how long that takes.
+  Nanoseconds use_host_memory(Card& card) {
+    Nanoseconds duration = 0;
+    for (const Operand& operand : operands_) {
+      if (int64_t size = reach_over_bus(operand.device, operand.written)) {
+        card.counters[operand.written ? kD2hBytes : kH2dBytes] += size;
+        duration += card.copy_time(size);
+      }
+    }
+    return duration;
   }
 
   void swap_generators() {

@@ -140,13 +140,12 @@ Status unregister_host_memory(char* address) {
   return unpin(address, true) ? kSuccess : kNotRegistered;
 }
 
-void access_pinned(const char* address, size_t size, Step step, bool writes) {
+void access_pinned(const char* address, Access access) {
   auto range = range_after(address);
   if (range != pinned_ranges.end() && range->first <= address) {
-    Region region{address - range->first, static_cast<int64_t>(size)};
-    range->second.last_device = step.stream->device;
-    range->second.history.check_and_add(
-        {step, region, writes, writes ? "a copy to the host" : "a copy from the host"});
+    access.region.offset += address - range->first;
+    range->second.last_device = access.step.stream->device;
+    range->second.history.check_and_add(std::move(access));
   }
 }
 

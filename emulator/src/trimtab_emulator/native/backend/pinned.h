@@ -15,7 +15,8 @@ void empty_pinned_cache();
 Status register_host_memory(char* address, size_t size);
 Status unregister_host_memory(char* address);
 
-// Checks a copy against others that use the same pinned bytes. Call it under the StateLock.
-void access_pinned(const char* address, size_t size, Step step, bool writes);
+// Checks a use of pinned bytes against the others. `access.region` counts from `address`. Call it
+// under the StateLock.
+void access_pinned(const char* address, Access access);
 
 }  // namespace emulator

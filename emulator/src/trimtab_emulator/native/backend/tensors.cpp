@@ -3,6 +3,8 @@
 #include <c10/core/CPUAllocator.h>
 
 #include "allocator.h"
+#include "flights.h"
+#include "pinned.h"
 
 namespace emulator {
 namespace {
@@ -49,10 +51,24 @@ at::Tensor tensor_over(c10::Storage storage, const at::Tensor& like) {
   return tensor;
 }
 
+int64_t reach_over_bus(const at::Tensor& tensor, bool writes) {
+  const c10::Storage& storage = tensor.storage();
+  if (block_of(storage.data_ptr()) || !storage.data() || !is_pinned(storage.data())) {
+    return 0;
+  }
+  land_overlapping(static_cast<const char*>(storage.data()), storage.nbytes(), writes);
+  return std::min(tensor.nbytes(), storage.nbytes());
+}
+
 void access_tensor(const at::Tensor& tensor, Step step, bool writes, const char* operation) {
-  Block* block = block_of(tensor.storage().data_ptr());
-  if (block && tensor.numel() > 0) {
-    block->history.check_and_add({step, region_of(tensor), writes, operation});
+  if (tensor.numel() == 0) {
+    return;
+  }
+  Access access{step, region_of(tensor), writes, operation};
+  if (Block* block = block_of(tensor.storage().data_ptr())) {
+    block->history.check_and_add(std::move(access));
+  } else {
+    access_pinned(static_cast<const char*>(tensor.storage().data()), std::move(access));
   }
 }
 
