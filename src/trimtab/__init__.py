@@ -7,6 +7,7 @@ from trimtab.errors import DoesNotFit, TrimtabError
 
 if TYPE_CHECKING:
     from trimtab.api.helpers import data, device, synchronize
+    from trimtab.api.paging import paging
     from trimtab.api.progress import progress
     from trimtab.api.reserve import reserve
     from trimtab.api.resumable import resumable
@@ -22,6 +23,7 @@ __all__ = [
     "TrimtabError",
     "data",
     "device",
+    "paging",
     "progress",
     "reserve",
     "resumable",
@@ -35,6 +37,7 @@ _MODULES = {
     "Runtime": "api.runtime",
     "data": "api.helpers",
     "device": "api.helpers",
+    "paging": "api.paging",
     "progress": "api.progress",
     "reserve": "api.reserve",
     "resumable": "api.resumable",

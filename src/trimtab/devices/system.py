@@ -101,6 +101,13 @@ def cuda_runtime_library(version: str) -> str:
     return "libcudart.so.11.0" if major == "11" else f"libcudart.so.{major}"
 
 
+def clear_cuda_error(version: str) -> None:
+    """After a failed call of the CUDA runtime, which PyTorch would blame on its next kernel."""
+    import ctypes  # `trimtab run` loads this module, and has no other use for it.
+
+    ctypes.CDLL(cuda_runtime_library(version)).cudaGetLastError()
+
+
 def cgroup_folders(controller: str, root: Path) -> Iterator[Path]:
     """This process's cgroups and their ancestors, whose limits all apply.
 

@@ -1,0 +1,49 @@
+"""`paging`: lets a block of PyTorch code use more memory than the card has."""
+
+from types import TracebackType
+
+from trimtab import units
+from trimtab.errors import TrimtabError, missing_extra
+
+
+class Paging:
+    """It is in force from when it is made until the end of its `with` block, if it has one."""
+
+    def __init__(self, gpu_memory: int | None) -> None:
+        try:
+            from trimtab import pager
+            from trimtab.backends.torch import cuda
+        except ModuleNotFoundError as error:
+            if error.name != "torch":
+                raise
+            raise TrimtabError(missing_extra("paging", "PyTorch", "torch")) from None
+        self._stop = pager.stop
+        pager.start(self)
+        self._cards = [] if gpu_memory is None else [cuda.card(i) for i in range(cuda.count())]
+        for card in self._cards:
+            card.hold_to(self, gpu_memory)
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(
+        self,
+        kind: type[BaseException] | None,
+        error: BaseException | None,
+        traceback: TracebackType | None,
+    ) -> None:
+        for card in self._cards:
+            card.hold_to(self, None)
+        self._stop(self)
+
+
+def paging(gpu_memory: int | str | None = None) -> Paging:
+    """Use host memory when the card is full: in a `with` block, or else from this call on.
+
+    It covers all threads. Leaving the block brings back what fits, and the rest stays usable.
+
+    Args:
+        gpu_memory: The most that PyTorch may hold on each card meanwhile. By default, all that
+            is free.
+    """
+    return Paging(None if gpu_memory is None else units.parse_size(gpu_memory, "gpu_memory"))

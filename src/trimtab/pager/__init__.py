@@ -1,0 +1,168 @@
+"""Paging: CUDA storages leave the card when room is needed, and come back before they are used.
+
+`pager.py` runs each operator that `hooks.py` intercepts. For each card, `planner.py` decides what
+moves, from `forecast.py` and `room.py`, and `moves.py` moves it. See docs/paging.md.
+"""
+
+import sys
+import threading
+import time
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+import torch
+
+from trimtab.errors import TrimtabError
+from trimtab.pager.policy import Policy, following
+
+if TYPE_CHECKING:
+    from trimtab.pager.host import HostRoom
+    from trimtab.pager.pager import Pager
+
+#: Seconds between reports.
+_REPORTS = 1.0
+
+
+@dataclass(frozen=True, slots=True)
+class Figures:
+    """Totals for the process, in bytes."""
+
+    uploaded: int = 0
+    downloaded: int = 0
+    #: How long kernels have waited for pages.
+    seconds_lost: float = 0.0
+    out: int = 0
+    peak_out: int = 0
+    #: The most host memory that was pinned.
+    host: int = 0
+    #: What the allocator would need on the fullest card for nothing to be paged; 0 if nothing was.
+    needed: int = 0
+    #: The operators that ran on the CPU.
+    on_cpu: tuple[str, ...] = ()
+
+
+_lock = threading.Lock()
+_pager: "Pager | None" = None
+_limits: "list[HostRoom]" = []
+_report: Callable[[Figures], None] | None = None
+_reported_at = 0.0
+
+
+def unsupported() -> str | None:
+    """Why paging cannot work here, or None if it can."""
+    if sys.platform != "linux":
+        return "paging needs Linux"
+    if torch.__version__ < "2.11":
+        return f"paging needs torch 2.11 or later, and this is {torch.__version__}"
+    if torch.version.hip:
+        return "paging needs an NVIDIA card"
+    return None
+
+
+def watch(
+    *, host_room: "HostRoom | None" = None, report: Callable[[Figures], None] | None = None
+) -> None:
+    """Set a further limit on host memory, and what to tell of the figures as pages move."""
+    global _report
+    if host_room is not None:
+        _limits[:] = [host_room]
+    _report = report or _report
+
+
+def start(
+    owner: object,
+    *,
+    host_room: "HostRoom | None" = None,
+    report: Callable[[Figures], None] | None = None,
+) -> None:
+    """Page every thread until `stop(owner)`."""
+    watch(host_room=host_room, report=report)
+    _get().add_owner(owner, all_threads=True)
+
+
+def stop(owner: object) -> None:
+    """After the last owner, bring back what fits. The rest stays usable."""
+    _get().remove_owner(owner, bring_back=True)
+
+
+@contextmanager
+def on_thread(gpu_only: bool = False) -> Iterator[None]:
+    """Page this thread's operators. With `gpu_only`, one that is too big raises `DoesNotFit`."""
+    pager, owner = _get(), object()
+    pager.add_owner(owner, all_threads=False)
+    try:
+        with following(Policy.PAGE_ON_GPU if gpu_only else Policy.PAGE):
+            yield
+    finally:
+        pager.remove_owner(owner, bring_back=False)
+
+
+@contextmanager
+def never() -> Iterator[None]:
+    """Let running out of memory raise on this thread."""
+    with following(Policy.NEVER):
+        yield
+
+
+def empty_out(nbytes: int, device: torch.device) -> tuple[torch.UntypedStorage, torch.Tensor]:
+    """A storage that starts out evicted, and its bytes, to fill before any operator runs."""
+    with (pager := _get()).section():
+        return pager.empty_out(nbytes, device)
+
+
+def evict(storages: Iterable[torch.UntypedStorage]) -> None:
+    """Evict those of them that can be."""
+    storages = list(storages)
+    with (pager := _get()).section():
+        for storage in storages:
+            if (page := pager.table.page(storage)) is not None:
+                pager.evict(page, storage)
+
+
+def is_out(storage: torch.UntypedStorage) -> bool:
+    page = _pager.table.find(storage) if _pager is not None else None
+    return page is not None and page.is_out
+
+
+def figures() -> Figures:
+    if _pager is None:
+        return Figures()
+    with _pager.section():
+        cards = list(_pager.table.cards.values())
+        movers = [card.mover for card in cards]
+        for mover in movers:
+            mover.collect()
+        return Figures(
+            uploaded=sum(mover.uploaded for mover in movers),
+            downloaded=sum(mover.downloaded for mover in movers),
+            seconds_lost=sum(mover.seconds_lost for mover in movers),
+            out=sum(mover.out_bytes for mover in movers),
+            peak_out=sum(mover.peak_out for mover in movers),
+            host=sum(mover.arena.peak for mover in movers),
+            needed=max((card.needed for card in cards), default=0),
+            on_cpu=tuple(_pager.on_cpu),
+        )
+
+
+def _get() -> "Pager":
+    global _pager
+    with _lock:
+        if _pager is None:
+            if why := unsupported():
+                raise TrimtabError(why)
+            from trimtab.pager.outside import Wrappers
+            from trimtab.pager.pager import Pager
+
+            pager = Pager(_limits, _tell)
+            Wrappers(pager).install()
+            _pager = pager
+        return _pager
+
+
+def _tell() -> None:
+    global _reported_at
+    if _report is not None and time.monotonic() - _reported_at >= _REPORTS:
+        _reported_at = time.monotonic()
+        _report(figures())

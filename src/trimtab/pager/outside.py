@@ -1,0 +1,296 @@
+"""Keeps pages safe for code that takes their addresses or allocates without the dispatcher.
+
+A page that is out has a valid address, so such code reads the right data wherever it is. What
+remains is to keep it still while its address is known, and to count it as written. These wrappers
+stay for the life of the process.
+"""
+
+import ctypes
+import functools
+import importlib.machinery
+import os
+import sys
+import time
+import types
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import torch
+
+from trimtab.devices import errors
+from trimtab.pager.hooks import OFF, untraced
+from trimtab.pager.operators import tensors_in
+from trimtab.pager.pager import Pager
+from trimtab.pager.pages import SMALLEST, Page
+
+_C: Any = torch._C
+Function = Callable[..., Any]
+
+
+class Address(int):
+    """What `data_ptr` returns. Its page stays where it is for as long as this object lives."""
+
+    page: Page | None = None
+
+    @classmethod
+    def holding(cls, value: int, page: Page | None) -> "Address":
+        address = cls(value)
+        if page is not None:
+            page.holds += 1
+            address.page = page
+        return address
+
+    def __add__(self, offset: Any) -> Any:
+        total = int.__add__(self, offset)
+        return total if total is NotImplemented else self.holding(total, self.page)
+
+    __radd__ = __add__
+
+    def __reduce__(self) -> tuple[type, tuple[int]]:
+        return int, (int(self),)
+
+    def __del__(self) -> None:
+        if self.page is not None:
+            self.page.holds -= 1
+
+
+class Wrappers:
+    def __init__(self, pager: Pager) -> None:
+        self._pager = pager
+
+    def install(self) -> None:
+        tensor, storage = torch.Tensor, torch.UntypedStorage
+        for owner, name in (
+            (tensor, "data_ptr"),
+            (tensor, "const_data_ptr"),
+            (storage, "data_ptr"),
+        ):
+            _wrap(owner, name, self._address)
+        for module in (_C, torch, torch.utils.dlpack):
+            for name in ("_to_dlpack", "_to_dlpack_versioned", "to_dlpack"):
+                _wrap(module, name, self._exporting, "DLPack")
+        if hasattr(tensor, "__dlpack_c_exchange_api__"):  # Without it, consumers use `__dlpack__`.
+            del tensor.__dlpack_c_exchange_api__
+        interface: Any = vars(tensor)["__cuda_array_interface__"]
+        exported = self._exporting(interface.fget, "`__cuda_array_interface__`")
+        tensor.__cuda_array_interface__ = property(exported)  # type: ignore[method-assign]
+        _wrap(storage, "_share_cuda_", self._exporting, "other processes")
+        for name in ("_write_file", "_set_from_file"):
+            _wrap(storage, name, self._foreign, False)
+        for name in ("resize_", "new"):
+            _wrap(storage, name, self._allocating)
+        storage.__new__ = staticmethod(self._new_storage(storage.__new__))  # type: ignore[method-assign, assignment]
+        _wrap(_C._dynamo.guards, "_empty_strided_cuda", self._empty_strided)
+        _wrap(_C, "_cuda_getCurrentBlasHandle", self._allocating)
+        _wrap(torch.cuda.CUDAGraph, "capture_begin", self._capture, 1)
+        _wrap(torch.cuda.CUDAGraph, "capture_end", self._capture, -1)
+        for name in dir(_C):
+            if name.startswith(("_nccl_", "_broadcast")):
+                _wrap(_C, name, self._foreign, True)
+        for kind in (torch._ops.OpOverload, torch._ops.OpOverloadPacket):
+            _wrap(kind, "__call__", self._custom_operator)
+        _wrap(importlib.machinery.ExtensionFileLoader, "exec_module", self._loading)
+        for module in list(sys.modules.values()):
+            self._wrap_extension(module)
+
+    def _address(self, original: Function) -> Function:
+        pager = self._pager
+
+        def data_ptr(owner: Any) -> Any:
+            if pager.hooks.mode == OFF or (storage := _storage_of(owner)) is None:
+                return original(owner)
+            # It does not fetch, since libraries take the address of each weight to find tied ones.
+            with pager.section():
+                page = pager.lend(storage, fetch=False)
+                if page is not None:
+                    pager.table.note_address(page)
+                return Address.holding(original(owner), page)
+
+        return data_ptr
+
+    def _exporting(self, original: Function, holder: str) -> Function:
+        pager = self._pager
+
+        def export(owner: Any, *args: Any, **kwargs: Any) -> Any:
+            if (storage := _storage_of(owner)) is not None:
+                with pager.section():
+                    if page := pager.lend(storage, fetch=True):
+                        page.fixed_by = holder
+                        # The consumer's streams are not among those that wait for the page.
+                        pager.table.cards[page.device].mover.synchronize()
+            return original(owner, *args, **kwargs)
+
+        return export
+
+    def _foreign(self, original: Function, fetch: bool) -> Function:
+        def call(*args: Any, **kwargs: Any) -> Any:
+            return self._call_foreign(original, args, kwargs, fetch=fetch, can_repeat=False)
+
+        return call
+
+    def _allocating(self, original: Function) -> Function:
+        def call(*args: Any, **kwargs: Any) -> Any:
+            return self._call_foreign(original, args, kwargs, fetch=True, can_repeat=True)
+
+        return call
+
+    def _custom_operator(self, original: Function) -> Function:
+        def call(operator: Any, /, *args: Any, **kwargs: Any) -> Any:
+            # Each of `aten`'s kernels has a hook, and the pager's own operator is one of `prims`.
+            if self._pager.hooks.mode == OFF or _name_of(operator).startswith(("aten:", "prims:")):
+                return original(operator, *args, **kwargs)
+            schemas = getattr(operator, "_schemas", None) or {"": operator._schema}
+            is_pure = not any(schema.is_mutable for schema in schemas.values())
+            can_repeat = is_pure and "c10d" not in _name_of(operator)
+            args = (operator, *args)
+            return self._call_foreign(original, args, kwargs, fetch=True, can_repeat=can_repeat)
+
+        return call
+
+    def _call_foreign(
+        self,
+        function: Function,
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+        *,
+        fetch: bool,
+        can_repeat: bool,
+    ) -> Any:
+        """Its arguments, and all that it allocates, stay where they are until it returns."""
+        pager = self._pager
+        if pager.hooks.mode == OFF:
+            return function(*args, **kwargs)
+        held: list[Page] = []
+        began = time.monotonic_ns()
+        pager.table.foreign_calls.append(began)
+        try:
+            if storages := _storages_in([*args, *kwargs.values()]):
+                with pager.section():
+                    for storage in storages:
+                        if page := pager.lend(storage, fetch=fetch):
+                            page.holds += 1
+                            held.append(page)
+            if not (can_repeat and torch.cuda.is_initialized()):  # type: ignore[no-untyped-call]
+                return function(*args, **kwargs)
+            device = held[0].device if held else torch.cuda.current_device()
+            return self._with_room(lambda: function(*args, **kwargs), device)
+        finally:
+            pager.table.foreign_calls.remove(began)
+            for page in held:
+                page.holds -= 1
+
+    def _with_room(self, work: Callable[[], Any], device: int) -> Any:
+        pager, tries = self._pager, 0
+        if pager.captures:
+            return work()
+        generator = torch.cuda.default_generators[device]
+        state = generator.get_state()
+        while True:
+            try:
+                return work()
+            except RuntimeError as error:
+                if not pager.is_lack_of_memory(error, device):
+                    raise
+                with pager.section():
+                    if not pager.relieve(error, [device], tries):
+                        raise
+            generator.set_state(state)
+            tries += 1
+
+    def _new_storage(self, original: Function) -> Function:
+        def new(cls: type, *args: Any, **kwargs: Any) -> Any:
+            device = kwargs.get("device")
+            is_on_card = device is not None and torch.device(device).type == "cuda"
+            is_sized = len(args) == 1 and isinstance(args[0], int) and cls is torch.UntypedStorage
+            if self._pager.hooks.mode == OFF or not (is_on_card and is_sized):
+                return original(cls, *args, **kwargs)
+            with _C._DisableTorchDispatch(), _C.DisableTorchFunction():
+                return torch.empty(args[0], dtype=torch.uint8, device=device).untyped_storage()
+
+        return untraced(new)
+
+    def _empty_strided(self, original: Function) -> Function:
+        """Code from `torch.compile` allocates with this."""
+
+        def empty_strided(size: Any, stride: Any, dtype: torch.dtype) -> Any:
+            try:
+                return original(size, stride, dtype)
+            except RuntimeError as error:
+                if not errors.is_gpu_out_of_memory(error):
+                    raise
+            return torch.empty_strided(size, stride, dtype=dtype, device="cuda")
+
+        return empty_strided
+
+    def _capture(self, original: Function, change: int) -> Function:
+        """A graph keeps the addresses that it was captured with."""
+        pager = self._pager
+
+        def capture(*args: Any, **kwargs: Any) -> Any:
+            if change > 0:
+                pager.begin_capture()
+            is_capturing = False
+            try:
+                result = original(*args, **kwargs)
+                is_capturing = change > 0
+                return result
+            finally:
+                if not is_capturing:
+                    pager.end_capture()
+
+        return capture
+
+    def _loading(self, original: Function) -> Function:
+        def exec_module(loader: Any, module: types.ModuleType) -> None:
+            original(loader, module)
+            self._wrap_extension(module)
+
+        return exec_module
+
+    def _wrap_extension(self, module: object) -> None:
+        if type(module) is types.ModuleType and _takes_tensors(vars(module).get("__file__")):
+            self._wrap_members(module, {id(module)})
+
+    def _wrap_members(self, owner: Any, seen: set[int]) -> None:
+        for name, member in list(vars(owner).items()):
+            is_nested = isinstance(member, types.ModuleType) and not hasattr(member, "__spec__")
+            if is_nested or type(member).__name__ == "pybind11_type":
+                if id(member) not in seen:
+                    self._wrap_members(member, seen | {id(member)})
+            elif type(member).__name__ in ("builtin_function_or_method", "instancemethod"):
+                if not name.startswith(("__", "_pybind11")) or name == "__call__":
+                    _wrap(owner, name, self._foreign, True)
+
+
+def _wrap(owner: Any, name: str, wrapper: Function, *options: Any) -> None:
+    """Versions of PyTorch, and its builds, differ in which of these they have."""
+    if (original := getattr(owner, name, None)) is not None:
+        setattr(owner, name, functools.wraps(original)(untraced(wrapper(original, *options))))
+
+
+def _name_of(operator: Any) -> str:
+    return vars(operator).get("_qualified_op_name") or operator._name  # type: ignore[no-any-return]
+
+
+def _storage_of(owner: Any) -> torch.UntypedStorage | None:
+    """That of a tensor or a storage, if it is on a card and big enough to be paged."""
+    return next(iter(_storages_in([owner])), None)
+
+
+def _storages_in(values: Iterable[Any]) -> list[torch.UntypedStorage]:
+    found = [value for value in values if isinstance(value, torch.UntypedStorage)]
+    with _C.DisableTorchFunction():
+        found += [t.untyped_storage() for t in tensors_in(values) if _C._has_storage(t)]
+    return [each for each in found if each.is_cuda and each.nbytes() >= SMALLEST]
+
+
+def _takes_tensors(path: object) -> bool:
+    """Whether a file is a loaded extension, not PyTorch's own, that can be given tensors."""
+    if not (isinstance(path, str) and path.endswith(".so")):
+        return False
+    if os.path.dirname(path) == os.path.dirname(torch.__file__):
+        return False
+    try:
+        return hasattr(ctypes.CDLL(path, mode=os.RTLD_NOLOAD), "THPVariableClass")
+    except OSError:
+        return False

@@ -1,0 +1,93 @@
+"""A page is one CUDA storage. Only the memory under it moves, so its tensors never notice."""
+
+import ctypes
+import weakref
+from collections import deque
+from typing import Any
+
+import torch
+
+from trimtab.pager.host import Buffer
+
+#: Smaller storages stay on the card.
+SMALLEST = 16 << 10
+#: In torch 2.11's `c10::StorageImpl`, the place and size of the `DataPtr`.
+_POINTER_AT, _POINTER_SIZE = 16, 32
+
+
+class Page:
+    """It is resident, arriving, or out. Out and arriving, its address is that of `host`."""
+
+    __slots__ = (
+        *("block", "born", "copy", "device", "fixed_by", "heir", "holds", "host", "is_out", "kept"),
+        *("key", "last", "made_at", "nbytes", "ref", "twin", "uses", "written"),
+    )
+
+    def __init__(self, storage: torch.UntypedStorage, dead: "deque[Page]", made_at: int) -> None:
+        # A storage may die on any thread, at any point of the pager's own work.
+        self.ref = weakref.ref(storage, lambda _: dead.append(self))
+        self.key: int = storage._cdata
+        self.nbytes: int = storage.nbytes()
+        self.device: int = storage.device.index
+        #: The `time.monotonic_ns` of its birth, or 0 if that was not seen.
+        self.made_at = made_at
+        self.is_out = False
+        #: Its one copy in host memory. A resident page that has one is clean.
+        self.host: Buffer | None = None
+        #: The end of a copy that the program's streams have yet to wait for.
+        self.copy: torch.cuda.Event | None = None
+        #: While it arrives, the card's memory that it is being copied to.
+        self.block: torch.UntypedStorage | None = None
+        #: While it is written back, its storage, which must not be freed under the copy.
+        self.kept: torch.UntypedStorage | None = None
+        #: How many holders of its address there are, and who has that address for good.
+        self.holds = 0
+        self.fixed_by: str | None = None
+        # The rest is the forecast's, in steps.
+        self.born = self.last = self.written = -1
+        self.uses: list[int] = []
+        #: The page that had its role one period earlier, and the one that has it a period later.
+        self.twin: Page | None = None
+        self.heir: Page | None = None
+
+
+def as_bytes(storage: torch.UntypedStorage) -> torch.Tensor:
+    return torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage)
+
+
+def address_of(storage: torch.UntypedStorage) -> int:
+    return torch._C.StorageBase.data_ptr(storage)  # type: ignore[attr-defined, no-any-return]
+
+
+def can_move(storage: torch.UntypedStorage) -> bool:
+    """Whether its memory is the allocator's, and not another library's or process's, or none."""
+    try:
+        return storage.is_cuda and storage.resizable() and address_of(storage) != 0
+    except RuntimeError:  # A subclass that wraps other tensors has no data.
+        return False
+
+
+def over_host(buffer: Buffer, nbytes: int, device: int) -> torch.UntypedStorage:
+    """A CUDA storage over pinned host memory, which a card reaches at the same address."""
+    construct: Any = torch._C._construct_storage_from_data_pointer  # type: ignore[attr-defined]
+    return construct(buffer.address, torch.device("cuda", device), nbytes)  # type: ignore[no-any-return]
+
+
+def swap_memory(a: torch.UntypedStorage, b: torch.UntypedStorage) -> None:
+    """Exchange the memory of two storages of one size."""
+    if hasattr(a, "_swap_data_ptr_"):
+        a._swap_data_ptr_(b)
+    else:
+        swap_pointers(a, b)
+
+
+def swap_pointers(a: torch.UntypedStorage, b: torch.UntypedStorage) -> None:
+    """The same for torch 2.11, whose only call for this, `resize_(0)`, leaves no valid address."""
+    pointers = []
+    for storage in (a, b):
+        address = address_of(storage)  # This ends any copy-on-write, so it comes first.
+        pointers.append(ctypes.string_at(storage._cdata + _POINTER_AT, _POINTER_SIZE))
+        if ctypes.c_void_p.from_buffer_copy(pointers[-1]).value != address:
+            raise RuntimeError(f"trimtab cannot page the storages of torch {torch.__version__}")
+    for storage, pointer in zip((b, a), pointers, strict=True):
+        (ctypes.c_char * _POINTER_SIZE).from_address(storage._cdata + _POINTER_AT).raw = pointer

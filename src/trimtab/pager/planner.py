@@ -1,0 +1,201 @@
+"""Decides which of one card's pages to evict, to write back ahead, and to fetch ahead."""
+
+import time
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+
+import torch
+
+from trimtab.devices import errors
+from trimtab.pager.forecast import Forecast
+from trimtab.pager.host import HostFull, HostRoom
+from trimtab.pager.moves import Mover
+from trimtab.pager.pages import Page
+from trimtab.pager.room import Room
+
+#: Copies start ahead of need by operands worth this share of the card.
+_HORIZON = 1 / 8
+#: A clean page is evicted as if it were needed this much later, since it need not be copied.
+_CLEAN = 1.3
+#: A kernel that the pager cannot see may be about to write a page that is only this many steps old.
+_YOUNG = 4
+#: What the allocator takes for each byte of a program's peak, with scratch and fragmentation.
+_FRAGMENTED = 1.1
+
+
+class Planner:
+    def __init__(self, device: int, limits: list[HostRoom], can_move: Callable[[Page], bool]):
+        self.mover, self.room, self.forecast = Mover(device, limits), Room(device), Forecast()
+        #: Whether it has run out of room, and the `time.monotonic` of the latest eviction.
+        self.is_pressed = False
+        self.evicted_at = 0.0
+        #: The most memory that the program has had at once, on the card and off it.
+        self.peak = 0
+        self._can_move = can_move
+        #: Pages to evict, the best last; the step that they were ranked at; bytes taken since.
+        self._victims: list[Page] = []
+        self._ranked_at = self._taken = 0
+        #: The first earlier step whose operands have not all been sent for, since that jump.
+        self._scanned = self._jumps = 0
+        #: Bytes that may be fetched before they are near, and the rate at which that grows.
+        self._credit = self._pace = 0.0
+
+    @property
+    def free(self) -> int:
+        return self.room.for_pages - self.mover.resident_bytes
+
+    @property
+    def horizon(self) -> int:
+        return int(self.room.reach * _HORIZON)
+
+    @property
+    def needed(self) -> int:
+        """What the allocator would need for nothing to be paged, or 0 if nothing was."""
+        return int(self.peak * _FRAGMENTED) if self.mover.peak_out else 0
+
+    def look(self) -> None:
+        self.mover.collect()
+        self.room.look(self.mover.resident_bytes)
+
+    def note_growth(self, nbytes: int) -> None:
+        mover = self.mover
+        self._taken += nbytes
+        self.peak = max(self.peak, mover.resident_bytes + mover.out_bytes + self.room.unpaged)
+
+    def make_room(self, nbytes: int) -> bool:
+        """Evict until `nbytes` are free. Returns whether they are."""
+        lack = nbytes - self.free
+        return lack <= 0 or self.evict(lack) >= lack
+
+    def evict(self, nbytes: int, *, needed_after: int | None = None) -> int:
+        """Evict at least `nbytes`, if there are so many. Returns how many it did."""
+        done = 0
+        for page, storage in self._next_victims():
+            distance = self.forecast.distance(page)
+            if needed_after is not None and (distance <= needed_after or self._is_young(page)):
+                self._victims.append(page)
+                break
+            if (cursor := self.forecast.cursor) is not None:
+                self._scanned = min(self._scanned, cursor + distance)
+            self.mover.evict(page, storage)
+            self.evicted_at = time.monotonic()
+            if (done := done + page.nbytes) >= nbytes:
+                break
+        return done
+
+    def fetch(self, page: Page) -> None:
+        self.mover.fetch(page)
+        self._credit = max(self._credit - page.nbytes, -self.horizon)
+        self._taken += page.nbytes
+
+    def bring_back(self) -> None:
+        """Fetch what fits, the latest used first."""
+        if self.mover.out:
+            self.mover.note_stream()
+            self.look()
+        with suppress(torch.OutOfMemoryError):
+            for page in sorted(self.mover.out, key=lambda page: -page.last):
+                storage = page.ref()
+                if storage is not None and page.nbytes <= self.free and self._can_move(page):
+                    self.fetch(page)
+                    self.mover.settle(page, storage)
+
+    def plan(self) -> None:
+        """Start the copies that later steps need. It comes before a launch, to overlap with it."""
+        try:
+            if self.mover.out and self.forecast.cursor is not None:
+                self._fetch_ahead(self.forecast.cursor)
+            if self._taken > self.horizon // 4 and self.free < self.horizon:
+                self._rank()
+                self._write_ahead()
+        except RuntimeError as error:  # If the need comes, it is met or reported then.
+            if not errors.is_gpu_out_of_memory(error):
+                raise
+            if not isinstance(error, HostFull):
+                self.look()
+
+    def _fetch_ahead(self, cursor: int) -> None:
+        forecast, now = self.forecast, self.forecast.now
+        if self._jumps != forecast.jumps:
+            self._jumps, self._scanned = forecast.jumps, 0
+        self._credit += self._pace * (forecast[now].work - forecast[now - 1].work)
+        self._credit = min(self._credit, self.horizon)
+        near = forecast[cursor].work + self.horizon
+        index = max(self._scanned, cursor + 1)
+        while index < now:
+            is_near = index <= cursor + 2 or forecast[index - 1].work < near
+            for earlier in forecast[index].operands:
+                page = earlier.heir or earlier
+                if page in self.mover.out and not self._prefetch(page, index - cursor, is_near):
+                    self._scanned = index
+                    return
+            index += 1
+        self._scanned = index
+
+    def _prefetch(self, page: Page, distance: int, is_near: bool) -> bool:
+        """Returns False if it is too soon for this page, and so for any after it."""
+        if page.nbytes > self.room.for_pages // 2 or not self._can_move(page):
+            return True
+        lack = page.nbytes - self.free
+        # Fetching at an even pace spreads the pages that are out over the period. Otherwise they
+        # would be in one run, with the bus idle before it and the card idle during it.
+        if not (is_near or self._credit > 0 or lack + self.horizon <= 0):
+            return False
+        if lack > 0 and self.evict(lack, needed_after=distance) < lack:
+            return False
+        self.fetch(page)
+        return True
+
+    def _write_ahead(self) -> None:
+        lack = self.horizon - self.free
+        for page in reversed(self._victims):
+            if lack <= 0:
+                return
+            lack -= page.nbytes
+            is_worth_it = page.host is None and self.forecast.is_volatile(page)
+            if is_worth_it and not self._is_young(page) and self._can_move(page):
+                if (storage := page.ref()) is not None:
+                    self.mover.write_back(page, storage)
+
+    def _next_victims(self) -> Iterator[tuple[Page, torch.UntypedStorage]]:
+        is_fresh = False
+        while True:
+            victims = self._victims
+            # Pages that were used since the ranking may be better than a dirty one.
+            is_doubtful = not victims or victims[-1].host is None or self._taken > self.horizon
+            if (
+                is_doubtful
+                and not is_fresh
+                and (not victims or self._ranked_at < self.forecast.now)
+            ):
+                self._rank()
+                is_fresh = True
+            if not self._victims:
+                return
+            page = self._victims.pop()
+            if (
+                page in self.mover.resident
+                and page.last <= self._ranked_at
+                and self._can_move(page)
+            ):
+                if (storage := page.ref()) is not None:
+                    yield page, storage
+
+    def _rank(self) -> None:
+        forecast, mover = self.forecast, self.mover
+        mover.collect()
+        distance = forecast.distance
+
+        def lateness(page: Page) -> float:
+            if self._is_young(page):
+                return 0
+            return distance(page) * (1 if page.host is None else _CLEAN)
+
+        self._victims = sorted(mover.resident, key=lateness)
+        self._ranked_at, self._taken = forecast.now, 0
+        if (cursor := forecast.cursor) is not None:
+            streamed = sum(p.nbytes for p in mover.out if p.last >= cursor > p.written)
+            self._pace = streamed / max(1, forecast[forecast.now].work - forecast[cursor].work)
+
+    def _is_young(self, page: Page) -> bool:
+        return page.born == page.last > self.forecast.now - _YOUNG

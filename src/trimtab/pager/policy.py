@@ -1,0 +1,33 @@
+"""What each thread does on running out of memory."""
+
+import enum
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+
+class Policy(enum.Enum):
+    #: It pages if the process does.
+    AS_PROCESS = enum.auto()
+    PAGE = enum.auto()
+    #: It pages, but runs no operator on the CPU.
+    PAGE_ON_GPU = enum.auto()
+    NEVER = enum.auto()
+
+
+class _Thread(threading.local):
+    policy = Policy.AS_PROCESS
+    #: Whether cuDNN may fall back on an algorithm that needs less memory.
+    may_degrade = False
+
+
+thread = _Thread()
+
+
+@contextmanager
+def following(policy: Policy) -> Iterator[None]:
+    before, thread.policy = thread.policy, policy
+    try:
+        yield
+    finally:
+        thread.policy = before

@@ -1,0 +1,46 @@
+"""What the pager changes in PyTorch's allocator."""
+
+import functools
+import os
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from trimtab.units import format_size
+
+_C: Any = torch._C
+
+
+@functools.cache
+def expand_segments() -> None:
+    """Without expandable segments, freed pages need not add up to one block big enough.
+
+    It waits until memory runs out, since some containers cannot share such segments.
+    """
+    given = os.environ.get("PYTORCH_CUDA_ALLOC_CONF") or os.environ.get("PYTORCH_ALLOC_CONF") or ""
+    if "expandable_segments" not in given and torch.cuda.get_allocator_backend() == "native":
+        # The call resets the options that it is not given.
+        _C._accelerator_setAllocatorSettings(f"{given},expandable_segments:True".strip(","))
+
+
+def keep_algorithms(is_choosing: Callable[[], bool]) -> None:
+    """Have a convolution whose workspace does not fit fail, so that the pager can make room.
+
+    PyTorch catches the allocator's own error there, and goes on to another algorithm.
+    """
+
+    def observe(device: int, wanted: int, allowed: int, free: int) -> None:
+        if is_choosing() and not torch.backends.cudnn.benchmark:
+            raise torch.OutOfMemoryError(
+                f"CUDA out of memory. Tried to allocate {wanted} bytes for a convolution on"
+                f" GPU {device}, which has {format_size(free)} free."
+            )
+
+    if torch.backends.cudnn.is_available():  # type: ignore[no-untyped-call]
+        torch.cuda._lazy_call(lambda: _C._cuda_attach_out_of_memory_observer(observe))  # type: ignore[no-untyped-call]
+
+
+def is_nearly_full(device: int) -> bool:
+    free, total = torch.cuda.mem_get_info(device)
+    return free < min(1 << 30, total // 16)
