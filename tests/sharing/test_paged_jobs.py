@@ -150,7 +150,8 @@ def test_memory_bounds_the_whole_job():
         sys.exit(subprocess.call({works("work(400)")!r}))
     """
     done = trimtab("run", "--page", "--memory=640MiB", *python(program))
-    assert done.returncode == 1 and "torch.OutOfMemoryError" in done.stderr
+    assert done.returncode == 1 and "CUDA out of memory, and no more can be paged" in done.stderr
+    assert "would end it" not in done.stderr
     summary = done.stderr.splitlines()[-1]
     assert "no more could be paged" in summary and "the job's --memory of 640 MiB" in summary
     [record] = records.readable()
@@ -174,6 +175,23 @@ def test_an_old_torch_is_named_once_and_runs_unpaged():
     done = trimtab("run", "--page", "--gpu-memory=24MiB", "--retries=1", *program)
     assert (done.returncode, done.stdout) == (0, 2 * answer(4) + answer(40))
     assert done.stderr.count("running unpaged: paging needs torch 2.11 or later") == 1
+
+
+def test_a_program_out_of_the_hooks_reach_is_told_of():
+    program = works("work(4); import time; time.sleep(0.6); work(80)")
+    done = trimtab("run", "--page", sys.executable, "-I", *program[1:])
+    assert done.returncode == 1 and "nothing was paged" in done.stderr
+
+
+def test_the_pager_may_queue_calls_for_cuda_while_it_is_starting():
+    """It does so where there is cuDNN."""
+    program = """
+        import faulthandler, trimtab.pager
+        faulthandler.dump_traceback_later(20, exit=True)
+        trimtab.pager.start = lambda *_, **__: torch.cuda._lazy_call(lambda: print("called"))
+        work(4)
+    """
+    assert output("run", "--page", *works(program)) + "\n" == "called\n" + answer(4)
 
 
 def test_status_shows_a_program_that_pages_by_itself(start):

@@ -2,6 +2,8 @@
 
 import signal
 
+from msgspec.structs import replace
+
 from trimtab.devices import nvml
 from trimtab.devices.errors import hidden_cause, paging_limit
 from trimtab.history import Usage
@@ -46,9 +48,12 @@ def _against(used: int, reserved: int, what: str) -> str:
 def _remarks(attempt: Attempt, usage: Usage) -> list[str]:
     remarks, monitor, ending = [], attempt.monitor, attempt.ending
     has_torch = any(words.torch for words in attempt.last_words)
-    if attempt.paging is not None:
-        remarks.append(attempt.paging.in_words())
-    elif attempt.is_paged and usage.ran_out_at is not None and not (has_torch or attempt.unpaged):
+    failed_on_card = ending.status > 0 and usage.gpu_memory and not usage.leases
+    if (paging := attempt.paging) is not None:
+        # What it needed before it ran out would not be enough.
+        is_known = usage.ran_out_at is None
+        remarks.append((paging if is_known else replace(paging, needed_bytes=0)).in_words())
+    elif attempt.is_paged and failed_on_card and not (has_torch or attempt.unpaged):
         remarks.append("nothing was paged: only PyTorch can be, in Python without -I, -E or -S")
     causes = [cause for error in attempt.errors if (cause := hidden_cause(error))]
     bounds = [bound for error in attempt.errors if (bound := paging_limit(error))]
