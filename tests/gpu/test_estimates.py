@@ -169,7 +169,8 @@ def test_a_measurement_does_not_speak_for_a_much_bigger_number():
 
 
 def test_a_trace_tells_a_waiting_call_how_much_to_wait_for():
-    task, counters = tt.task(lambda x: x.repeat(10).repeat(4).sum(), on="gpu"), Counters()
+    task = tt.task(lambda x: x.repeat(10).repeat(4).sum(), on="gpu", page=False)
+    counters = Counters()
     cards.occupy(0, CARD - 5 * UNIT)
     future = task.submit(floats(1))
     for free in (15, 25):

@@ -219,7 +219,8 @@ class TestFallback:
 
     def test_a_failure_is_not_repeated_by_later_calls_or_runs(self):
         task = tt.task(
-            lambda x, size: ([scratch(size, x.device) for _ in range(3)], tt.device())[1]
+            lambda x, size: ([scratch(size, x.device) for _ in range(3)], tt.device())[1],
+            page=False,
         )
         counters = Counters()
         for _ in range(2):
@@ -229,7 +230,7 @@ class TestFallback:
         assert counters.ooms == 2  # The first call, and its retry with the card to itself.
 
     def test_declared_memory_is_believed(self):
-        where = tt.task(lambda x: tt.device())
+        where = tt.task(lambda x: tt.device(), page=False)
         assert where.options(gpu_memory=9 * UNIT)(torch.ones(1)) == "cpu"
         assert where.options(gpu_memory=7 * UNIT)(torch.ones(1)) == "cuda:0"
 
@@ -336,7 +337,7 @@ class TestUpdatesHappenOnce:
         class Tally:
             count = 0
 
-        @tt.task(updates="tally")
+        @tt.task(updates="tally", page=False)
         def count(tally, x):
             tally.count += 1
             scratch(9, x.device)

@@ -204,7 +204,7 @@ def test_a_gpu_task_can_call_a_task(inner_on):
 
 
 def test_a_child_that_cannot_fit_beside_its_parent_is_refused_not_deadlocked():
-    inner = tt.task(lambda x: tt.device(), on="gpu")
+    inner = tt.task(lambda x: tt.device(), on="gpu", page=False)
     with tt.Runtime(gpus=1, gpu_memory=8 * UNIT):
         with pytest.raises(tt.DoesNotFit):
             tt.task(lambda x: inner(floats(5)), on="gpu")(floats(5))

@@ -91,12 +91,24 @@ def test_in_pieces_with_one_upload(case, caplog):
 
 
 def test_a_model_too_big_for_the_card(case, caplog):
+    task = case.task.options(page=False)
     with tt.Runtime(gpus=1, gpu_memory=case.size // 2):
-        assert case.task.estimate(case.model, case.batch).device == "cpu"
-        assert_same(case.task(case.model, case.batch), case.expected)
+        assert task.estimate(case.model, case.batch).device == "cpu"
+        assert_same(task(case.model, case.batch), case.expected)
         with pytest.raises(tt.DoesNotFit, match="even one row"):
-            case.on_gpu(case.model, case.batch)
+            task.options(on="gpu")(case.model, case.batch)
     assert "runs on the CPU" in caplog.text
+
+
+@pytest.mark.emulator
+@pytest.mark.parametrize("case", ["bert", "gpt2", "resnet"], indirect=True)
+def test_a_model_too_big_for_the_card_is_paged(case, caplog):
+    """This Whisper's tensors are too small to be paged."""
+    batch = case.make_batch(3)
+    with tt.Runtime(gpus=1, gpu_memory=case.size * 3 // 4):
+        assert case.on_gpu.estimate(case.model, batch).how == "paged"
+        assert_same(case.on_gpu(case.model, batch), case.body(case.model, batch))
+    assert "is paged" in caplog.text and "on the CPU" not in caplog.text
 
 
 @pytest.mark.parametrize("way", ["handle", "map"])
@@ -198,9 +210,9 @@ def backward(model, batch):
     return loss.detach()
 
 
-def assert_same_gradients(model, batch, body=backward, combine="mean"):
+def assert_same_gradients(model, batch, body=backward, combine="mean", page=True):
     plain = copy.deepcopy(model)
-    task = tt.task(body, split="batch", updates="model", combine=combine)
+    task = tt.task(body, split="batch", updates="model", combine=combine, page=page)
     with tt.Runtime(gpus=1, gpu_memory="4MiB"):
         assert_same(task(model, batch), body(plain, batch))
     for ours, theirs in zip(model.parameters(), plain.parameters(), strict=True):
@@ -221,7 +233,7 @@ def test_a_language_model_trains_in_pieces_if_its_rows_weigh_the_same(padded, ca
     """Its loss always ignores the last target of each row."""
     batch = zoo.text(32)
     batch["labels"] = batch.input_ids.masked_fill((batch.attention_mask == 0) & padded, -100)
-    assert_same_gradients(zoo.gpt2(), batch)
+    assert_same_gradients(zoo.gpt2(), batch, page=False)
     assert ("no mean over rows" in caplog.text) == padded == ("on the CPU" in caplog.text)
 
 

@@ -86,6 +86,7 @@ def test_a_retry_on_the_cpu(handles, mishap, caplog):
         return body(model, optimizer, batch, is_unlucky)
 
     trainer.train(tt.task(warm, updates=UPDATES, on="cuda:0"), 2)
-    assert trainer.train(tt.task(trainer.body, updates=UPDATES), 1, is_unlucky=True) == ["cpu"]
+    step = tt.task(trainer.body, updates=UPDATES, page=False)
+    assert trainer.train(step, 1, is_unlucky=True) == ["cpu"]
     assert any(name == "trimtab" and "CPU" in text for name, _, text in caplog.record_tuples)
     trainer.assert_trained_for(3)

@@ -51,6 +51,7 @@ class TaskOptions(TypedDict, total=False):
     gpu_memory: int | str | None
     cpus: int | None
     wait: float | str | None
+    page: bool
 
 
 class Task(Generic[P, R]):
@@ -226,6 +227,7 @@ def task(function: Any = None, /, **options: Unpack[TaskOptions]) -> Any:
         gpu_memory: The working memory that a call needs, if it is known.
         cpus: The threads that a run on the CPU gets.
         wait: The longest wait for GPU memory that other processes hold.
+        page: False keeps a call that does not fit on a GPU from being paged to host memory.
     """
 
     def decorate(function: Any) -> Task[..., Any]:

@@ -43,6 +43,22 @@ class Usage:
     reserved: int
     #: How often the allocator has given memory back to the driver.
     frees: int = 0
+    #: How often it has run out, whether or not the pager made up for it.
+    failures: int = 0
+
+
+class Paged(NamedTuple):
+    """What the pager has done, in bytes."""
+
+    uploaded: int
+    downloaded: int
+    seconds_lost: float
+    #: What is off the cards now, the most that has been, and the GPU memory that would end that.
+    out: int
+    peak_out: int
+    needed: int
+    #: The operators that were too big for a card.
+    on_cpu: tuple[str, ...]
 
 
 class Event(Protocol):
@@ -221,7 +237,40 @@ class Piece(AbstractContextManager[Any], Protocol):
     def collect(self) -> None: ...
 
 
+class Pager(Protocol):
+    """Moves memory between the cards and the host, beneath tensors. Only `on_thread` starts it."""
+
+    def is_supported(self) -> bool: ...
+    def has_started(self) -> bool: ...
+
+    def pages_process(self) -> bool:
+        """Whether the program has asked for all its threads to be paged."""
+
+    def on_thread(self, *, gpu_only: bool, starts_out: bool) -> AbstractContextManager[None]:
+        """Page this thread's operators. With `starts_out`, its uploads wait on the host until used.
+
+        With `gpu_only`, an operator that is too big for the card fails, and does not use the CPU.
+        """
+
+    def is_too_big(self, error: BaseException) -> bool:
+        """Whether `error` is that failure."""
+
+    def never(self) -> AbstractContextManager[None]:
+        """Let this thread run out of memory, even if the process is paged."""
+
+    def settle(self) -> None:
+        """Free what was being fetched for tensors that have since died."""
+
+    def release(self) -> None:
+        """If nothing is out, give back the pinned memory, and leave operators alone again."""
+
+    def host_room(self) -> int: ...
+    def totals(self) -> Paged: ...
+
+
 class Backend(Protocol):
+    @property
+    def pager(self) -> Pager: ...
     def count(self) -> int: ...
     def card(self, index: int) -> Card: ...
     def release_cache(self) -> None: ...

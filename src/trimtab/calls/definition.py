@@ -128,6 +128,7 @@ class Options:
     gpu_memory: int
     cpus: int
     wait: float | None
+    page: bool
 
 
 class Definition:
@@ -191,6 +192,7 @@ def _parse(
     gpu_memory: Any = None,
     cpus: Any = None,
     wait: Any = None,
+    page: Any = True,
     **unknown: Any,
 ) -> Options:
     for name in unknown:
@@ -207,6 +209,8 @@ def _parse(
         )
     if not re.fullmatch(r"any|cpu|gpu|cuda:\d+", on := str(on)):
         raise UsageError(f"on={on!r} is unknown; use 'any', 'cpu', 'gpu' or 'cuda:N'")
+    if type(page) is not bool:
+        raise UsageError(f"page={page!r} is unknown; use True or False")
     return Options(
         updates=frozenset(_parameter_names(code, "updates", updates)),
         split=axes,
@@ -215,6 +219,7 @@ def _parse(
         gpu_memory=0 if gpu_memory is None else units.parse_size(gpu_memory, "gpu_memory"),
         cpus=0 if cpus is None else units.parse_count(cpus, "cpus", least=1),
         wait=None if wait is None else units.parse_duration(wait, "wait"),
+        page=page,
     )
 
 

@@ -97,6 +97,7 @@ class Description:
         if work.devices != ON_HOST:
             work.declared_bytes, work.wait = options.gpu_memory, options.wait
             work.numbers = numbers(call)
+            self._allow_paging()
             if work.rows > 1:
                 self._share_unsplit()
             self.uses = self._weigh() + self._share_weights()
@@ -224,6 +225,15 @@ class Description:
             layout.accumulates = splittable.accumulating(self.arguments)
             if layout.accumulates:
                 layout.gradients = registry.gpu().gradients(rows, mean=options.combine == "mean")
+
+    def _allow_paging(self) -> None:
+        work, options = self.work, self._options
+        work.pages = options.page and registry.gpu().pager.is_supported()
+        work.updates, work.irreversible = bool(options.updates), bool(self.layout.irreversible)
+        for argument, contents in self._parts:
+            if work.rows == 1 or argument.role.axis is None:
+                moved = [array.nbytes for array in contents.arrays] if self._variant else ()
+                work.largest_bytes = max(work.largest_bytes, contents.largest_tensor_bytes, *moved)
 
     def _share_unsplit(self) -> None:
         """Put the plain arguments that every piece needs in a store, so that they move once."""

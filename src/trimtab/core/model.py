@@ -191,6 +191,8 @@ class Progress:
     #: The same for a paged run; and the most rows that one may have, after one that failed.
     paged_floor: int = 0
     paged_rows: int | None = None
+    #: Its latest run on a GPU was planned as paged.
+    is_paging: bool = False
     first_error: BaseException | None = None
     waiting_since: float | None = None
     #: A piece for the CPU to run beside the GPUs' pieces, as (first row, rows, threads), while it

@@ -141,8 +141,7 @@ class Placement:
         gpu, start = self._gpus[offer.device], 0
         if offer.rows < task.work.rows or task.progress is not None:
             progress = task.track()
-            if not offer.paged:  # Or each piece would wait anew.
-                progress.waiting_since = None
+            progress.waiting_since, progress.is_paging = None, offer.paged
             progress.sizes[gpu.device] = offer.rows
             start = progress.take(offer.rows)
         run = Run(task, gpu.device, start, offer.rows)

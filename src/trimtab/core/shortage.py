@@ -50,7 +50,11 @@ def way_on(
         # Paging that is likely to fail is still better than a refusal.
         able = [each for each in allowed if sizing.may_page(task, each)]
         patience, paged = math.inf, paging.best_offer(task, able, gpus, now)
-    return Way(gpu, bool(could_fit), patience if work.wait is None else work.wait, paged)
+    if paged is not None and task.progress is not None and task.progress.is_paging:
+        patience = 0.0  # It has waited once already, and each piece would wait anew.
+    elif work.wait is not None:
+        patience = work.wait
+    return Way(gpu, bool(could_fit), patience, paged)
 
 
 def _cpu_loss(task: Task, gpu: Gpu, cores: Cores, gpus: dict[int, Gpu], now: float) -> float:

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
+from trimtab.backends.base import Paged
 from trimtab.calls.call import Call
 from trimtab.core.commands import Copy
 from trimtab.core.model import Datum, Run
@@ -21,6 +22,7 @@ class Timing(NamedTuple):
     #: The body's CPU time, and its memory.
     cpu: int
     working_bytes: int
+    paged: Paged | None = None
 
 
 @dataclass(slots=True)
@@ -35,6 +37,9 @@ class Launched:
     run: Run
     result_bytes: int
     peak: int | None
+    #: What the pager did meanwhile; and whether that was because this run was short of memory.
+    paged: Paged | None = None
+    overflowed: bool = False
 
 
 @dataclass(slots=True)
@@ -65,6 +70,8 @@ class OutOfMemory(Setback):
     error: BaseException
     #: The working memory that it is known to need.
     wanted: int
+    #: One of its operators needs more than the card has.
+    oversize: bool = False
 
 
 @dataclass(slots=True)

@@ -10,12 +10,12 @@ import gc
 import threading
 import time
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass
 from typing import Any, Literal
 
 from trimtab.backends import registry
-from trimtab.backends.base import Card, NotSplittable
+from trimtab.backends.base import Card, NotSplittable, Paged
 from trimtab.calls.call import Call
 from trimtab.calls.store import Store
 from trimtab.core.commands import Copy, Stage
@@ -46,6 +46,7 @@ from trimtab.lanes.base import (
     Timing,
     Warn,
 )
+from trimtab.lanes.paging import Paging
 from trimtab.lanes.pool import Pool, SerialPool
 from trimtab.lanes.repeat import Repeat
 from trimtab.lanes.rollback import Rollback
@@ -71,6 +72,7 @@ class Flight:
     cpu: int = 0
     working_bytes: int = 0
     download_bytes: int = 0
+    paged: Paged | None = None
 
 
 class GpuLane:
@@ -89,6 +91,7 @@ class GpuLane:
         self._backend = registry.gpu()
         self._books, self._outbox, self._cap, self._foreign = books, outbox, cap, foreign
         self._clocks = Clocks(card) if timed else None
+        self._paging = Paging(card, books)
         self._opened = False
         self._flights: dict[Run, Flight] = {}
         name = f"cuda{card.index}"
@@ -122,6 +125,7 @@ class GpuLane:
 
     def release_cache(self) -> None:
         if self._opened:
+            self._backend.pager.release()
             self._backend.release_cache()
 
     def close(self) -> None:
@@ -137,7 +141,7 @@ class GpuLane:
         """All of a run at once, on this thread and its stream."""
         flight = Flight(attempt := Attempt(call, run))
         try:
-            with self.card.borrow_thread(backward=True):
+            with self.card.borrow_thread(backward=True), self._paging.around(run):
                 attempt.stage()
                 attempt.open()
                 self._move(flight, reuse)
@@ -156,7 +160,7 @@ class GpuLane:
         """The same, for a call that needs no `Attempt` unless it fails."""
         repeat = Repeat()
         try:
-            with self.card.borrow_thread(backward=False):
+            with self.card.borrow_thread(backward=False), self._paging.around(run):
                 if not repeat.run(call, run):
                     self.card.wait_inline()
         except BaseException as error:
@@ -185,7 +189,8 @@ class GpuLane:
             resident, start = store.on_gpus(), time.perf_counter()
             interval = self._begin() if self._clocks else None
             if is_upload:
-                resident.upload(self._device)
+                with self._paging.around_upload(paged=copy.paged):
+                    resident.upload(self._device)
                 self._report_size(store)
             else:
                 has_tasks = copy.datum.pending > len(copy.datum.fences)
@@ -253,7 +258,8 @@ class GpuLane:
     def _upload(self, flight: Flight) -> None:
         self._enter("upload")
         attempt, upload = flight.attempt, self._begin()
-        attempt.stage()
+        with self._paging.around(attempt.run):
+            attempt.stage()
         if attempt.run.whole and attempt.call.definition.options.updates:
             for buffers in attempt.buffers:
                 buffers.protect()
@@ -267,7 +273,7 @@ class GpuLane:
 
     def _move(self, flight: Flight, reuse: list[Any] | None = None) -> None:
         attempt = flight.attempt
-        flight.rollback = Rollback(attempt, reuse)
+        flight.rollback = Rollback(attempt, reuse, is_sure=self._paging.is_sure_to_end(attempt.run))
         attempt.move()
         flight.rollback.save_tensors()
 
@@ -282,7 +288,6 @@ class GpuLane:
         if run not in self._flights:
             self._flights[run] = Flight(Attempt(call, run))
         flight, card = self._flights[run], self.card
-        attempt = flight.attempt
         call.start()
         if flight.upload is None:
             self._upload(flight)
@@ -290,6 +295,12 @@ class GpuLane:
         self._enter("compute")
         card.follow(flight.upload.ended)
         card.follow_program()  # For tensors that the body captures.
+        with self._paging.around(run):
+            return self._run_body(flight)
+
+    def _run_body(self, flight: Flight) -> Launched:
+        attempt, card = flight.attempt, self.card
+        run, call, watch = attempt.run, attempt.call, self._paging.watch()
         attempt.open()
         self._move(flight)
         if run.plan.measure:
@@ -315,9 +326,10 @@ class GpuLane:
         if self._clocks is not None and attempt.layout.destination == HOST:
             flight.download_bytes = result_bytes + attempt.update_bytes()
         # A piece's gradients stay on the card until it is delivered, as its results do.
-        return Launched(
-            run, result_bytes + (attempt.piece.nbytes if attempt.piece else 0), measured
-        )
+        held = result_bytes + (attempt.piece.nbytes if attempt.piece else 0)
+        flight.paged = paged = None if watch is None else watch.paged()
+        overflowed = bool(watch and paged and self._paging.covers(run) and watch.ran_out())
+        return Launched(run, held, measured, paged, overflowed)
 
     def _collect(self, run: Run) -> Finished:
         flight = self._flights[run]
@@ -327,7 +339,7 @@ class GpuLane:
         layout = attempt.layout
         changes_nothing = not (attempt.call.definition.options.updates or layout.in_place)
         is_alone = len(self._flights) == 1 and run.whole and layout.destination == HOST
-        if overlaps := changes_nothing and is_alone:
+        if overlaps := changes_nothing and is_alone and not run.plan.guarded:
             # Nothing else needs the bus, so the download is prepared while the kernels run.
             self.card.follow(kernels.ended)
         else:
@@ -335,7 +347,8 @@ class GpuLane:
             # Before the delivery, after which a failure could not be undone.
             uploading, seconds = upload.seconds, kernels.seconds - time.monotonic()
         download = self._begin() if flight.download_bytes else None
-        result_bytes = attempt.deliver()
+        with self._paging.around(run):
+            result_bytes = attempt.deliver()
         if overlaps:
             kernels.ended.synchronize()
             uploading = upload.seconds
@@ -356,6 +369,7 @@ class GpuLane:
                     flight.download_bytes,
                     flight.cpu,
                     flight.working_bytes,
+                    flight.paged,
                 )
         return finished
 
@@ -364,7 +378,8 @@ class GpuLane:
         flight, card = self._flights.pop(run), self.card
         now = time.perf_counter_ns()
         span = now if flight.kernels is None else flight.kernels.queued, now
-        no_memory, wanted = card.ran_out(error), requested_bytes(error)
+        no_memory = card.ran_out(error) or self._paging.is_too_big(error)
+        wanted = requested_bytes(error)
         if no_memory and flight.baseline is not None and run.plan.alone:
             usage = card.usage()
             wanted = max(wanted, max(usage.allocated + wanted, usage.peak) - flight.baseline)
@@ -377,7 +392,8 @@ class GpuLane:
             if isinstance(error, MustRunOn) and error.__cause__ and not rollback.can_undo():
                 cause = error = error.__cause__  # Its note says what is where.
             retry = no_memory or broken or isinstance(error, MustRunOn)
-            cause = rollback.after(error, retry=retry, broken=broken)
+            with nullcontext() if broken else self._paging.around(run):
+                cause = rollback.after(error, retry=retry, broken=broken)
             for store, why in rollback.damaged.items():
                 self._outbox.post(Damaged(store.datum, why))
         del flight, rollback
@@ -389,7 +405,8 @@ class GpuLane:
             if card.usage().allocated > self._books.stored + self._foreign():
                 gc.collect()  # A reference cycle may hold the attempt's tensors.
             self._backend.release_cache()  # cuBLAS and cuDNN allocate outside PyTorch's cache.
-            return OutOfMemory(run, span, error, max(wanted, self._traced_need(run, call)))
+            wanted = max(wanted, self._traced_need(run, call))
+            return OutOfMemory(run, span, error, wanted, self._paging.is_oversize(error))
         if isinstance(error, MustRunOn):
             return RunElsewhere(run, span, error.device, str(error))
         if isinstance(error, NotSplittable):

@@ -46,8 +46,13 @@ class _Target:
 class Rollback:
     """Make it before the attempt moves anything, and call `save_tensors` after."""
 
-    def __init__(self, attempt: Attempt, reuse: list[Any] | None = None) -> None:
-        """`reuse` is kept from one like call to the next, for the memory that saving takes."""
+    def __init__(
+        self, attempt: Attempt, reuse: list[Any] | None = None, *, is_sure: bool = False
+    ) -> None:
+        """`reuse` is kept from one like call to the next, for the memory that saving takes.
+
+        `is_sure`: the pager will see the run to its end.
+        """
         self._attempt, self._reuse = attempt, reuse
         #: The stores whose values are lost, each with why.
         self.damaged: dict[Store, BaseException] = {}
@@ -58,11 +63,12 @@ class Rollback:
         self._has_started = False
         run = attempt.run
         exposed = sum(target.exposed_bytes(run.device) for target in self._targets)
-        self._saves_elements = exposed < _CHEAP_BYTES or run.plan.risky
+        self._saves_elements = exposed < _CHEAP_BYTES or (run.plan.risky and not is_sure)
         # A sole run is a retry, for which every byte of the card may count.
         self._to_host = exposed >= _CHEAP_BYTES or run.plan.sole
         if not self._saves_elements:
-            self._obstacle = "no copy was kept, as earlier calls had left ample memory"
+            why = "it was to be paged" if is_sure else "earlier calls had left ample memory"
+            self._obstacle = f"no copy was kept, as {why}"
         for target in self._targets:
             if target.is_new or self._saves_elements:
                 in_place = target.tracked.whole.all_arrays if target.writes else ()

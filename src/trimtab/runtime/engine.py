@@ -277,7 +277,9 @@ class Engine:
         match outcome:
             case lanes.Finished():
                 self._finished(outcome)
-            case lanes.Launched(run, result_bytes, peak):
+            case lanes.Launched(run, result_bytes, peak, paged, overflowed):
+                if paged is not None:
+                    core.paged(run, ran_out=overflowed)
                 core.launched(run, result_bytes, peak)
             case lanes.Staged(run):
                 core.staged(run)
@@ -327,8 +329,8 @@ class Engine:
         match setback:
             case lanes.Failed(error=error):
                 core.failed(run, error)
-            case lanes.OutOfMemory(error=error, wanted=wanted):
-                core.out_of_memory(run, error, wanted)
+            case lanes.OutOfMemory(error=error, wanted=wanted, oversize=oversize):
+                core.out_of_memory(run, error, wanted, oversize=oversize)
             case lanes.TooBigForHost(rows=rows, needed=needed, room=room):
                 core.too_big_for_host(run, rows, needed, room)
             case lanes.Displaced(error=error):

@@ -84,7 +84,10 @@ class Fleet:
                 core.add_gpu(self._books[device])
             if lane.card.lost is None:
                 self.leasing.look(device)
-                core.resize(device, *self.leases[device].measure(core.gpus[device]))
+                gpu, lease = core.gpus[device], self.leases[device]
+                core.resize(device, *lease.measure(gpu))
+                is_paged = registry.gpu().pager.pages_process()
+                gpu.yielding = lease.yielding(gpu.capacity) if is_paged else 0
             elif core.gpus[device].lost is None:
                 log.warning("%s is no longer used, after: %s", device_name(device), lane.card.lost)
                 core.lose(device, lane.card.lost)

@@ -12,6 +12,7 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+from trimtab.backends import registry
 from trimtab.backends.base import Card
 from trimtab.core.memory import Gpu
 from trimtab.core.model import RUNNING
@@ -75,6 +76,7 @@ class Lease:
         """The memory that the runtime may use now, and if other processes left."""
         try:
             if not any(run.state is RUNNING for run in gpu.runs):
+                registry.gpu().pager.settle()
                 self.foreign = max(0, self.card.usage().allocated - gpu.held())
             reach = self.card.reach()
             if reach != self._last_reach:
@@ -88,6 +90,10 @@ class Lease:
             return gpu.capacity, gpu.ceiling  # A broken card. Its runs will say how.
         cap = self.card.total if self._cap is None else self._cap
         return min(cap, max(0, reach - self.foreign)), min(cap, max(0, best - self.foreign))
+
+    def yielding(self, capacity: int) -> int:
+        """How much more the runtime could use, if the program's own tensors were paged out."""
+        return self.foreign if self._cap is None else min(self.foreign, self._cap - capacity)
 
     def take(self, nbytes: int) -> int:
         """Lease at least `nbytes` for the runtime, or lower `allowed`. Returns what is leased."""

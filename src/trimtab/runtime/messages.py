@@ -34,6 +34,7 @@ def detour(detour: Detour, call: Call, lease: Lease | None) -> str:
         "split": f"split its {call.task.work.rows} rows into pieces",
         "cpu": "runs on the CPU",
         "wait": "is waiting for GPU memory",
+        "page": "is paged to host memory",
     }[detour.how]
     sentences = [f"{what}: {_shortage(detour, call, lease)}."]
     if detour.how != "split":
@@ -67,6 +68,7 @@ def refusal(refuse: Refuse, call: Call, lease: Lease) -> BaseException:
     if refuse.waited:
         sentences.append(f"Waited {refuse.waited:.1f} s.")
     sentences += _unsplit(call, refuse.room)
+    sentences += _unpaged(call)
     sentences.append(f"on={options.on!r} rules out the CPU.")
     if progress.first_error is not None:
         if cause := hidden_cause(str(progress.first_error)):
@@ -86,12 +88,26 @@ def _shortage(event: Detour | Refuse, call: Call, lease: Lease | None) -> str:
             "ran out of memory" if failed else f"needs about {format_size(event.needed)} of memory"
         )
         text = f"the whole call {cause}, and {room}"
+    elif isinstance(event, Detour) and event.how == "page" and not event.needed:
+        text = f"it ran out of memory, and {room}"
     else:
         subject = "even one row" if call.task.work.rows > 1 else "it"
         text = f"{subject} needs at least {format_size(event.needed)} of memory, and {room}"
     if holders := lease.holders() if lease else []:
         text += f" ({', '.join(holders)})"
     return text
+
+
+def _unpaged(call: Call) -> list[str]:
+    work = call.task.work
+    if not call.definition.options.page:
+        return ["page=False rules out paging."]
+    if not work.pages:
+        return []
+    if call.task.track().paged_floor:
+        return ["Paging does not help."]
+    largest = max(work.largest_bytes, work.row_bytes * (work.rows > 1))
+    return [f"Paging does not help, since one tensor takes {format_size(largest)}."]
 
 
 def _unsplit(call: Call, room: int) -> list[str]:

@@ -144,6 +144,16 @@ class Recording(Recorder):
             self.add("copies", 0, HOST, device, *timing.upload, run.plan.upload_bytes)
         sizes = timing.working_bytes, finished.result_bytes
         self.ran(call, run, 0, timing.kernels, "ok", timing.cpu, *sizes)
+        if (paged := timing.paged) is not None:
+            self.paged(
+                *(*timing.kernels, run.task.order, device),
+                uploaded=paged.uploaded,
+                downloaded=paged.downloaded,
+                seconds_lost=paged.seconds_lost,
+                peak_out=paged.peak_out,
+                needed=paged.needed,
+                on_cpu=paged.on_cpu,
+            )
         if timing.download is not None:
             self.add("copies", 0, device, HOST, *timing.download, timing.download_bytes)
 

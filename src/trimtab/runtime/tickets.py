@@ -183,7 +183,9 @@ class Tickets:
         if run.device == HOST:
             # The program's thread has no limit on its threads, so the runtime must have none.
             return layout.handoff is None and LIMITS.is_unlimited(run.threads)
-        if plan.from_host or plan.measure or plan.alone or self._core.gpus[run.device].shared:
+        if plan.from_host or plan.measure or plan.alone or plan.paged:
+            return False
+        if self._core.gpus[run.device].shared:
             return False
         if layout.handoff is not None and layout.destination != run.device:
             return False

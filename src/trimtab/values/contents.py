@@ -17,7 +17,7 @@ _SIGNATURE_LEAVES = 16
 class Contents:
     """What a value holds. *Loose* parts are those outside any module or optimiser."""
 
-    tensor_bytes = array_bytes = 0
+    tensor_bytes = array_bytes = largest_tensor_bytes = 0
     #: What its cost depends on: types and dtypes, shapes, and one number for its size.
     dtypes = shapes = ""
     size = 0
@@ -179,6 +179,8 @@ class Contents:
         if not dtype:
             return
         self.tensor_bytes += nbytes
+        if nbytes > self.largest_tensor_bytes:
+            self.largest_tensor_bytes = nbytes
         if self.first_device is None:
             self.first_device = device
         if not device:

@@ -8,13 +8,14 @@ from typing import Any
 import torch
 from torch.multiprocessing.reductions import StorageWeakRef
 
+from trimtab.backends.torch import addresses
 from trimtab.values.arrays import ArrayInfo
 
 _LAZY = (torch.nn.UninitializedParameter, torch.nn.UninitializedBuffer)
 _WINDOW_BYTES = 64
 _PLAIN = ("Tensor", "Parameter")
 _VERSION, _GRAD = attrgetter("_version"), attrgetter("grad")
-_REQUIRES_GRAD, _ADDRESS = attrgetter("requires_grad"), torch.Tensor.data_ptr
+_REQUIRES_GRAD = attrgetter("requires_grad")
 
 
 class Tensors:
@@ -58,7 +59,7 @@ class Tensors:
         if not is_dense(tensor):
             return None
         itemsize = tensor.element_size()
-        return tensor.data_ptr(), itemsize, tuple([s * itemsize for s in tensor.stride()])
+        return addresses.of(tensor), itemsize, tuple([s * itemsize for s in tensor.stride()])
 
     def weak_memory(self, tensor: Any) -> Callable[[], object | None]:
         # Python's own weak reference would follow the storage's wrapper, which may die sooner.
@@ -107,6 +108,8 @@ class TensorMarks:
         self._counted: list[Any] = []
         #: Parts of a storage that are no views, as in a flat buffer. Their counters may be shared.
         self._parts: list[Any] = []
+        #: Their last real addresses, and the lasting ones, which take longer to find.
+        self._addresses: tuple[list[int], list[int]] = [], []
         for tensor in self._dense:
             if not tensor.is_inference():
                 if stand_ins or not shares_version(tensor):
@@ -122,8 +125,11 @@ class TensorMarks:
         return found
 
     def memory(self) -> object:
-        dense = self._dense
-        return [*map(_ADDRESS, dense), *map(_REQUIRES_GRAD, dense), *map(_VERSION, self._parts)]
+        dense, (last, lasting) = self._dense, self._addresses
+        if (real := list(map(addresses.real, dense))) != last:
+            lasting = list(map(addresses.of, dense))
+            self._addresses = real, lasting
+        return [*lasting, *map(_REQUIRES_GRAD, dense), *map(_VERSION, self._parts)]
 
     def gradients(self) -> list[Any]:
         return [grad for grad in map(_GRAD, self._leaves) if grad is not None]

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from trimtab.backends.base import Order
-from trimtab.backends.torch import copies, cuda, results, staging, streams
+from trimtab.backends.torch import copies, cuda, paging, results, staging, streams
 from trimtab.backends.torch.buffers import Buffers
 from trimtab.backends.torch.checkpoint import Checkpoint
 from trimtab.backends.torch.gradients import Gradients
@@ -27,6 +27,7 @@ class TorchBackend:
     resident = Resident
     checkpoint = Checkpoint
     gradients = Gradients
+    pager = paging
 
     def finish(self, device: int | None = None) -> None:
         cuda.finish(None if device is None else device - 1)

@@ -14,7 +14,7 @@ import torch
 
 from trimtab.backends import numpy
 from trimtab.backends.base import Handoff, Order
-from trimtab.backends.torch import copies, cuda
+from trimtab.backends.torch import addresses, copies, cuda, paging
 from trimtab.backends.torch.arrays import gradient, is_dense, shares_version, windows
 from trimtab.values.contents import Contents
 
@@ -37,8 +37,10 @@ class Transfer:
             data = source.detach() if source.requires_grad else source
             queued = self.order == "inline" and source.is_cpu
             return data.to(device, copy=True, non_blocking=queued)
-        data = copies.empty_tensor(source, device)
-        self.fill(data, source)
+        evicted = paging.evicted_copy(source, device)
+        data = copies.empty_tensor(source, device) if evicted is None else evicted
+        if evicted is None:
+            self.fill(data, source)
         if self._handoff is not None:
             self._handoff.give(data)
         return data
@@ -144,4 +146,4 @@ def _stamp(source: Any, sampled: bool) -> object:
     )
     # While the storage is held, no other memory can get its address.
     sample = b"".join(windows(source)) if sampled else None
-    return source.untyped_storage(), source.data_ptr(), is_counted and source._version, sample
+    return source.untyped_storage(), addresses.of(source), is_counted and source._version, sample

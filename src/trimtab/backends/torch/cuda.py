@@ -156,8 +156,8 @@ class Card:
             return Usage(0, 0, 0)
         allocated = stats["allocated_bytes"]["all"]
         reserved = stats["reserved_bytes"]["all"]
-        frees = stats["num_device_free"]
-        return Usage(allocated["current"], allocated["peak"], reserved["current"], frees)
+        counts = stats["num_device_free"], stats["num_ooms"]
+        return Usage(allocated["current"], allocated["peak"], reserved["current"], *counts)
 
     def reset_peak(self) -> None:
         torch.cuda.reset_peak_memory_stats(self.index)
@@ -195,6 +195,16 @@ class Card:
                 # what is free in the program's own is of no use to other streams.
                 torch.cuda.empty_cache()
                 self._caps[owner] = self._share(self.usage().reserved + nbytes)
+            self._apply_caps()
+
+    def hold_to(self, owner: object, nbytes: int | None) -> None:
+        """Hold the allocator to `nbytes` in all. None lifts `owner`'s cap."""
+        with self._lock, torch.cuda.device(self.index):
+            if nbytes is None:
+                del self._caps[owner]
+            else:
+                torch.cuda.empty_cache()
+                self._caps[owner] = self._share(nbytes)
             self._apply_caps()
 
     def set_fence(self, owner: object, nbytes: int | None) -> None:

@@ -12,6 +12,7 @@ import torch
 
 from trimtab.backends import numpy
 from trimtab.backends.base import Home, TiedToReplica
+from trimtab.backends.torch import addresses
 from trimtab.backends.torch.arrays import is_dense
 from trimtab.backends.torch.buffers import Buffers
 from trimtab.backends.torch.copier import Copier
@@ -95,7 +96,7 @@ class Replica(Copier):
 
     def _rebind(self, original: torch.Tensor, twin: torch.Tensor, fetcher: Fetcher) -> None:
         """After the likes of `model.half()`, which no version counter sees."""
-        if is_dense(twin) and twin.data_ptr() != self._addresses[id(twin)]:
+        if is_dense(twin) and addresses.of(twin) != self._addresses[id(twin)]:
             if (original.shape, original.dtype) == (twin.shape, twin.dtype):
                 fetcher.transfer.fill(original.data, twin)
             else:
@@ -106,7 +107,7 @@ class Replica(Copier):
 
     def _read_addresses(self) -> dict[int, int]:
         twins = (twin for _, twin, _ in self.pairs if isinstance(twin, torch.Tensor))
-        return {id(twin): twin.data_ptr() for twin in twins if is_dense(twin)}
+        return {id(twin): addresses.of(twin) for twin in twins if is_dense(twin)}
 
 
 def _check_shape(array: np.ndarray[Any, Any], tensor: torch.Tensor) -> None:
