@@ -133,6 +133,15 @@ def test_on_cards_that_are_too_small_and_fail_at_random(seed):
 
 
 @pytest.mark.gpu
+@pytest.mark.emulator
+def test_on_cards_that_hold_only_one_operators_arrays(caplog):
+    for seed in range(1, 7):
+        with tt.Runtime(cpus=2, gpu_memory="450KiB"):
+            check(seed, ["gpu", "cuda:0", "cuda:1", "cpu"])
+    assert "is paged" in caplog.text
+
+
+@pytest.mark.gpu
 @pytest.mark.parametrize("home", [None, "cuda:0"])
 @pytest.mark.parametrize("seed", range(1, 9))
 def test_beside_the_programs_own_kernels(seed, home):

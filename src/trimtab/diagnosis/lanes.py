@@ -22,6 +22,7 @@ _EVENTS: Final[dict[str, tuple[Kind, str]]] = {
     "wait": ("pause", "waiting for memory"),
     "oom": ("mark", "out of memory"),
     "split": ("mark", "split to fit"),
+    "page": ("mark", "paged to fit"),
     "cpu": ("mark", "fell back to the CPU"),
     "refused": ("mark", "did not fit"),
     "lost": ("mark", "card lost"),
