@@ -49,7 +49,7 @@ def test_a_tasks_name(caplog):
 
     body.__name__ = body.__qualname__ = RAW
     with tt.Runtime(gpus=1, gpu_memory="8MiB"):
-        tt.task(body, gpu_memory="40MiB")(torch.ones(8))
+        tt.task(body, gpu_memory="40MiB", page=False)(torch.ones(8))
     assert [text for text in caplog.messages if text.startswith(f"{SPELT}() runs on the CPU")]
 
 
