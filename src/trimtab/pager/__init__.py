@@ -1,6 +1,6 @@
 """Paging: CUDA storages leave the card when room is needed, and come back before they are used.
 
-`pager.py` runs each operator that `hooks.py` intercepts. For each card, `planner.py` decides what
+`runner.py` runs each operator that `hooks.py` intercepts. For each card, `planner.py` decides what
 moves, from `forecast.py` and `room.py`, and `moves.py` moves it. See docs/paging.md.
 """
 
@@ -15,10 +15,12 @@ from typing import TYPE_CHECKING
 import torch
 
 from trimtab.errors import TrimtabError
+from trimtab.pager.host import HostRoom, tightest
+from trimtab.pager.policy import LEAST_BYTES as LEAST_BYTES
 from trimtab.pager.policy import Policy, following
+from trimtab.pager.policy import TooBig as TooBig
 
 if TYPE_CHECKING:
-    from trimtab.pager.host import HostRoom
     from trimtab.pager.pager import Pager
 
 #: Seconds between reports.
@@ -45,7 +47,7 @@ class Figures:
 
 _lock = threading.Lock()
 _pager: "Pager | None" = None
-_limits: "list[HostRoom]" = []
+_limits: list[HostRoom] = []
 _report: Callable[[Figures], None] | None = None
 _reported_at = 0.0
 
@@ -62,7 +64,7 @@ def unsupported() -> str | None:
 
 
 def watch(
-    *, host_room: "HostRoom | None" = None, report: Callable[[Figures], None] | None = None
+    *, host_room: HostRoom | None = None, report: Callable[[Figures], None] | None = None
 ) -> None:
     """Set a further limit on host memory, and what to tell of the figures as pages move."""
     global _report
@@ -74,7 +76,7 @@ def watch(
 def start(
     owner: object,
     *,
-    host_room: "HostRoom | None" = None,
+    host_room: HostRoom | None = None,
     report: Callable[[Figures], None] | None = None,
 ) -> None:
     """Page every thread until `stop(owner)`."""
@@ -89,7 +91,7 @@ def stop(owner: object) -> None:
 
 @contextmanager
 def on_thread(gpu_only: bool = False) -> Iterator[None]:
-    """Page this thread's operators. With `gpu_only`, one that is too big raises `DoesNotFit`."""
+    """Page this thread's operators. With `gpu_only`, one that is too big raises `TooBig`."""
     pager, owner = _get(), object()
     pager.add_owner(owner, all_threads=False)
     try:
@@ -119,6 +121,21 @@ def evict(storages: Iterable[torch.UntypedStorage]) -> None:
         for storage in storages:
             if (page := pager.table.page(storage)) is not None:
                 pager.evict(page, storage)
+
+
+def has_started() -> bool:
+    """Whether any storage of this process may have changed its address."""
+    return _pager is not None
+
+
+def pages_process() -> bool:
+    """Whether `start` is in force."""
+    return _pager is not None and any(list(_pager.owners.values()))
+
+
+def host_room() -> int:
+    """How much more host memory pages may take."""
+    return max(0, tightest(_limits)[0])
 
 
 def is_out(storage: torch.UntypedStorage) -> bool:
@@ -152,10 +169,13 @@ def _get() -> "Pager":
         if _pager is None:
             if why := unsupported():
                 raise TrimtabError(why)
+            from trimtab.pager import hooks
             from trimtab.pager.outside import Wrappers
             from trimtab.pager.pager import Pager
+            from trimtab.pager.runner import Runner
 
-            pager = Pager(_limits, _tell)
+            pager = Pager(hooks.install(), _limits)
+            pager.hooks.handler = Runner(pager, _tell).handle
             Wrappers(pager).install()
             _pager = pager
         return _pager

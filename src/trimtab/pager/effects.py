@@ -2,8 +2,7 @@
 
 import torch
 
-from trimtab.pager.hooks import Call
-from trimtab.pager.oversize import result_device
+from trimtab.pager.call import Call
 
 
 class SideEffects:
@@ -14,10 +13,8 @@ class SideEffects:
         self._generator: torch.Generator | None = None
         self._statistics: list[tuple[torch.Tensor, torch.Tensor]] = []
         if operator.draws:
-            given = (
-                x for x in (*call.args, *call.kwargs.values()) if isinstance(x, torch.Generator)
-            )
-            default = torch.cuda.default_generators[result_device(call).index]
+            given = (x for x in call.values() if isinstance(x, torch.Generator))
+            default = torch.cuda.default_generators[call.devices()[0]]
             self._generator = next(given, default)
             self._state = self._generator.get_state()
         if operator.statistics and (

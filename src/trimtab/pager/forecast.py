@@ -20,15 +20,13 @@ _SKIPPED, _INSERTED = 4, 32
 
 
 class Step:
-    __slots__ = ("made", "need", "operands", "operator", "work")
+    __slots__ = ("made", "operands", "operator", "work")
 
     def __init__(self, operator: object, operands: Sequence[Page], work: int) -> None:
         self.operator, self.operands = operator, operands
         self.made: Sequence[Page] = ()
         #: The bytes of all operands so far, this step's included. It stands in for time.
         self.work = work
-        #: The bytes that it must find free beyond its results: its scratch, as far as is known.
-        self.need = 0
 
 
 class Forecast:
@@ -51,10 +49,9 @@ class Forecast:
         self._steps.append(Step(operator, operands, work + sum(p.nbytes for p in operands)))
         self.now = now = self.now + 1
         for page in operands:
-            page.last, page.heir = now, None
+            page.last, page.heir, page.due = now, None, -1
             page.uses.append(now)
         if like is not None:
-            self._steps[-1].need = like.need
             _pair(like.operands, operands)
         if len(self._steps) > _HISTORY:
             self._shorten()
@@ -85,13 +82,18 @@ class Forecast:
 
     def distance(self, page: Page) -> int:
         """In how many steps it will be used. With no better guess, that is its age."""
-        cursor, age = self.cursor, self.now - page.last
+        cursor = self.cursor
         if cursor is None or (page.twin is None and page.born > cursor):
-            return age
+            return self.now - page.last
+        if page.due > cursor and page.due_since == self.jumps:
+            return page.due - cursor
         due = _first_after(page.uses, cursor)
         if page.twin is not None:
             due = min(due, _first_after(page.twin.uses, cursor))
-        return age if due == _NEVER else due - cursor
+        if due == _NEVER:
+            return self.now - page.last
+        page.due, page.due_since = due, self.jumps
+        return due - cursor
 
     def is_volatile(self, page: Page) -> bool:
         """Whether it is written in each period, so that a host copy of it does not last."""

@@ -15,8 +15,9 @@ from typing import Any, TypeVar
 import torch
 
 from trimtab.pager.build import load_guard
+from trimtab.pager.call import Call
 from trimtab.pager.operators import Operator, Trait, intercepted
-from trimtab.pager.pages import SMALLEST
+from trimtab.pager.policy import LEAST_BYTES
 
 _C: Any = torch._C
 _F = TypeVar("_F", bound=Callable[..., Any])
@@ -28,24 +29,6 @@ PROGRAM, PAGER, KERNEL, RESUMING_KERNEL, CONVOLUTION_KERNEL = range(5)
 #: A key that no tensor has, under which the compiled guard finds the kernels in Python.
 _SPARE_KEY = "TESTING_ONLY_GenericWrapper"
 _SPARE = _C.DispatchKeySet(_C._dispatch_key_parse(_SPARE_KEY))
-_CPU = _C.DispatchKeySet(_C.DispatchKey.CPU)
-
-
-class Call:
-    """One call of an operator, which can be launched more than once."""
-
-    __slots__ = ("args", "keys", "kwargs", "operator")
-
-    def __init__(
-        self, operator: Operator, keys: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
-    ) -> None:
-        self.operator, self.keys, self.args, self.kwargs = operator, keys, args, kwargs
-
-    def argument(self, place: int) -> Any:
-        return self.operator.argument(place, self.args, self.kwargs)
-
-    def with_cpu_kernel(self) -> "Call":
-        return Call(self.operator, _CPU, self.args, self.kwargs)
 
 
 #: It is given a call, and whether that is an inner operator.
@@ -62,9 +45,8 @@ def untraced(function: _F) -> _F:
 
 class Hooks(abc.ABC):
     mode = OFF
-
-    def __init__(self, handler: Handler) -> None:
-        self._handler = handler
+    #: It must be set before the mode is.
+    handler: Handler
 
     @abc.abstractmethod
     def set_mode(self, mode: int) -> None: ...
@@ -113,14 +95,13 @@ class Hooks(abc.ABC):
 
     def _handle(self, call: Call, outer: int) -> Any:
         with _C.DisableTorchFunction():
-            return self._handler(call, outer != PROGRAM)
+            return self.handler(call, outer != PROGRAM)
 
 
 class CompiledHooks(Hooks):
     """guard.cpp stands before the kernels for good, and comes to Python only when it must."""
 
-    def __init__(self, handler: Handler, guard: ctypes.PyDLL) -> None:
-        super().__init__(handler)
+    def __init__(self, guard: ctypes.PyDLL) -> None:
         self._guard = guard
         text, word = ctypes.c_char_p, ctypes.c_uint64
         guard.trimtab_guard.argtypes = (text, text, text, ctypes.c_int, word, ctypes.c_size_t)
@@ -132,7 +113,7 @@ class CompiledHooks(Hooks):
         for operator, key in intercepted():
             names = (operator.name, operator.overload._schema.overload_name, key)
             statistics = sum(1 << place for place in operator.statistics)
-            guard.trimtab_guard(*map(str.encode, names), operator.traits, statistics, SMALLEST)
+            guard.trimtab_guard(*map(str.encode, names), operator.traits, statistics, LEAST_BYTES)
 
     def set_mode(self, mode: int) -> None:
         self.mode = mode
@@ -160,8 +141,7 @@ class _Place(threading.local):
 class PythonHooks(Hooks):
     """For machines with no compiler. It cannot only watch, so each operator costs Python's time."""
 
-    def __init__(self, handler: Handler) -> None:
-        super().__init__(handler)
+    def __init__(self) -> None:
         self._thread = _Place()
         self._kernels: dict[tuple[Operator, Any], Any] = {}
         self._libraries: dict[str, Any] = {}
@@ -193,9 +173,6 @@ class PythonHooks(Hooks):
     def _handle(self, call: Call, outer: int) -> Any:
         if outer in (PROGRAM, RESUMING_KERNEL) or (call.operator.is_collective and outer != PAGER):
             return super()._handle(call, outer)
-        return self.launch(call) if outer == PAGER else self._launch_within(call, outer)
-
-    def _launch_within(self, call: Call, outer: int) -> Any:
         self._thread.place = outer
         return self.launch(call)
 
@@ -213,9 +190,9 @@ class PythonHooks(Hooks):
             self._thread.place = outer
 
 
-def install(handler: Handler) -> Hooks:
+def install() -> Hooks:
     guard = load_guard()
-    return PythonHooks(handler) if guard is None else CompiledHooks(handler, guard)
+    return PythonHooks() if guard is None else CompiledHooks(guard)
 
 
 _pending = threading.local()
@@ -238,7 +215,7 @@ def _carrier() -> tuple[torch.library.Library, Callable[[], None]]:
         _pending.slot = None
         slot[0] = slot[0]()
 
-    library = torch.library.Library("prims", "FRAGMENT")  # type: ignore[no-untyped-call]
-    library.define("trimtab_launch() -> ()")  # type: ignore[no-untyped-call]
-    library.impl("trimtab_launch", run, "CompositeImplicitAutograd")  # type: ignore[no-untyped-call]
+    library = torch.library.Library("prims", "FRAGMENT")
+    library.define("trimtab_launch() -> ()")
+    library.impl("trimtab_launch", run, "CompositeImplicitAutograd")
     return library, torch.ops.prims.trimtab_launch.default._op

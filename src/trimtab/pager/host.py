@@ -22,16 +22,19 @@ _LARGEST_CHUNK, _GROWTH = 1 << 30, 32
 #: Pinned memory cannot be swapped out or reclaimed, so this share is left to everything else.
 _LEFT_FREE = 1 / 16
 _PORTABLE_AND_MAPPED = 3
+_FULL = "CUDA out of memory, and no more can be paged: "
 
 
-class HostFull(torch.OutOfMemoryError):
-    """Nothing more can be evicted. To the program it is an ordinary out-of-memory error."""
-
-    def __init__(self, why: str) -> None:
-        super().__init__(why if why.startswith(_PREFIX) else _PREFIX + why)
+def is_host_full(error: BaseException) -> bool:
+    """To the program it is an ordinary out-of-memory error, so only its text tells."""
+    return str(error).startswith(_FULL)
 
 
-_PREFIX = "CUDA out of memory, and no more can be paged: "
+def tightest(limits: list[HostRoom]) -> tuple[int, str]:
+    """Of those limits, the machine's and the cgroups'."""
+    left = system.memory_headroom() - int(system.memory_limit() * _LEFT_FREE)
+    own = (left, "the memory that this machine or cgroup has free")
+    return min([own, *(ask() for ask in limits)])
 
 
 class _Chunk:
@@ -58,7 +61,7 @@ class Buffer(NamedTuple):
 class Arena:
     """Best fit, with neighbours merged. A copy cannot span two chunks, so no buffer does."""
 
-    def __init__(self, device: int, limits: "list[HostRoom]") -> None:
+    def __init__(self, device: int, limits: list[HostRoom]) -> None:
         self.pinned = self.peak = 0
         self._device, self._limits = device, limits
         self._free: list[Buffer] = []
@@ -88,7 +91,7 @@ class Arena:
         self._add(Buffer(size, address, chunk))
 
     def grow(self, nbytes: int) -> None:
-        """Make room for `take(nbytes)`, or raise `HostFull`."""
+        """Make room for `take(nbytes)`, or raise."""
         size = _round_up(nbytes, _ALIGNMENT)
         room = self.check_room(size)
         ample = min(self.pinned // _GROWTH, _LARGEST_CHUNK, room)
@@ -98,19 +101,19 @@ class Arena:
         if int(status):
             system.clear_cuda_error(torch.version.cuda or "")
             why = _runtime().cudaGetErrorString(status)
-            raise HostFull(f"the driver would not pin {format_size(chunk.nbytes)} more ({why})")
+            raise torch.OutOfMemoryError(
+                f"{_FULL}the driver would not pin {format_size(chunk.nbytes)} more ({why})"
+            )
         self.pinned += chunk.nbytes
         self.peak = max(self.peak, self.pinned)
         self.give(Buffer(chunk.nbytes, chunk.address, chunk))
 
     def check_room(self, nbytes: int) -> int:
-        """How much more host memory may be taken. Raises `HostFull` if less than `nbytes`."""
-        left = system.memory_headroom() - int(system.memory_limit() * _LEFT_FREE)
-        own = (left, "the memory that this machine or cgroup has free")
-        room, limit = min([own, *(ask() for ask in self._limits)])
+        """How much more host memory may be taken. Raises if less than `nbytes`."""
+        room, limit = tightest(self._limits)
         if room < nbytes:
-            raise HostFull(
-                f"{format_size(nbytes)} more of host memory would exceed {limit};"
+            raise torch.OutOfMemoryError(
+                f"{_FULL}{format_size(nbytes)} more of host memory would exceed {limit};"
                 f" pages take {format_size(self.pinned)} of it"
             )
         return room
@@ -138,7 +141,7 @@ class Arena:
 
 
 def _runtime() -> Any:
-    return torch.cuda.cudart()  # type: ignore[no-untyped-call]
+    return torch.cuda.cudart()
 
 
 def _round_up(nbytes: int, unit: int) -> int:

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from trimtab.pager.hooks import Call
+from trimtab.pager.call import Call
 from trimtab.pager.operators import tensors_in
 
 

@@ -8,7 +8,7 @@ from collections import deque
 
 import torch
 
-from trimtab.pager.host import Arena, Buffer, HostFull, HostRoom
+from trimtab.pager.host import Arena, Buffer, HostRoom
 from trimtab.pager.pages import Page, as_bytes, over_host, swap_memory
 
 #: Host memory grows only while it is under this many times the bytes that are out.
@@ -30,6 +30,7 @@ class Mover:
         self._writing: deque[Page] = deque()
         self._streams: dict[object, torch.cuda.Stream] = {}
         self._copy_streams: list[torch.cuda.Stream] = []
+        self._queued = torch.cuda.Event()
         self._waits: deque[tuple[torch.cuda.Event, torch.cuda.Event]] = deque()
 
     def add(self, page: Page) -> None:
@@ -94,21 +95,26 @@ class Mover:
             if not page.is_out:
                 self._release_host(page)
 
+    def settle_all(self) -> None:
+        """End all copies, and drop the host copies of the pages that are resident."""
+        self.note_stream()
+        for page in list(self.resident):
+            if (storage := page.ref()) is not None:
+                self.soil(page, storage)
+
     def write_back(self, page: Page, storage: torch.UntypedStorage) -> None:
         """Start to make a resident page clean."""
         host = self.host_buffer(page.nbytes)
         page.copy = self._copy(1, host.bytes(page.nbytes), as_bytes(storage))
         page.host, page.kept = host, storage
         self._writing.append(page)
-        self.downloaded += page.nbytes
+        page.copy_number = self.downloaded = self.downloaded + page.nbytes
 
     def evict(self, page: Page, storage: torch.UntypedStorage) -> None:
         if page.host is None:
             self.write_back(page, storage)
         assert page.host is not None
         self.settle(page, storage)
-        # Its memory may belong to a stream that has yet to be seen.
-        self._record(as_bytes(storage))
         swap_memory(storage, over_host(page.host, page.nbytes, self.device))
         self.remove(page)
         page.is_out = True
@@ -126,7 +132,7 @@ class Mover:
             try:
                 self.trim(while_over=2 * self.out_bytes)
                 arena.grow(nbytes)
-            except HostFull:
+            except torch.OutOfMemoryError:
                 if not (self._clean or arena.idle_chunks()):
                     raise
                 self.release_copies()
@@ -148,11 +154,16 @@ class Mover:
         writing, waits = self._writing, self._waits
         while writing and (writing[0].kept is None or _is_over(writing[0].copy)):
             if (page := writing.popleft()).kept is not None:
-                page.copy = page.kept = None
+                self._end_writing(page)
                 self._clean[page] = None
         while waits and waits[0][0].query() and waits[0][1].query():
             began, copied = waits.popleft()
             self.seconds_lost += max(0.0, began.elapsed_time(copied)) / 1e3
+
+    def note_delay(self, seconds: float) -> None:
+        """The pager has held up a launch. That is time lost if the card has nothing to do."""
+        if self._current_stream().query():
+            self.seconds_lost += seconds
 
     def synchronize(self) -> None:
         for stream in (*self._streams.values(), *self._copy_streams):
@@ -165,21 +176,37 @@ class Mover:
             self._copy_streams = [torch.cuda.Stream(self.device) for _ in range(2)]
         stream = self._copy_streams[direction]
         for other in self._streams.values():
-            stream.wait_stream(other)
-        with torch.cuda.device(self.device), torch.cuda.stream(stream):
+            self._queued.record(other)
+            self._queued.wait(stream)
+        # `torch.cuda.stream` would take longer than all the rest.
+        device, current = torch.cuda._exchange_device(self.device), self._current_stream()
+        try:
+            torch.cuda.set_stream(stream)
             to.copy_(of, non_blocking=True)
+        finally:
+            torch.cuda.set_stream(current)
+            torch.cuda._maybe_exchange_device(device)
         done = torch.cuda.Event(enable_timing=True)
         done.record(stream)
         return done
 
+    def _current_stream(self) -> torch.cuda.Stream:
+        key = torch._C._cuda_getCurrentStream(self.device)  # type: ignore[attr-defined, unused-ignore]
+        return self._streams.get(key) or torch.cuda.current_stream(self.device)
+
     def _wait_for(self, page: Page) -> None:
         if page.copy is not None:
             began = torch.cuda.Event(enable_timing=True)
-            began.record(torch.cuda.current_stream(self.device))
+            began.record(self._current_stream())
             self._waits.append((began, page.copy))
             for stream in self._streams.values():
                 stream.wait_event(page.copy)
-            page.copy = page.kept = None
+            self._end_writing(page)
+
+    def _end_writing(self, page: Page) -> None:
+        if page.kept is not None:  # Its memory may belong to a stream that has yet to be seen.
+            self._record(as_bytes(page.kept))
+        page.copy = page.kept = None
 
     def _share(self, block: torch.Tensor) -> None:
         """The program frees a storage by the rules of the stream that it made it on."""

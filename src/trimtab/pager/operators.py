@@ -82,9 +82,6 @@ class Operator:
         self.draws, self.resumes = Trait.DRAWS in traits, Trait.RESUMES in traits
         self.is_collective = Trait.COLLECTIVE in traits
 
-    def argument(self, place: int, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        return args[place] if place < len(args) else kwargs.get(self.names[place])
-
 
 @functools.cache
 def intercepted() -> list[tuple[Operator, str]]:

@@ -21,10 +21,13 @@ from trimtab.devices import errors
 from trimtab.pager.hooks import OFF, untraced
 from trimtab.pager.operators import tensors_in
 from trimtab.pager.pager import Pager
-from trimtab.pager.pages import SMALLEST, Page
+from trimtab.pager.pages import Page
+from trimtab.pager.policy import LEAST_BYTES
 
 _C: Any = torch._C
 Function = Callable[..., Any]
+#: Each wrapper of a compiled function, by the id of that function, which it keeps alive.
+_replaced: dict[int, Function] = {}
 
 
 class Address(int):
@@ -59,27 +62,27 @@ class Wrappers:
         self._pager = pager
 
     def install(self) -> None:
-        tensor, storage = torch.Tensor, torch.UntypedStorage
+        tensor: Any = torch.Tensor
+        storage: Any = torch.UntypedStorage
         for owner, name in (
             (tensor, "data_ptr"),
             (tensor, "const_data_ptr"),
             (storage, "data_ptr"),
         ):
             _wrap(owner, name, self._address)
-        for module in (_C, torch, torch.utils.dlpack):
-            for name in ("_to_dlpack", "_to_dlpack_versioned", "to_dlpack"):
-                _wrap(module, name, self._exporting, "DLPack")
+        for name in ("_to_dlpack", "_to_dlpack_versioned"):
+            _wrap(_C, name, self._exporting, "DLPack")
         if hasattr(tensor, "__dlpack_c_exchange_api__"):  # Without it, consumers use `__dlpack__`.
             del tensor.__dlpack_c_exchange_api__
         interface: Any = vars(tensor)["__cuda_array_interface__"]
         exported = self._exporting(interface.fget, "`__cuda_array_interface__`")
-        tensor.__cuda_array_interface__ = property(exported)  # type: ignore[method-assign]
+        tensor.__cuda_array_interface__ = property(exported)
         _wrap(storage, "_share_cuda_", self._exporting, "other processes")
         for name in ("_write_file", "_set_from_file"):
             _wrap(storage, name, self._foreign, False)
         for name in ("resize_", "new"):
             _wrap(storage, name, self._allocating)
-        storage.__new__ = staticmethod(self._new_storage(storage.__new__))  # type: ignore[method-assign, assignment]
+        storage.__new__ = staticmethod(self._new_storage(storage.__new__))
         _wrap(_C._dynamo.guards, "_empty_strided_cuda", self._empty_strided)
         _wrap(_C, "_cuda_getCurrentBlasHandle", self._allocating)
         _wrap(torch.cuda.CUDAGraph, "capture_begin", self._capture, 1)
@@ -92,6 +95,7 @@ class Wrappers:
         _wrap(importlib.machinery.ExtensionFileLoader, "exec_module", self._loading)
         for module in list(sys.modules.values()):
             self._wrap_extension(module)
+        _rebind_imports()
 
     def _address(self, original: Function) -> Function:
         pager = self._pager
@@ -170,32 +174,25 @@ class Wrappers:
                         if page := pager.lend(storage, fetch=fetch):
                             page.holds += 1
                             held.append(page)
-            if not (can_repeat and torch.cuda.is_initialized()):  # type: ignore[no-untyped-call]
+            if not (can_repeat and torch.cuda.is_initialized()) or pager.captures:
                 return function(*args, **kwargs)
             device = held[0].device if held else torch.cuda.current_device()
-            return self._with_room(lambda: function(*args, **kwargs), device)
+            generator = torch.cuda.default_generators[device]
+            state = generator.get_state()
+
+            def attempt() -> Any:
+                try:
+                    return function(*args, **kwargs)
+                except RuntimeError as error:
+                    if errors.is_gpu_out_of_memory(error):
+                        generator.set_state(state)
+                    raise
+
+            return pager.with_room(attempt, device)
         finally:
             pager.table.foreign_calls.remove(began)
             for page in held:
                 page.holds -= 1
-
-    def _with_room(self, work: Callable[[], Any], device: int) -> Any:
-        pager, tries = self._pager, 0
-        if pager.captures:
-            return work()
-        generator = torch.cuda.default_generators[device]
-        state = generator.get_state()
-        while True:
-            try:
-                return work()
-            except RuntimeError as error:
-                if not pager.is_lack_of_memory(error, device):
-                    raise
-                with pager.section():
-                    if not pager.relieve(error, [device], tries):
-                        raise
-            generator.set_state(state)
-            tries += 1
 
     def _new_storage(self, original: Function) -> Function:
         def new(cls: type, *args: Any, **kwargs: Any) -> Any:
@@ -253,19 +250,32 @@ class Wrappers:
 
     def _wrap_members(self, owner: Any, seen: set[int]) -> None:
         for name, member in list(vars(owner).items()):
-            is_nested = isinstance(member, types.ModuleType) and not hasattr(member, "__spec__")
-            if is_nested or type(member).__name__ == "pybind11_type":
-                if id(member) not in seen:
-                    self._wrap_members(member, seen | {id(member)})
-            elif type(member).__name__ in ("builtin_function_or_method", "instancemethod"):
-                if not name.startswith(("__", "_pybind11")) or name == "__call__":
-                    _wrap(owner, name, self._foreign, True)
+            kind = type(member).__name__
+            is_submodule = kind == "module" and member.__spec__ is None
+            is_special = name.startswith(("__", "_pybind11")) and name != "__call__"
+            if (is_submodule or kind == "pybind11_type") and id(member) not in seen:
+                self._wrap_members(member, seen | {id(member)})
+            elif kind in ("builtin_function_or_method", "instancemethod") and not is_special:
+                _wrap(owner, name, self._foreign, True)
 
 
 def _wrap(owner: Any, name: str, wrapper: Function, *options: Any) -> None:
     """Versions of PyTorch, and its builds, differ in which of these they have."""
     if (original := getattr(owner, name, None)) is not None:
-        setattr(owner, name, functools.wraps(original)(untraced(wrapper(original, *options))))
+        wrapped = functools.wraps(original)(untraced(wrapper(original, *options)))
+        setattr(owner, name, wrapped)
+        if isinstance(original, types.BuiltinFunctionType):
+            _replaced[id(original)] = wrapped
+
+
+def _rebind_imports() -> None:
+    """`from module import function` may have come before the function was wrapped."""
+    for module in list(sys.modules.values()):
+        if issubclass(type(module), types.ModuleType):
+            names = object.__getattribute__(module, "__dict__")  # A lazy module must stay unloaded.
+            for name, value in list(names.items()):
+                if id(value) in _replaced:
+                    names[name] = _replaced[id(value)]
 
 
 def _name_of(operator: Any) -> str:
@@ -281,7 +291,7 @@ def _storages_in(values: Iterable[Any]) -> list[torch.UntypedStorage]:
     found = [value for value in values if isinstance(value, torch.UntypedStorage)]
     with _C.DisableTorchFunction():
         found += [t.untyped_storage() for t in tensors_in(values) if _C._has_storage(t)]
-    return [each for each in found if each.is_cuda and each.nbytes() >= SMALLEST]
+    return [each for each in found if each.is_cuda and each.nbytes() >= LEAST_BYTES]
 
 
 def _takes_tensors(path: object) -> bool:

@@ -6,9 +6,9 @@ from typing import Any
 import torch
 from torch.utils._pytree import tree_map
 
-from trimtab.pager.hooks import Call
-from trimtab.pager.operators import tensors_in
-from trimtab.pager.pages import SMALLEST, as_bytes
+from trimtab.pager.call import Call
+from trimtab.pager.pages import as_bytes
+from trimtab.pager.policy import LEAST_BYTES
 
 #: The host bytes of a storage that is out, or None if it is on the card.
 HostBytes = Callable[[torch.UntypedStorage], torch.Tensor | None]
@@ -26,21 +26,12 @@ def has_cpu_kernel(call: Call) -> bool:
     return is_dense and not call.operator.draws and computed(call.operator.overload.name(), "CPU")  # type: ignore[arg-type, unused-ignore]
 
 
-def result_device(call: Call) -> torch.device:
-    device = call.kwargs.get("device")
-    if device is None:
-        device = next(tensors_in([*call.args, *call.kwargs.values()])).device
-    if device.type == "cuda" and device.index is None:
-        return torch.device("cuda", torch.cuda.current_device())
-    return device  # type: ignore[no-any-return]
-
-
 class CpuRun:
     """The card must have finished with the operands."""
 
     def __init__(self, call: Call, host_bytes: HostBytes, empty_out: EmptyOut) -> None:
         self._call, self._host_bytes, self._empty_out = call, host_bytes, empty_out
-        self._device = result_device(call)
+        self._device = call.result_device()
         self._storages: dict[int, torch.UntypedStorage] = {}
         #: Each operand, after its stand-in on the CPU.
         self._operands: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}
@@ -66,7 +57,7 @@ class CpuRun:
             if host is None or "resize" in self._call.operator.name:
                 self._storages[storage._cdata] = as_bytes(storage).cpu().untyped_storage()
             else:
-                self._storages[storage._cdata] = torch.from_dlpack(host).untyped_storage()
+                self._storages[storage._cdata] = _part_of_storage(host)
         stand_in = _over(self._storages[storage._cdata], value)
         self._operands[id(stand_in)] = stand_in, value
         return stand_in
@@ -91,12 +82,17 @@ class CpuRun:
         return _over(self._copy(value.untyped_storage()), value)
 
     def _copy(self, storage: torch.UntypedStorage) -> torch.UntypedStorage:
-        if storage.nbytes() < SMALLEST:
+        if storage.nbytes() < LEAST_BYTES:
             return as_bytes(storage).to(self._device).untyped_storage()
         made, host = self._empty_out(storage.nbytes(), self._device)
         if "empty" not in self._call.operator.name:
             host.copy_(as_bytes(storage))
         return made
+
+
+def _part_of_storage(host: torch.Tensor) -> torch.UntypedStorage:
+    start = int(host.storage_offset())
+    return host.untyped_storage()[start : start + host.numel()]  # type: ignore[no-any-return]
 
 
 def _over(storage: torch.UntypedStorage, like: torch.Tensor) -> torch.Tensor:

@@ -9,8 +9,6 @@ import torch
 
 from trimtab.pager.host import Buffer
 
-#: Smaller storages stay on the card.
-SMALLEST = 16 << 10
 #: In torch 2.11's `c10::StorageImpl`, the place and size of the `DataPtr`.
 _POINTER_AT, _POINTER_SIZE = 16, 32
 
@@ -20,7 +18,19 @@ class Page:
 
     __slots__ = (
         *("block", "born", "copy", "device", "fixed_by", "heir", "holds", "host", "is_out", "kept"),
-        *("key", "last", "made_at", "nbytes", "ref", "twin", "uses", "written"),
+        *(
+            "key",
+            "last",
+            "made_at",
+            "nbytes",
+            "ref",
+            "twin",
+            "uses",
+            "written",
+            "due",
+            "due_since",
+            "copy_number",
+        ),
     )
 
     def __init__(self, storage: torch.UntypedStorage, dead: "deque[Page]", made_at: int) -> None:
@@ -36,6 +46,8 @@ class Page:
         self.host: Buffer | None = None
         #: The end of a copy that the program's streams have yet to wait for.
         self.copy: torch.cuda.Event | None = None
+        #: Write-backs end in the order of this.
+        self.copy_number = 0
         #: While it arrives, the card's memory that it is being copied to.
         self.block: torch.UntypedStorage | None = None
         #: While it is written back, its storage, which must not be freed under the copy.
@@ -45,10 +57,29 @@ class Page:
         self.fixed_by: str | None = None
         # The rest is the forecast's, in steps.
         self.born = self.last = self.written = -1
+        #: Its next use as last worked out, and the count of jumps then.
+        self.due = self.due_since = -1
         self.uses: list[int] = []
         #: The page that had its role one period earlier, and the one that has it a period later.
         self.twin: Page | None = None
         self.heir: Page | None = None
+
+
+class Holding:
+    """Keeps pages where they are during a block. With `count` -1, it lets them go instead."""
+
+    __slots__ = ("_count", "_pages")
+
+    def __init__(self, pages: list[Page], count: int = 1) -> None:
+        self._pages, self._count = pages, count
+
+    def __enter__(self) -> None:
+        for page in self._pages:
+            page.holds += self._count
+
+    def __exit__(self, *_: object) -> None:
+        for page in self._pages:
+            page.holds -= self._count
 
 
 def as_bytes(storage: torch.UntypedStorage) -> torch.Tensor:
@@ -69,7 +100,7 @@ def can_move(storage: torch.UntypedStorage) -> bool:
 
 def over_host(buffer: Buffer, nbytes: int, device: int) -> torch.UntypedStorage:
     """A CUDA storage over pinned host memory, which a card reaches at the same address."""
-    construct: Any = torch._C._construct_storage_from_data_pointer  # type: ignore[attr-defined]
+    construct: Any = torch._C._construct_storage_from_data_pointer
     return construct(buffer.address, torch.device("cuda", device), nbytes)  # type: ignore[no-any-return]
 
 

@@ -8,17 +8,20 @@ import torch
 
 from trimtab.devices import errors
 from trimtab.pager.forecast import Forecast
-from trimtab.pager.host import HostFull, HostRoom
+from trimtab.pager.host import HostRoom, is_host_full
 from trimtab.pager.moves import Mover
 from trimtab.pager.pages import Page
 from trimtab.pager.room import Room
 
-#: Copies start ahead of need by operands worth this share of the card.
-_HORIZON = 1 / 8
+#: As shares of the card: how much is kept free or clean, and how many bytes of operands ahead of
+#: its use a page is fetched. Each byte that is on the card early is one more to upload.
+_HORIZON, _NEAR = 1 / 8, 1 / 12
 #: A clean page is evicted as if it were needed this much later, since it need not be copied.
 _CLEAN = 1.3
 #: A kernel that the pager cannot see may be about to write a page that is only this many steps old.
 _YOUNG = 4
+#: How many of the best victims are searched for a cheaper one, and how late it must be beside them.
+_SEARCHED, _ALIKE = 32, 0.6
 #: What the allocator takes for each byte of a program's peak, with scratch and fragmentation.
 _FRAGMENTED = 1.1
 
@@ -32,6 +35,7 @@ class Planner:
         #: The most memory that the program has had at once, on the card and off it.
         self.peak = 0
         self._can_move = can_move
+        self._promised = 0
         #: Pages to evict, the best last; the step that they were ranked at; bytes taken since.
         self._victims: list[Page] = []
         self._ranked_at = self._taken = 0
@@ -42,7 +46,7 @@ class Planner:
 
     @property
     def free(self) -> int:
-        return self.room.for_pages - self.mover.resident_bytes
+        return self.room.for_pages - self.mover.resident_bytes - self._promised
 
     @property
     def horizon(self) -> int:
@@ -57,20 +61,32 @@ class Planner:
         self.mover.collect()
         self.room.look(self.mover.resident_bytes)
 
+    def review(self) -> None:
+        """Follow the card's other users. It comes between operators."""
+        self.look()
+        self.room.adjust_slack(self.mover.uploaded, is_steady=self.forecast.cursor is not None)
+        if self.room.is_crowded and self.mover.out:
+            self.make_room(0)
+            torch.cuda.empty_cache()
+
     def note_growth(self, nbytes: int) -> None:
         mover = self.mover
         self._taken += nbytes
         self.peak = max(self.peak, mover.resident_bytes + mover.out_bytes + self.room.unpaged)
 
-    def make_room(self, nbytes: int) -> bool:
-        """Evict until `nbytes` are free. Returns whether they are."""
-        lack = nbytes - self.free
-        return lack <= 0 or self.evict(lack) >= lack
+    def make_room(self, nbytes: int) -> None:
+        """Evict until `nbytes` are free, as far as the host can take it."""
+        if (lack := nbytes - self.free) > 0:
+            with suppress(torch.OutOfMemoryError):
+                self.evict(lack, for_size=nbytes)
 
-    def evict(self, nbytes: int, *, needed_after: int | None = None) -> int:
-        """Evict at least `nbytes`, if there are so many. Returns how many it did."""
+    def evict(self, nbytes: int, *, for_size: int = 0, needed_after: int | None = None) -> int:
+        """Evict at least `nbytes`, if there are so many. Returns how many it did.
+
+        A page of `for_size` is preferred, since its block can be used again as it is.
+        """
         done = 0
-        for page, storage in self._next_victims():
+        for page, storage in self._next_victims(for_size):
             distance = self.forecast.distance(page)
             if needed_after is not None and (distance <= needed_after or self._is_young(page)):
                 self._victims.append(page)
@@ -88,6 +104,18 @@ class Planner:
         self._credit = max(self._credit - page.nbytes, -self.horizon)
         self._taken += page.nbytes
 
+    def soil(self, page: Page, storage: torch.UntypedStorage) -> None:
+        self.mover.soil(page, storage)
+        page.written = self.forecast.now
+
+    def relax(self) -> None:
+        """Nothing is out, and operators will go unseen, so no host copy can be trusted."""
+        self.mover.settle_all()
+        self.mover.release_copies()
+        self.mover.collect()
+        self.forecast.forget()
+        self.is_pressed = False
+
     def bring_back(self) -> None:
         """Fetch what fits, the latest used first."""
         if self.mover.out:
@@ -100,8 +128,10 @@ class Planner:
                     self.fetch(page)
                     self.mover.settle(page, storage)
 
-    def plan(self) -> None:
-        """Start the copies that later steps need. It comes before a launch, to overlap with it."""
+    def plan(self, need: int) -> None:
+        """Free `need` bytes for a launch, and start later steps' copies, to overlap with it."""
+        self.make_room(need)
+        self._promised = need
         try:
             if self.mover.out and self.forecast.cursor is not None:
                 self._fetch_ahead(self.forecast.cursor)
@@ -111,8 +141,10 @@ class Planner:
         except RuntimeError as error:  # If the need comes, it is met or reported then.
             if not errors.is_gpu_out_of_memory(error):
                 raise
-            if not isinstance(error, HostFull):
+            if not is_host_full(error):
                 self.look()
+        finally:
+            self._promised = 0
 
     def _fetch_ahead(self, cursor: int) -> None:
         forecast, now = self.forecast, self.forecast.now
@@ -120,7 +152,7 @@ class Planner:
             self._jumps, self._scanned = forecast.jumps, 0
         self._credit += self._pace * (forecast[now].work - forecast[now - 1].work)
         self._credit = min(self._credit, self.horizon)
-        near = forecast[cursor].work + self.horizon
+        near = forecast[cursor].work + self.room.reach * _NEAR
         index = max(self._scanned, cursor + 1)
         while index < now:
             is_near = index <= cursor + 2 or forecast[index - 1].work < near
@@ -141,7 +173,7 @@ class Planner:
         # would be in one run, with the bus idle before it and the card idle during it.
         if not (is_near or self._credit > 0 or lack + self.horizon <= 0):
             return False
-        if lack > 0 and self.evict(lack, needed_after=distance) < lack:
+        if lack > 0 and self.evict(lack, for_size=page.nbytes, needed_after=distance) < lack:
             return False
         self.fetch(page)
         return True
@@ -153,11 +185,11 @@ class Planner:
                 return
             lack -= page.nbytes
             is_worth_it = page.host is None and self.forecast.is_volatile(page)
-            if is_worth_it and not self._is_young(page) and self._can_move(page):
-                if (storage := page.ref()) is not None:
-                    self.mover.write_back(page, storage)
+            storage = page.ref() if is_worth_it and not self._is_young(page) else None
+            if storage is not None and self._can_move(page):
+                self.mover.write_back(page, storage)
 
-    def _next_victims(self) -> Iterator[tuple[Page, torch.UntypedStorage]]:
+    def _next_victims(self, size: int) -> Iterator[tuple[Page, torch.UntypedStorage]]:
         is_fresh = False
         while True:
             victims = self._victims
@@ -172,24 +204,32 @@ class Planner:
                 is_fresh = True
             if not self._victims:
                 return
-            page = self._victims.pop()
-            if (
-                page in self.mover.resident
-                and page.last <= self._ranked_at
-                and self._can_move(page)
-            ):
-                if (storage := page.ref()) is not None:
-                    yield page, storage
+            page = self._victims.pop(self._best_place(size))
+            is_as_ranked = page in self.mover.resident and page.last <= self._ranked_at
+            if is_as_ranked and self._can_move(page) and (storage := page.ref()) is not None:
+                yield page, storage
+
+    def _best_place(self, size: int) -> int:
+        """Of the victims that are about as late as the latest, the one that costs least now."""
+        victims, distance = self._victims, self.forecast.distance
+        least = _ALIKE * distance(victims[-1])
+
+        def cost(place: int) -> tuple[bool, int, bool]:
+            page = victims[place]
+            return page.host is None, page.copy_number if page.copy else 0, page.nbytes != size
+
+        places = range(-1, -min(_SEARCHED, len(victims)) - 1, -1)
+        return min((place for place in places if distance(victims[place]) >= least), key=cost)
 
     def _rank(self) -> None:
         forecast, mover = self.forecast, self.mover
         mover.collect()
-        distance = forecast.distance
+        distance, young = forecast.distance, forecast.now - _YOUNG
 
         def lateness(page: Page) -> float:
-            if self._is_young(page):
+            if page.born == page.last > young:
                 return 0
-            return distance(page) * (1 if page.host is None else _CLEAN)
+            return distance(page) if page.host is None else distance(page) * _CLEAN
 
         self._victims = sorted(mover.resident, key=lateness)
         self._ranked_at, self._taken = forecast.now, 0

@@ -1,9 +1,18 @@
-"""What each thread does on running out of memory."""
+"""What is paged, and what each thread does on running out of memory."""
 
 import enum
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
+
+from trimtab.errors import DoesNotFit
+
+#: Smaller storages stay on the card.
+LEAST_BYTES = 16 << 10
+
+
+class TooBig(DoesNotFit):
+    """An operator is too big for the card, and may not run on the CPU."""
 
 
 class Policy(enum.Enum):

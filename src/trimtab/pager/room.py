@@ -6,11 +6,12 @@ import torch
 
 #: Seconds between looks at the card.
 _INTERVAL = 0.1
-#: Libraries and newly loaded kernels allocate beside PyTorch: this much, or a share of the card.
+#: The margin that is left to libraries, new kernels and other processes: this, or a share.
 _FOR_LIBRARIES, _SHARE_FOR_LIBRARIES = 256 << 20, 64
 #: The share of the allocator's memory left to fragmentation and scratch: at least, and at most.
 _LEAST_SLACK, _MOST_SLACK = 1 / 48, 1 / 4
-_SLACK_STEP, _SLACK_DECAY = 1 / 64, 0.995
+#: It grows by a step if the cache is emptied more often than this for each card's worth uploaded.
+_SLACK_STEP, _FLUSHES = 1 / 64, 2
 
 
 class Room:
@@ -18,8 +19,12 @@ class Room:
         self._device = device
         #: The most that the allocator could hold, and what it holds that is not pages.
         self.reach = self.unpaged = 0
+        #: The most that it could hold if it were alone, and whether the margin has been taken.
+        self.cap, self.is_crowded = 0, False
         self._slack = _LEAST_SLACK
-        self._flushes: int | None = None
+        self._flushes = 0
+        #: The bytes uploaded, and the flushes, when the slack was last adjusted.
+        self._judged = 0, 0
         self._due = 0.0
 
     @property
@@ -36,13 +41,24 @@ class Room:
             stats = torch.cuda.memory_stats_as_nested_dict(device)
             free, total = torch.cuda.mem_get_info(device)
             cap = int(total * min(1.0, torch.cuda.get_per_process_memory_fraction(device)))
-        spare = free - min(_FOR_LIBRARIES, total // _SHARE_FOR_LIBRARIES)
-        self.reach = max(1, min(cap, stats["reserved_bytes"]["all"]["current"] + spare))
-        self.unpaged = max(0, stats["allocated_bytes"]["all"]["current"] - resident)
-        # To recover by itself, the allocator empties its cache, which waits for the whole card.
-        flushes = stats["num_alloc_retries"] - stats["num_ooms"]
-        if self._flushes is not None and flushes > self._flushes:
+        margin = min(_FOR_LIBRARIES, total // _SHARE_FOR_LIBRARIES)
+        self.cap, self.is_crowded = cap, free < margin // 2
+        self.reach = max(1, min(cap, stats["reserved_bytes"]["all"]["current"] + free - margin))
+        # The free parts of segments that are not expandable seldom suit a page.
+        held = sum(
+            stats[f"{kind}_bytes"]["all"]["current"] for kind in ("allocated", "inactive_split")
+        )
+        self.unpaged = max(0, held - resident)
+        self._flushes = stats["num_alloc_retries"] - stats["num_ooms"]
+        self._due = time.monotonic() + _INTERVAL
+
+    def adjust_slack(self, uploaded: int, *, is_steady: bool) -> None:
+        """Trade room against the allocator emptying its cache, which waits for the whole card."""
+        since, flushes = uploaded - self._judged[0], self._flushes - self._judged[1]
+        if is_steady and since < self.reach:
+            return
+        if is_steady and flushes * self.reach > _FLUSHES * since:
             self._slack = min(_MOST_SLACK, self._slack + _SLACK_STEP)
-        else:
-            self._slack = max(_LEAST_SLACK, self._slack * _SLACK_DECAY)
-        self._flushes, self._due = flushes, time.monotonic() + _INTERVAL
+        elif is_steady and not flushes:
+            self._slack = max(_LEAST_SLACK, self._slack - _SLACK_STEP / 8)
+        self._judged = uploaded, self._flushes

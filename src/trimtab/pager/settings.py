@@ -14,10 +14,7 @@ _C: Any = torch._C
 
 @functools.cache
 def expand_segments() -> None:
-    """Without expandable segments, freed pages need not add up to one block big enough.
-
-    It waits until memory runs out, since some containers cannot share such segments.
-    """
+    """Without expandable segments, freed pages need not add up to one block big enough."""
     given = os.environ.get("PYTORCH_CUDA_ALLOC_CONF") or os.environ.get("PYTORCH_ALLOC_CONF") or ""
     if "expandable_segments" not in given and torch.cuda.get_allocator_backend() == "native":
         # The call resets the options that it is not given.
@@ -37,8 +34,13 @@ def keep_algorithms(is_choosing: Callable[[], bool]) -> None:
                 f" GPU {device}, which has {format_size(free)} free."
             )
 
-    if torch.backends.cudnn.is_available():  # type: ignore[no-untyped-call]
-        torch.cuda._lazy_call(lambda: _C._cuda_attach_out_of_memory_observer(observe))  # type: ignore[no-untyped-call]
+    def attach() -> None:
+        _C._cuda_attach_out_of_memory_observer(observe)
+
+    cuda: Any = torch.cuda
+    if torch.backends.cudnn.is_available():
+        # A job's pager starts while CUDA does, under the lock that `_lazy_call` takes.
+        attach() if hasattr(cuda._tls, "is_initializing") else cuda._lazy_call(attach)
 
 
 def is_nearly_full(device: int) -> bool:

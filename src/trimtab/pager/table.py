@@ -9,8 +9,9 @@ import torch
 
 from trimtab.pager.host import HostRoom
 from trimtab.pager.operators import tensors_in
-from trimtab.pager.pages import SMALLEST, Page, can_move
+from trimtab.pager.pages import Page, can_move
 from trimtab.pager.planner import Planner
+from trimtab.pager.policy import LEAST_BYTES
 from trimtab.units import format_size
 
 #: An address may have been copied where it cannot be followed, as into a `ctypes` argument. So
@@ -46,7 +47,7 @@ class Table:
         """Its page, which is made if need be. None if it is not for paging."""
         page, nbytes = self.find(storage), storage.nbytes()
         if page is None:
-            if nbytes < SMALLEST or not can_move(storage):
+            if nbytes < LEAST_BYTES or not can_move(storage):
                 return None
             page = self.add(Page(storage, self._dead, made_at))
             if not made_at:  # It has been counted as memory that is not pages.
@@ -88,7 +89,7 @@ class Table:
         self._addressed.append((page, self.operators))
 
     def can_move(self, page: Page) -> bool:
-        if page.holds or page.fixed_by or page.nbytes < SMALLEST:
+        if page.holds or page.fixed_by or page.nbytes < LEAST_BYTES:
             return False
         if self.foreign_calls and page.made_at > min(self.foreign_calls):
             return False
@@ -102,7 +103,7 @@ class Table:
         """What holds the card's memory, once nothing more can be evicted."""
         card = self.card(device)
         held = Counter(
-            {f"storages under {format_size(SMALLEST)} and workspaces": card.room.unpaged}
+            {f"storages under {format_size(LEAST_BYTES)} and workspaces": card.room.unpaged}
         )
         for page in card.mover.resident:
             held[page.fixed_by or "running operators, extensions and `data_ptr`"] += page.nbytes

@@ -42,17 +42,12 @@ def start(folder: str) -> None:
         return
     why = obstacle()
     if not why:
-        # PyTorch holds the lock that its `_lazy_call` takes, and there is nothing left to wait for.
-        cuda: Any = sys.modules["torch.cuda"]
-        lazy_call, cuda._lazy_call = cuda._lazy_call, lambda call, **_: call()
         try:
             _load_pager().start(__name__, host_room=_reporter.host_room, report=_reporter.report)
             _is_started = True
             return
         except Exception as error:  # The program may well fit, so it goes on.
             why = str(error) or type(error).__name__
-        finally:
-            cuda._lazy_call = lazy_call
     path = os.path.join(folder, UNPAGED_FILE)
     try:
         with open(draft := f"{path}-{os.getpid()}", "w", encoding="utf-8") as file:
