@@ -209,7 +209,8 @@ def test_contexts_neither_trespass_nor_deadlock(tmp_path):
             while len(nvml.holders(*nvml.cards())) < 2:
                 time.sleep(0.01)
             try:
-                return tt.task(lambda x: "ran", on="gpu", gpu_memory="58MiB")(torch.ones(1))
+                big = tt.task(lambda x: "ran", on="gpu", gpu_memory="58MiB", page=False)
+                return big(torch.ones(1))
             except tt.DoesNotFit:
                 return "refused"
 
