@@ -296,6 +296,7 @@ def test_other_errors_pass_through():
 def test_a_thread_that_never_pages():
     with tt.paging():
         tensors = filled(20)
+        evict(*tensors[-4:])
         with pager.never():
             assert values(tensors) == list(range(20))
             with pytest.raises(torch.OutOfMemoryError):

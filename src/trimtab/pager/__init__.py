@@ -149,8 +149,9 @@ def figures() -> Figures:
     with _pager.section():
         cards = list(_pager.table.cards.values())
         movers = [card.mover for card in cards]
-        for mover in movers:
-            mover.collect()
+        for card in cards:
+            with _pager.table.unless_broken(card):
+                card.mover.collect()
         return Figures(
             uploaded=sum(mover.uploaded for mover in movers),
             downloaded=sum(mover.downloaded for mover in movers),

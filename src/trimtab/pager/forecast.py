@@ -20,13 +20,11 @@ _SKIPPED, _INSERTED = 4, 32
 
 
 class Step:
-    __slots__ = ("made", "operands", "operator", "work")
+    __slots__ = ("made", "operands", "operator")
 
-    def __init__(self, operator: object, operands: Sequence[Page], work: int) -> None:
+    def __init__(self, operator: object, operands: Sequence[Page]) -> None:
         self.operator, self.operands = operator, operands
         self.made: Sequence[Page] = ()
-        #: The bytes of all operands so far, this step's included. It stands in for time.
-        self.work = work
 
 
 class Forecast:
@@ -45,8 +43,7 @@ class Forecast:
     def begin(self, operator: object, operands: Sequence[Page]) -> Step | None:
         """Add a step. Returns the earlier one that it matches, if there is one."""
         like = self._advance(operator, operands)
-        work = self._steps[-1].work if self._steps else 0
-        self._steps.append(Step(operator, operands, work + sum(p.nbytes for p in operands)))
+        self._steps.append(Step(operator, operands))
         self.now = now = self.now + 1
         for page in operands:
             page.last, page.heir, page.due = now, None, -1
@@ -106,9 +103,11 @@ class Forecast:
                 if self._matches(index, operator, operands):
                     self.cursor, self._inserted = index, 0
                     return self[index]
+        # A temporary would only lead to the layer before, and not to this layer's last time.
+        lasting = [page for page in operands if cursor is None or page.born <= cursor]
         candidates = {
             index
-            for page in operands[:_CANDIDATES]
+            for page in lasting[:_CANDIDATES]
             for index in page.uses[-_CANDIDATES:]
             if index >= self._first and self._matches(index, operator, operands)
         }
@@ -123,8 +122,10 @@ class Forecast:
 
     def _matches(self, index: int, operator: object, operands: Sequence[Page]) -> bool:
         step = self[index]
-        if step.operator is not operator or len(step.operands) != len(operands):
+        if step.operator is not operator:
             return False
+        if len(step.operands) != len(operands):  # With a smaller batch, some are not pages.
+            return any(page in step.operands for page in operands)
         for then, now in zip(step.operands, operands, strict=True):
             # Two pages that both lived then, and still do, have different roles.
             is_other = then is not now and now.born < index and now.twin is not then
@@ -159,6 +160,7 @@ def _first_after(uses: list[int], index: int) -> int:
 
 
 def _pair(earlier: Sequence[Page], later: Sequence[Page]) -> None:
-    for then, now in zip(earlier, later, strict=False):
-        if then is not now:
-            then.heir, now.twin = now, then
+    if len(earlier) == len(later):
+        for then, now in zip(earlier, later, strict=True):
+            if then is not now:
+                then.heir, now.twin, then.twin = now, then, None

@@ -28,6 +28,7 @@ OFF, WATCHING, ENGAGED = range(3)
 PROGRAM, PAGER, KERNEL, RESUMING_KERNEL, CONVOLUTION_KERNEL = range(5)
 #: A key that no tensor has, under which the compiled guard finds the kernels in Python.
 _SPARE_KEY = "TESTING_ONLY_GenericWrapper"
+_NUMBERS = (bool, int, float, complex)
 _SPARE = _C.DispatchKeySet(_C._dispatch_key_parse(_SPARE_KEY))
 
 
@@ -59,7 +60,7 @@ class Hooks(abc.ABC):
         """Run an operator's own kernel. The thread's place must be PAGER."""
         args = call.args
         for place in call.operator.single:
-            if place < len(args) and isinstance(args[place], int | float | complex):
+            if place < len(args) and type(args[place]) in _NUMBERS:
                 return _with_numbers_as_tensors(lambda: self._launch(call))
         return self._launch(call)
 

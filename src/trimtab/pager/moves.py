@@ -12,7 +12,9 @@ from trimtab.pager.host import Arena, Buffer, HostRoom
 from trimtab.pager.pages import Page, as_bytes, over_host, swap_memory
 
 #: Host memory grows only while it is under this many times the bytes that are out.
-_HOST_PER_BYTE_OUT = 1.08
+_HOST_PER_BYTE_OUT = 1.14
+#: Of the pages that are arriving, all but so many have probably arrived.
+_IN_FLIGHT = 3
 
 
 class Mover:
@@ -27,6 +29,7 @@ class Mover:
         self.seconds_lost = 0.0
         #: Resident pages that still have the host copy that they came from, oldest first.
         self._clean: dict[Page, None] = {}
+        self._arriving: dict[Page, None] = {}
         self._writing: deque[Page] = deque()
         self._streams: dict[object, torch.cuda.Stream] = {}
         self._copy_streams: list[torch.cuda.Stream] = []
@@ -54,6 +57,7 @@ class Mover:
         self.remove(page)
         self._wait_for(page)
         page.block = None
+        self._arriving.pop(page, None)
         self._release_host(page)
 
     def note_stream(self) -> None:
@@ -76,8 +80,9 @@ class Mover:
         self._share(block)
         page.copy = self._copy(0, block, page.host.bytes(page.nbytes))
         self.remove(page)
-        page.block = block.untyped_storage()
+        page.block, page.is_stream_known = block.untyped_storage(), True
         self.add(page)
+        self._arriving[page] = None
         self.uploaded += page.nbytes
 
     def settle(self, page: Page, storage: torch.UntypedStorage) -> None:
@@ -86,6 +91,7 @@ class Mover:
         if page.block is not None:
             swap_memory(storage, page.block)
             page.block, page.is_out = None, False
+            del self._arriving[page]
             self._clean[page] = None
 
     def soil(self, page: Page, storage: torch.UntypedStorage) -> None:
@@ -107,6 +113,8 @@ class Mover:
         host = self.host_buffer(page.nbytes)
         page.copy = self._copy(1, host.bytes(page.nbytes), as_bytes(storage))
         page.host, page.kept = host, storage
+        if not page.is_stream_known:  # For the others this would only delay the memory's reuse.
+            as_bytes(storage).record_stream(self._copy_streams[1])
         self._writing.append(page)
         page.copy_number = self.downloaded = self.downloaded + page.nbytes
 
@@ -124,10 +132,10 @@ class Mover:
     def host_buffer(self, nbytes: int) -> Buffer:
         arena = self.arena
         while (buffer := arena.take(nbytes)) is None:
-            if self._clean and arena.pinned > _HOST_PER_BYTE_OUT * max(
+            is_ample = arena.pinned > _HOST_PER_BYTE_OUT * max(
                 self.peak_out, self.out_bytes + nbytes
-            ):
-                self._release_host(next(iter(self._clean)))
+            )
+            if is_ample and self._release_a_copy():
                 continue
             try:
                 self.trim(while_over=2 * self.out_bytes)
@@ -137,6 +145,16 @@ class Mover:
                     raise
                 self.release_copies()
         return buffer
+
+    def _release_a_copy(self) -> bool:
+        if not self._clean and len(self._arriving) > _IN_FLIGHT:
+            page = next(iter(self._arriving))
+            if (storage := page.ref()) is not None:
+                self.settle(page, storage)
+        if self._clean:
+            self._release_host(next(iter(self._clean)))
+            return True
+        return False
 
     def release_copies(self) -> None:
         """Give back all host memory that no page is out in."""
@@ -204,7 +222,7 @@ class Mover:
             self._end_writing(page)
 
     def _end_writing(self, page: Page) -> None:
-        if page.kept is not None:  # Its memory may belong to a stream that has yet to be seen.
+        if page.kept is not None and (len(self._streams) > 1 or not page.is_stream_known):
             self._record(as_bytes(page.kept))
         page.copy = page.kept = None
 

@@ -22,6 +22,7 @@ _EXACT = ("empty", "new_", "zero", "ones", "full", "fill_", "copy_", "_to_copy",
 #: Arguments that kernels write to, though their schemas do not say so.
 _STATISTICS = ("running_mean", "running_var")
 _WORKSPACES = ("dropout_state", "reserve")
+_SEQUENCES = (list, tuple)
 _LISTWISE = ("_foreach_", "_fused_adam", "_fused_sgd", "_fused_adagrad", "_amp_foreach_")
 
 
@@ -127,6 +128,6 @@ def tensors_in(value: object) -> Iterator[torch.Tensor]:
             yield from (value.crow_indices(), value.col_indices(), value.values())
         elif layout in (torch.sparse_csc, torch.sparse_bsc):
             yield from (value.ccol_indices(), value.row_indices(), value.values())
-    elif isinstance(value, list | tuple):
+    elif isinstance(value, _SEQUENCES):
         for item in value:
             yield from tensors_in(item)

@@ -59,8 +59,9 @@ class Pager:
         with self.section():
             del self.owners[owner]
             if bring_back and not self.owners:
-                for card in self.table.cards.values():
-                    card.bring_back()
+                for card in list(self.table.cards.values()):
+                    with self.table.unless_broken(card):
+                        card.bring_back()
             self.update_mode()
 
     def begin_capture(self) -> None:
@@ -87,7 +88,8 @@ class Pager:
         ):
             return
         for card in pressed:
-            card.relax()
+            with self.table.unless_broken(card):
+                card.relax()
         self._has_searched &= bool(self.owners)
         self.hooks.set_mode(WATCHING if self.owners else OFF)
 
@@ -137,7 +139,7 @@ class Pager:
             self.table.bury_dead()
             freed += card.evict(max(wanted - max(0, card.free), card.horizon // 8, 1) << tries)
         if not wanted:  # A library has asked the driver, and not the allocator.
-            torch.cuda.empty_cache()
+            settings.empty_cache()
         return freed > 0 or not tries
 
     def with_room(self, work: Callable[[], _T], device: int) -> _T:

@@ -30,6 +30,8 @@ class Page:
             "due",
             "due_since",
             "copy_number",
+            "share",
+            "is_stream_known",
         ),
     )
 
@@ -52,6 +54,8 @@ class Page:
         self.block: torch.UntypedStorage | None = None
         #: While it is written back, its storage, which must not be freed under the copy.
         self.kept: torch.UntypedStorage | None = None
+        #: Whether the stream whose pool its memory is from is among those that the mover knows.
+        self.is_stream_known = False
         #: How many holders of its address there are, and who has that address for good.
         self.holds = 0
         self.fixed_by: str | None = None
@@ -59,6 +63,8 @@ class Page:
         self.born = self.last = self.written = -1
         #: Its next use as last worked out, and the count of jumps then.
         self.due = self.due_since = -1
+        #: The planner's, for a page that is only read.
+        self.share: float | None = None
         self.uses: list[int] = []
         #: The page that had its role one period earlier, and the one that has it a period later.
         self.twin: Page | None = None

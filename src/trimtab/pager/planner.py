@@ -1,25 +1,30 @@
 """Decides which of one card's pages to evict, to write back ahead, and to fetch ahead."""
 
+import operator
 import time
+from collections import Counter, deque
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 
 import torch
 
 from trimtab.devices import errors
+from trimtab.pager import settings
 from trimtab.pager.forecast import Forecast
 from trimtab.pager.host import HostRoom, is_host_full
 from trimtab.pager.moves import Mover
 from trimtab.pager.pages import Page
 from trimtab.pager.room import Room
 
-#: As shares of the card: how much is kept free or clean, and how many bytes of operands ahead of
-#: its use a page is fetched. Each byte that is on the card early is one more to upload.
-_HORIZON, _NEAR = 1 / 8, 1 / 12
+#: As shares of the card: how much is kept free or clean, and how much is fetched before its use.
+#: Each byte that is on the card early is one more to upload in each period.
+_HORIZON, _EARLY = 1 / 8, 1 / 32
 #: A clean page is evicted as if it were needed this much later, since it need not be copied.
 _CLEAN = 1.3
 #: A kernel that the pager cannot see may be about to write a page that is only this many steps old.
 _YOUNG = 4
+_LAST_USE = operator.attrgetter("last")
+_GOLDEN = (5**0.5 - 1) / 2
 #: How many of the best victims are searched for a cheaper one, and how late it must be beside them.
 _SEARCHED, _ALIKE = 32, 0.6
 #: What the allocator takes for each byte of a program's peak, with scratch and fragmentation.
@@ -41,8 +46,10 @@ class Planner:
         self._ranked_at = self._taken = 0
         #: The first earlier step whose operands have not all been sent for, since that jump.
         self._scanned = self._jumps = 0
-        #: Bytes that may be fetched before they are near, and the rate at which that grows.
-        self._credit = self._pace = 0.0
+        #: The step and size of each page that was fetched for a step still to come.
+        self._early: deque[tuple[int, int]] = deque()
+        #: How many pages of each size have been given a share.
+        self._shared_out: Counter[int] = Counter()
 
     @property
     def free(self) -> int:
@@ -67,7 +74,7 @@ class Planner:
         self.room.adjust_slack(self.mover.uploaded, is_steady=self.forecast.cursor is not None)
         if self.room.is_crowded and self.mover.out:
             self.make_room(0)
-            torch.cuda.empty_cache()
+            settings.empty_cache()
 
     def note_growth(self, nbytes: int) -> None:
         mover = self.mover
@@ -80,7 +87,7 @@ class Planner:
             with suppress(torch.OutOfMemoryError):
                 self.evict(lack, for_size=nbytes)
 
-    def evict(self, nbytes: int, *, for_size: int = 0, needed_after: int | None = None) -> int:
+    def evict(self, nbytes: int, for_size: int = 0, *, needed_after: int | None = None) -> int:
         """Evict at least `nbytes`, if there are so many. Returns how many it did.
 
         A page of `for_size` is preferred, since its block can be used again as it is.
@@ -101,7 +108,6 @@ class Planner:
 
     def fetch(self, page: Page) -> None:
         self.mover.fetch(page)
-        self._credit = max(self._credit - page.nbytes, -self.horizon)
         self._taken += page.nbytes
 
     def soil(self, page: Page, storage: torch.UntypedStorage) -> None:
@@ -147,35 +153,34 @@ class Planner:
             self._promised = 0
 
     def _fetch_ahead(self, cursor: int) -> None:
-        forecast, now = self.forecast, self.forecast.now
+        """Send for the operands of the steps after `cursor`, in order."""
+        forecast, early = self.forecast, self._early
         if self._jumps != forecast.jumps:
             self._jumps, self._scanned = forecast.jumps, 0
-        self._credit += self._pace * (forecast[now].work - forecast[now - 1].work)
-        self._credit = min(self._credit, self.horizon)
-        near = forecast[cursor].work + self.room.reach * _NEAR
-        index = max(self._scanned, cursor + 1)
-        while index < now:
-            is_near = index <= cursor + 2 or forecast[index - 1].work < near
+            early.clear()
+        while early and early[0][0] <= cursor:
+            early.popleft()
+        for index in range(max(self._scanned, cursor + 1), forecast.now):
+            self._scanned = index
             for earlier in forecast[index].operands:
                 page = earlier.heir or earlier
-                if page in self.mover.out and not self._prefetch(page, index - cursor, is_near):
-                    self._scanned = index
+                if page in self.mover.out and not self._prefetch(page, index, cursor):
                     return
-            index += 1
-        self._scanned = index
 
-    def _prefetch(self, page: Page, distance: int, is_near: bool) -> bool:
+    def _prefetch(self, page: Page, index: int, cursor: int) -> bool:
         """Returns False if it is too soon for this page, and so for any after it."""
-        if page.nbytes > self.room.for_pages // 2 or not self._can_move(page):
+        if page.nbytes > self.room.for_pages // 2:
             return True
         lack = page.nbytes - self.free
-        # Fetching at an even pace spreads the pages that are out over the period. Otherwise they
-        # would be in one run, with the bus idle before it and the card idle during it.
-        if not (is_near or self._credit > 0 or lack + self.horizon <= 0):
+        # What training writes comes in bursts, which only a longer lead can smooth.
+        most = self.horizon if self.forecast.is_volatile(page) else self.room.reach * _EARLY
+        if sum(nbytes for _, nbytes in self._early) >= most and lack + self.horizon > 0:
             return False
-        if lack > 0 and self.evict(lack, for_size=page.nbytes, needed_after=distance) < lack:
-            return False
-        self.fetch(page)
+        if self._can_move(page):
+            if lack > 0 and self.evict(lack, page.nbytes, needed_after=index - cursor) < lack:
+                return False
+            self.fetch(page)
+            self._early.append((index, page.nbytes))
         return True
 
     def _write_ahead(self) -> None:
@@ -212,6 +217,8 @@ class Planner:
     def _best_place(self, size: int) -> int:
         """Of the victims that are about as late as the latest, the one that costs least now."""
         victims, distance = self._victims, self.forecast.distance
+        if victims[-1].host is None and not self.forecast.is_volatile(victims[-1]):
+            return -1  # Its one write-back will last.
         least = _ALIKE * distance(victims[-1])
 
         def cost(place: int) -> tuple[bool, int, bool]:
@@ -222,20 +229,33 @@ class Planner:
         return min((place for place in places if distance(victims[place]) >= least), key=cost)
 
     def _rank(self) -> None:
-        forecast, mover = self.forecast, self.mover
-        mover.collect()
-        distance, young = forecast.distance, forecast.now - _YOUNG
+        forecast, cursor = self.forecast, self.forecast.cursor
+        self.mover.collect()
+        young = forecast.now - _YOUNG
+        period = 0 if cursor is None else forecast.now - cursor
 
         def lateness(page: Page) -> float:
             if page.born == page.last > young:
                 return 0
-            return distance(page) if page.host is None else distance(page) * _CLEAN
+            distance = forecast.distance(page)
+            if _ALIKE * period < distance <= period and page.written < forecast.now - period:
+                return period * (_CLEAN + 1 - self._share(page))
+            return distance if page.host is None else distance * _CLEAN
 
-        self._victims = sorted(mover.resident, key=lateness)
+        self._victims = sorted(sorted(self.mover.resident, key=_LAST_USE), key=lateness)
         self._ranked_at, self._taken = forecast.now, 0
-        if (cursor := forecast.cursor) is not None:
-            streamed = sum(p.nbytes for p in mover.out if p.last >= cursor > p.written)
-            self._pace = streamed / max(1, forecast[forecast.now].work - forecast[cursor].work)
+
+    def _share(self, page: Page) -> float:
+        """The share of the weights that must be out before this one is.
+
+        Going by next use alone would leave those that are out in one run, with the bus idle before
+        it and the card idle during it. Multiples of the golden ratio are spread evenly below any
+        bound. The same pages are also out each time, so the others need no host copy.
+        """
+        if page.share is None:
+            self._shared_out[page.nbytes] += 1
+            page.share = self._shared_out[page.nbytes] * _GOLDEN % 1
+        return page.share
 
     def _is_young(self, page: Page) -> bool:
         return page.born == page.last > self.forecast.now - _YOUNG

@@ -11,6 +11,7 @@ from trimtab.logs import log
 from trimtab.pager import lists, oversize
 from trimtab.pager.call import Call
 from trimtab.pager.effects import SideEffects
+from trimtab.pager.forecast import Step
 from trimtab.pager.operators import tensors_in
 from trimtab.pager.pager import Pager
 from trimtab.pager.pages import Holding, Page
@@ -39,6 +40,8 @@ class Runner:
     def __init__(self, pager: Pager, after_review: Callable[[], None]) -> None:
         self._pager, self._table, self._after_review = pager, pager.table, after_review
         self._launch = pager.hooks.launch
+        #: The card that was last used. An operator with no operands is expected there.
+        self._latest: Planner | None = None
 
     def handle(self, call: Call, is_inner: bool) -> Any:
         pager = self._pager
@@ -84,40 +87,62 @@ class Runner:
         return self._run(call)
 
     def _run(self, call: Call) -> Any:
-        began = time.perf_counter()
+        began, cards = time.perf_counter(), self._table.cards
         operands = self._operands(call)
         pages = [operand.page for operand in operands]
-        card = self._pressed_card(call, pages)
-        if card is None:
+        is_pressed = any(card.is_pressed for card in cards.values())
+        like = None
+        if is_pressed and pages:
+            for device in {page.device for page in pages}:
+                self._pager.press(device)
+            card = self._latest = cards[pages[0].device]
+            own = [page for page in pages if page.device == pages[0].device]
+            like = card.forecast.begin(call.operator, own)
+        elif is_pressed and self._latest is not None:
+            like = self._latest.forecast.peek(call.operator)
+        if is_pressed and self._latest is not None and (pages or like):
+            result = self._run_planned(call, operands, self._latest, like, began)
+        else:
             with Holding(pages):
                 result = self._attempt(call, operands)
-            self._adopt(result, operands)
-            return result
+        made = self._adopt(result, operands)
+        if is_pressed:
+            self._record(call, made, pages, like)
+        return result
 
-        forecast, device = card.forecast, card.mover.device
-        own = [page for page in pages if page.device == device]
-        like = forecast.begin(call.operator, own) if own else forecast.peek(call.operator)
+    def _run_planned(
+        self, call: Call, operands: list[Operand], card: Planner, like: Step | None, began: float
+    ) -> Any:
+        """`like` is the earlier step that it matches."""
         # A copy to the host may be from a bare pointer into some page, so it moves nothing.
         may_move = not call.is_download()
         may_evict = may_move and self._pager.may_page()
-        is_oversize = may_evict and sum(each.covered for each in operands) > card.room.reach
         wanted = [each for each in operands if may_move and self._is_worth_fetching(each, card)]
-        with Holding(pages):
-            self._prepare(call, operands, [] if is_oversize else wanted)
-            if is_oversize:
-                result = self._run_oversize(call, operands, 0)
-            else:
-                if may_evict and (own or like):
-                    card.plan(sum(page.nbytes for page in like.made) if like else 0)
-                card.mover.note_delay(time.perf_counter() - began)
-                result = self._attempt(call, operands)
-        if made := [page for page in self._adopt(result, operands) if page.device == device]:
-            forecast.end(made, like if own else forecast.begin(call.operator, own))
-        if card.room.is_stale():
-            card.review()
-            self._after_review()
-            self._pager.update_mode()
-        return result
+        with Holding([operand.page for operand in operands]):
+            if may_evict and sum(each.covered for each in operands) > card.room.reach:
+                self._prepare(call, operands, [])
+                return self._run_oversize(call, operands, 0)
+            self._prepare(call, operands, wanted)
+            if may_evict:
+                card.mover.note_stream()
+                card.plan(sum(page.nbytes for page in like.made) if like else 0)
+            card.mover.note_delay(time.perf_counter() - began)
+            return self._attempt(call, operands)
+
+    def _record(self, call: Call, made: list[Page], used: list[Page], like: Step | None) -> None:
+        if made:
+            card = self._latest = self._pager.press(made[0].device)
+            if not (used and used[0].device == made[0].device):
+                like = card.forecast.begin(call.operator, [])
+            card.forecast.end([page for page in made if page.device == made[0].device], like)
+            for page in made:
+                page.is_stream_known = True
+        for card in list(self._table.cards.values()):
+            if card.is_pressed and card.room.is_stale():
+                with self._table.unless_broken(card):
+                    card.review()
+                self._after_review()
+                self._pager.update_mode()
 
     def _operands(self, call: Call) -> list[Operand]:
         found: dict[Page, Operand] = {}
@@ -129,14 +154,6 @@ class Runner:
                     operand.is_written |= is_written
                     operand.covered = min(page.nbytes, operand.covered + tensor.nbytes)
         return list(found.values())
-
-    def _pressed_card(self, call: Call, pages: list[Page]) -> Planner | None:
-        """The operator's card, or None while no card has run out of room."""
-        if not any(card.is_pressed for card in self._table.cards.values()):
-            return None
-        devices = dict.fromkeys(page.device for page in pages) or call.devices()
-        cards = [self._pager.press(device) for device in devices]
-        return cards[0]
 
     def _is_worth_fetching(self, operand: Operand, card: Planner) -> bool:
         """A small slice of a big page, such as a batch of a data set, is used where it is."""

@@ -3,6 +3,7 @@
 import functools
 import os
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
 import torch
@@ -41,6 +42,11 @@ def keep_algorithms(is_choosing: Callable[[], bool]) -> None:
     if torch.backends.cudnn.is_available():
         # A job's pager starts while CUDA does, under the lock that `_lazy_call` takes.
         attach() if hasattr(cuda._tls, "is_initializing") else cuda._lazy_call(attach)
+
+
+def empty_cache() -> None:
+    with suppress(torch.AcceleratorError):  # It covers every card, and one may be broken.
+        torch.cuda.empty_cache()
 
 
 def is_nearly_full(device: int) -> bool:

@@ -1,9 +1,11 @@
 """All the pages of the process, and what keeps each from moving."""
 
+import ctypes
 import gc
 import time
 from collections import Counter, deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 
 import torch
 
@@ -61,6 +63,7 @@ class Table:
         return page
 
     def add(self, page: Page) -> Page:
+        self.bury_dead()  # One of them may have had its key.
         self._pages[page.key] = page
         self.card(page.device).mover.add(page)
         return page
@@ -74,9 +77,24 @@ class Table:
             page = self._dead.popleft()
             if self._pages.get(page.key) is page:
                 del self._pages[page.key]
-            card = self.cards[page.device]
-            card.mover.bury(page)
-            card.forecast.bury(page)
+                card = self.cards[page.device]
+                with self.unless_broken(card):
+                    card.mover.bury(page)
+                card.forecast.bury(page)
+
+    @contextmanager
+    def unless_broken(self, card: Planner) -> Iterator[None]:
+        """For housekeeping, which must not let one broken card stop the work on the others."""
+        try:
+            yield
+        except torch.AcceleratorError:
+            device = card.mover.device
+            pages = [page for page in self._pages.values() if page.device == device]
+            # Freeing memory that several streams have used would end the process.
+            ctypes.pythonapi.Py_IncRef(ctypes.py_object([card, [page.ref() for page in pages]]))
+            for page in pages:
+                del self._pages[page.key]
+            self.cards.pop(device, None)
 
     def find_old_storages(self) -> None:
         """Make pages of the tensors from before paging began, which no operator has used since."""
