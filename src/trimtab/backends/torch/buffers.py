@@ -88,8 +88,7 @@ class Buffers:
             for each in contents:
                 for source in self._sources(each):
                     if self.lacks(source):
-                        self.of(source)
-                        held[id(source)] = self._held[id(source)]
+                        held[id(source)] = self._entry(source)
             self.transfer.flush()
         except BaseException:
             held, self.transfer = {}, Transfer(self.transfer.order)
@@ -103,12 +102,16 @@ class Buffers:
 
     def of(self, source: Any) -> torch.Tensor:
         """Its buffer. If that had to be made, flush `transfer` before it is used."""
+        return self._entry(source)[1]
+
+    def _entry(self, source: Any) -> tuple[Any, torch.Tensor, object]:
+        """Use what this returns, since another thread's call may `clear` them meanwhile."""
         entry, stamp = self._held.get(id(source)), _stamp(source, self._lasting)
         if entry is None or entry[2] != stamp:
             lent = None if self._weights is None else self._weights._held.get(id(source))
             data = self.transfer.copy(source, self.device) if lent is None else lent[1].data
             entry = self._held[id(source)] = source, data, stamp
-        return entry[1]
+        return entry
 
     def put(self, source: torch.Tensor, data: torch.Tensor) -> None:
         self._held[id(source)] = source, data, _stamp(source, self._lasting)
