@@ -13,6 +13,11 @@ override DEMO_TEXT := $(value TEXT)
 unexport TEXT
 export DEMO_TEXT
 DEMO := examples/embed.py $${DEMO_TEXT:+-- "$$DEMO_TEXT"}
+# Given the folder of a Python and a `trimtab run` on a small card, it runs one script twice.
+DEMO_PAGING = echo 'GPT-2 on a card that is too small for it:'; \
+	$(2) --no-page -- $(1)/python examples/generate.py 2>&1 | grep -o '^torch.OutOfMemoryError.\{50\}'; \
+	echo 'The same script, with --page:'; \
+	$(2) --page -- $(1)/python examples/generate.py && echo
 
 EMULATED := $(BIN)/trimtab-emulate --gpus 2 --memory 64MiB --
 # These folders' tests mostly wait for other processes, so they run beside the rest.
@@ -24,7 +29,7 @@ NOT_QUIET := -m 'not quiet'
 ON_GPU = PYTHONPATH="$(CURDIR)/src:$(CURDIR)/.gpu-packages$${PYTHONPATH:+:$$PYTHONPATH}" \
 	PYTHONUNBUFFERED=1 $(PYTHON)
 GPU_TESTS ?= tests/reference tests/gpu tests/test_random_programs.py tests/resumable/test_devices.py \
-	tests/python/test_functions.py
+	tests/python/test_functions.py tests/paging
 # An emulated stand-in for real hardware, which the tests reach only as they would a real card.
 CARDS ?= 1
 REHEARSED := $(BIN)/trimtab-emulate --realistic --gpus $(CARDS) --memory 16013MiB \
@@ -69,6 +74,7 @@ bench-gpu:
 	@$(ON_GPU) benchmarks/hardware.py
 	@$(ON_GPU) benchmarks/waiting.py
 	@$(ON_GPU) benchmarks/resident_calls.py
+	@$(ON_GPU) benchmarks/paging.py
 
 # Run it where there is a network. FOR_PYTHON is the version on the machine with the card.
 gpu-packages:
@@ -81,6 +87,7 @@ rehearse-gpu: setup
 soak: setup
 	$(BIN)/python tests/core/campaign.py --seeds 100000
 	$(BIN)/python tests/soak/mutations.py
+	$(BIN)/trimtab-emulate --memory 256MiB -- $(BIN)/python tests/paging/operator_samples.py 8
 	$(BIN)/python tests/soak/processes.py --seconds 600
 
 lint: setup
@@ -92,11 +99,13 @@ lint: setup
 demo: $(if $(shell nvidia-smi -L 2>/dev/null | grep '^GPU'),demo-real,demo-emulated)
 
 demo-emulated: setup
+	@$(call DEMO_PAGING,$(BIN),$(BIN)/trimtab-emulate --gpus 1 --memory 320MiB -- $(BIN)/trimtab run)
 	@$(BIN)/trimtab-emulate --gpus 1 --memory 160MiB -- $(BIN)/python $(DEMO)
 	@echo
 	@$(BIN)/trimtab-emulate --gpus 1 --memory 768MiB -- $(BIN)/python examples/train.py
 
 demo-real: .venv-cuda/ready
+	@$(call DEMO_PAGING,$(CUDA_BIN),$(CUDA_BIN)/trimtab run --gpu-memory 900MiB)
 	@$(CUDA_BIN)/python $(DEMO)
 	@echo
 	@$(CUDA_BIN)/python examples/train.py
@@ -112,6 +121,7 @@ bench: setup
 	@$(BIN)/trimtab-emulate --gpus 1 --memory 64MiB -- $(BIN)/python benchmarks/resident_calls.py
 	@$(BIN)/trimtab-emulate --gpus 4 --memory 16MiB -- $(BIN)/python benchmarks/streaming.py
 	@$(BIN)/python benchmarks/oom.py
+	@$(BIN)/trimtab-emulate --gpus 1 --memory 2GiB -- $(BIN)/python benchmarks/paging.py
 	@$(EMULATED) $(BIN)/python benchmarks/launching.py
 	@$(EMULATED) $(BIN)/python benchmarks/sharing.py
 	@$(EMULATED) $(BIN)/python benchmarks/eta.py

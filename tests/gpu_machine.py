@@ -30,7 +30,7 @@ LEAST_FREE = 5 << 30
 
 def small_packages():
     project = tomllib.loads((ROOT / "pyproject.toml").read_text(encoding="utf-8"))["project"]
-    needed = [*project["dependencies"], "pytest>=8", "pytest-timeout>=2.3"]
+    needed = [*project["dependencies"], "pytest>=8", "pytest-timeout>=2.3", "expecttest>=0.2"]
     return [each for each in needed if not each.startswith("numpy")]
 
 

@@ -2,7 +2,9 @@
 
 import re
 import runpy
+import subprocess
 import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -46,6 +48,17 @@ def test_the_demo(tmp_path):
     ):
         assert part in output
     assert re.search(r"rows on (cpu and )?cuda:0,", output)
+
+
+@pytest.mark.timeout(400)
+def test_the_demo_pages():
+    program = [sys.executable, str(ROOT / "examples" / "generate.py")]
+    expected = run([*emulate("1GiB"), *program], timeout=300).stdout
+    small = [*emulate("320MiB"), str(Path(sys.executable).with_name("trimtab")), "run"]
+    failed = subprocess.run([*small, "--", *program], capture_output=True, text=True)
+    assert failed.returncode == 1 and "torch.OutOfMemoryError" in failed.stderr
+    paged = run([*small, "--page", "--", *program])
+    assert paged.stdout == expected and "of GPU memory would end it" in paged.stderr
 
 
 @pytest.mark.timeout(400)

@@ -87,6 +87,45 @@ def test_expandable_segments_cure_fragmentation(python):
     assert python(code, PYTORCH_ALLOC_CONF="expandable_segments:True") == "64"
 
 
+def test_segments_become_expandable_from_the_call_on_and_grow_at_their_end(python):
+    code = """
+        import torch
+        def allocate(mebibytes):
+            return torch.empty(mebibytes << 20, dtype=torch.uint8, device="cuda")
+        allocate(16)
+        in_old_segment = allocate(2)
+        torch._C._accelerator_setAllocatorSettings("expandable_segments:True")
+        [allocate(20), allocate(20)]
+        whole = allocate(44)
+        print(torch.cuda.memory_stats()["num_alloc_retries"], end=" ")
+        torch.cuda.empty_cache()
+        print(torch.cuda.memory_reserved() >> 20)
+    """
+    assert python(code) == "0 60"
+
+
+def test_a_bare_storage_can_be_resized():
+    tensor = torch.arange(4.0, device="cuda")
+    tensor.untyped_storage().resize_(MIB)
+    assert torch.cuda.memory_allocated() == MIB and tensor.tolist() == [0, 1, 2, 3]
+    tensor.untyped_storage().resize_(0)
+    assert torch.cuda.memory_allocated() == 0
+
+
+def test_a_kernel_reaches_pinned_memory_over_the_bus(counted, take_violations):
+    host, ones = torch.zeros(MIB // 4, pin_memory=True), torch.ones(MIB // 4, device="cuda")
+    storage = torch._C._construct_storage_from_data_pointer(host.data_ptr(), ones.device, MIB)
+    mapped, side = ones.new_empty(0).set_(storage), torch.cuda.Stream()
+    host.copy_(ones, non_blocking=True)
+    assert mapped.sum().item() == MIB // 4 and counted("h2d_bytes") == MIB
+    with torch.cuda.stream(side):
+        host.copy_(ones, non_blocking=True)
+    mapped.sum()
+    torch.cuda.synchronize()
+    [race] = take_violations()
+    assert "missing wait" in race
+
+
 def test_each_stream_has_its_own_pool():
     allocate(8)
     with torch.cuda.stream(torch.cuda.Stream()):

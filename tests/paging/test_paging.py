@@ -226,6 +226,7 @@ def test_resizing_what_is_out():
         evict(a, b)
         a.resize_(2 * count)[count:] = 0
         b.untyped_storage().resize_(0)
+        assert values(filled(20)) == list(range(20))
         b.untyped_storage().resize_(4 * count)
         b.fill_(7)
         evict(a, b)

@@ -21,7 +21,7 @@ class Paging:
         pager.start(self)
         self._cards = [] if gpu_memory is None else [cuda.card(i) for i in range(cuda.count())]
         for card in self._cards:
-            card.hold_to(self, gpu_memory)
+            card.set_cap(self, gpu_memory, in_all=True)
 
     def __enter__(self) -> None:
         pass
@@ -33,7 +33,7 @@ class Paging:
         traceback: TracebackType | None,
     ) -> None:
         for card in self._cards:
-            card.hold_to(self, None)
+            card.set_cap(self, None)
         self._stop(self)
 
 

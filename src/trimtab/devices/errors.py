@@ -112,6 +112,17 @@ def drop_frames(error: BaseException) -> None:
             each.__traceback__ = None
 
 
+def never_free(memory: object) -> None:
+    """Keep `memory` even at exit.
+
+    PyTorch records an event as it frees pinned memory, or a tensor that had `record_stream`. On a
+    broken card that throws inside a destructor, which aborts the process.
+    """
+    import ctypes  # `trimtab run` loads this module, and has no other use for it.
+
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object(memory))
+
+
 def _size(pattern: re.Pattern[str], text: str) -> int:
     match = pattern.search(text)
     # The message rounds to two decimals, and the result must not be too high.

@@ -191,8 +191,12 @@ class Wrappers:
             return pager.with_room(attempt, device)
         finally:
             pager.table.foreign_calls.remove(began)
-            for page in held:
-                page.holds -= 1
+            if held:
+                with pager.section():
+                    for page in held:
+                        page.holds -= 1
+                        if (storage := page.ref()) is not None:
+                            pager.table.page(storage)  # It may have been resized.
 
     def _new_storage(self, original: Function) -> Function:
         def new(cls: type, *args: Any, **kwargs: Any) -> Any:

@@ -1,6 +1,5 @@
 """All the pages of the process, and what keeps each from moving."""
 
-import ctypes
 import gc
 import time
 from collections import Counter, deque
@@ -9,6 +8,7 @@ from contextlib import contextmanager
 
 import torch
 
+from trimtab.devices import errors
 from trimtab.pager.host import HostRoom
 from trimtab.pager.operators import tensors_in
 from trimtab.pager.pages import Page, can_move
@@ -90,8 +90,7 @@ class Table:
         except torch.AcceleratorError:
             device = card.mover.device
             pages = [page for page in self._pages.values() if page.device == device]
-            # Freeing memory that several streams have used would end the process.
-            ctypes.pythonapi.Py_IncRef(ctypes.py_object([card, [page.ref() for page in pages]]))
+            errors.never_free([card, [page.ref() for page in pages]])
             for page in pages:
                 del self._pages[page.key]
             self.cards.pop(device, None)
@@ -115,7 +114,9 @@ class Table:
         if any(each is page and when >= since for each, when in self._addressed):
             return False
         storage = page.ref()
-        return storage is not None and not self._is_in_use(storage)
+        # One that was resized outside an operator is measured again at its next use.
+        is_as_known = storage is not None and storage.nbytes() == page.nbytes
+        return storage is not None and is_as_known and not self._is_in_use(storage)
 
     def why_full(self, device: int) -> str:
         """What holds the card's memory, once nothing more can be evicted."""

@@ -1,4 +1,4 @@
-"""Lets `torch.UntypedStorage` allocate on a device, as `deepcopy`, `torch.load` and FSDP have it do.
+"""Lets `torch.UntypedStorage` allocate on a device, for `deepcopy`, `torch.load` and FSDP.
 
 A CPU-only build has those branches of the constructor and of `resize_` compiled out.
 """
@@ -30,6 +30,7 @@ def allow_cuda(storage_class: Any) -> None:
         with torch._C._DisableTorchDispatch():
             to, of = (torch.empty(0, dtype=torch.uint8, device=self.device) for _ in range(2))
             to.set_(other)[:kept].copy_(of.set_(self)[:kept])
+        self._swap_data_ptr_(new(storage_class, 0, device=self.device))  # Other sizes must match.
         self._swap_data_ptr_(other)
         return self
 

@@ -11,7 +11,7 @@ import torch
 
 from trimtab.backends.base import Usage
 from trimtab.backends.torch.arrays import alive
-from trimtab.backends.torch.staging import Channel, never_free
+from trimtab.backends.torch.staging import Channel
 from trimtab.backends.torch.timing import StreamClock
 from trimtab.devices import errors, nvml, system
 from trimtab.logs import log
@@ -148,7 +148,7 @@ class Card:
             except RuntimeError as second:
                 if not errors.is_gpu_out_of_memory(second):  # Even an event takes some.
                     self.lost = error
-                    never_free(list(map(alive, self._recorded.valuerefs())))
+                    errors.never_free(list(map(alive, self._recorded.valuerefs())))
 
     def usage(self) -> Usage:
         stats = torch.cuda.memory_stats_as_nested_dict(self.index)
@@ -185,26 +185,16 @@ class Card:
     def other_holders(self) -> list[nvml.Holder]:
         return nvml.other_holders(self.uuid, self.usage().reserved)
 
-    def set_cap(self, owner: object, nbytes: int | None) -> None:
-        """Hold the allocator to `nbytes` more than it has now. None lifts `owner`'s cap."""
+    def set_cap(self, owner: object, nbytes: int | None, *, in_all: bool = False) -> None:
+        """Hold the allocator to `nbytes` more than it has now, or `in_all`. None lifts the cap."""
         with self._lock, torch.cuda.device(self.index):
             if nbytes is None:
                 del self._caps[owner]
             else:
                 # The cap is only checked when the allocator grows. It is on whole segments, and
                 # what is free in the program's own is of no use to other streams.
-                torch.cuda.empty_cache()
-                self._caps[owner] = self._share(self.usage().reserved + nbytes)
-            self._apply_caps()
-
-    def hold_to(self, owner: object, nbytes: int | None) -> None:
-        """Hold the allocator to `nbytes` in all. None lifts `owner`'s cap."""
-        with self._lock, torch.cuda.device(self.index):
-            if nbytes is None:
-                del self._caps[owner]
-            else:
-                torch.cuda.empty_cache()
-                self._caps[owner] = self._share(nbytes)
+                release_cache()
+                self._caps[owner] = self._share(nbytes + (0 if in_all else self.usage().reserved))
             self._apply_caps()
 
     def set_fence(self, owner: object, nbytes: int | None) -> None:

@@ -4,7 +4,6 @@ Only pinned memory can be copied while kernels run. While one buffer is on the b
 fills or empties another.
 """
 
-import ctypes
 import math
 import threading
 from collections import deque
@@ -14,6 +13,8 @@ from typing import Any
 
 import numpy as np
 import torch
+
+from trimtab.devices import errors
 
 Array = torch.Tensor | np.ndarray[Any, Any]
 
@@ -147,20 +148,11 @@ class Channel:
                 memory = torch.empty(
                     _BUFFER_BYTES, dtype=torch.uint8, device="cpu", pin_memory=True
                 )
-            never_free(memory)
+            errors.never_free(memory)
             return _Buffer(memory, torch.cuda.Event(blocking=True))
         buffer = self._in_flight.popleft()
         buffer.drain()
         return buffer
-
-
-def never_free(memory: object) -> None:
-    """Not even at exit.
-
-    PyTorch records an event as it frees pinned memory, or a tensor that had `record_stream`. On a
-    broken card that throws inside a destructor, which aborts the process.
-    """
-    ctypes.pythonapi.Py_IncRef(ctypes.py_object(memory))
 
 
 def _move_in_halves(
