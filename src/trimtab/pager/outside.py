@@ -195,8 +195,8 @@ class Wrappers:
                 with pager.section():
                     for page in held:
                         page.holds -= 1
-                        if (storage := page.ref()) is not None:
-                            pager.table.page(storage)  # It may have been resized.
+                        if (now := page.ref()) is not None:
+                            pager.table.page(now)  # It may have been resized.
 
     def _new_storage(self, original: Function) -> Function:
         def new(cls: type, *args: Any, **kwargs: Any) -> Any:

@@ -32,7 +32,7 @@ _FRAGMENTED = 1.1
 
 
 class Planner:
-    def __init__(self, device: int, limits: list[HostRoom], can_move: Callable[[Page], bool]):
+    def __init__(self, device: int, limits: list[HostRoom], can_move: Callable[[Page], bool]) -> None:
         self.mover, self.room, self.forecast = Mover(device, limits), Room(device), Forecast()
         #: Whether it has run out of room, and the `time.monotonic` of the latest eviction.
         self.is_pressed = False
@@ -40,6 +40,7 @@ class Planner:
         #: The most memory that the program has had at once, on the card and off it.
         self.peak = 0
         self._can_move = can_move
+        #: What the operator about to be launched will need for its results.
         self._promised = 0
         #: Pages to evict, the best last; the step that they were ranked at; bytes taken since.
         self._victims: list[Page] = []
@@ -200,11 +201,8 @@ class Planner:
             victims = self._victims
             # Pages that were used since the ranking may be better than a dirty one.
             is_doubtful = not victims or victims[-1].host is None or self._taken > self.horizon
-            if (
-                is_doubtful
-                and not is_fresh
-                and (not victims or self._ranked_at < self.forecast.now)
-            ):
+            is_old = not victims or self._ranked_at < self.forecast.now
+            if is_doubtful and is_old and not is_fresh:
                 self._rank()
                 is_fresh = True
             if not self._victims:
@@ -231,11 +229,10 @@ class Planner:
     def _rank(self) -> None:
         forecast, cursor = self.forecast, self.forecast.cursor
         self.mover.collect()
-        young = forecast.now - _YOUNG
         period = 0 if cursor is None else forecast.now - cursor
 
         def lateness(page: Page) -> float:
-            if page.born == page.last > young:
+            if self._is_young(page):
                 return 0
             distance = forecast.distance(page)
             if _ALIKE * period < distance <= period and page.written < forecast.now - period:
