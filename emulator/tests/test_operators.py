@@ -221,3 +221,10 @@ def test_a_custom_operator_runs_its_cpu_kernel():
         result = torch.ops.emulator_test.constant(torch.empty(3, device="cuda"))
     assert result.is_cuda
     assert (result.add_(1).tolist(), kept.tolist()) == ([2, 2, 2], [1, 1, 1])
+
+
+def test_forward_mode_differentiation():
+    x, weight = torch.randn(2, 8, 8)
+    expected = torch.func.jacfwd(lambda x: x @ weight + weight)(x)
+    got = torch.func.jacfwd(lambda x: x @ weight.cuda() + weight.cuda())(x.cuda())
+    torch.testing.assert_close(got.cpu(), expected)

@@ -8,6 +8,7 @@ import torch._dynamo
 import torch.utils.cpp_extension
 from cards import REAL, UNIT
 from torch import nn
+from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils.dlpack import to_dlpack
 
 import trimtab as tt
@@ -85,6 +86,20 @@ def test_a_custom_operator():
         tensors = [torch.full((UNIT,), float(i), device="cuda") for i in range(6)]
         doubled = [torch.ops.paging_test.twice(each) for each in tensors]
     assert [each.max().item() for each in doubled] == list(range(0, 12, 2))
+
+
+def test_a_custom_operator_under_a_transform_and_a_mode():
+    with torch.library._scoped_library("paging_test", "FRAGMENT") as library:
+        library.define("thrice(Tensor x) -> Tensor")
+        library.impl("thrice", lambda x: x * 3, "CompositeImplicitAutograd")
+        tensors = [torch.full((UNIT,), float(i), device="cuda") for i in range(6)]
+
+        def total(scale):
+            return sum((torch.ops.paging_test.thrice(each) * scale).max() for each in tensors)
+
+        scale = torch.ones((), device="cuda")
+        assert torch.func.grad(total)(scale).item() == pytest.approx(45, rel=1e-2)
+        assert make_fx(total)(scale)(scale).item() == 45
 
 
 @pytest.mark.parametrize(

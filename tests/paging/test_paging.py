@@ -2,8 +2,11 @@
 
 import copy
 import io
+import itertools
 import logging
+import multiprocessing
 import pickle
+import signal
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -233,6 +236,74 @@ def test_resizing_what_is_out():
         assert values([a, b]) == [0, 7]
 
 
+@pytest.mark.parametrize("swap", [pages.swap_memory, pages.swap_pointers])
+def test_growing_what_would_be_used_where_it_is(monkeypatch, swap):
+    monkeypatch.setattr("trimtab.pager.moves.swap_memory", swap)
+    with tt.paging(gpu_memory=24 * UNIT):
+        addressed, emptied, source = filled(3)
+        count = source.numel()
+        evict(addressed, emptied.resize_(0))
+        addressed.data_ptr()
+        addressed.resize_(2 * count).fill_(5)
+        torch.cat([source, source], out=emptied)
+        big = torch.ones(8 * count, device="cuda")
+        results = [torch.add(big, 2, out=source.resize_(0)), big.resize_(9 * count).fill_(4)]
+        assert values([addressed, emptied, *results]) == [5, 2, 3, 4]
+        assert [each.numel() // count for each in (addressed, emptied, *results)] == [2, 2, 8, 9]
+
+
+@pytest.mark.parametrize("moves", range(1, 7))
+def test_ctrl_c_during_a_move_waits_for_its_end(monkeypatch, moves):
+    counter = itertools.count(1)
+
+    def swap_and_interrupt(a, b):
+        pages.swap_memory(a, b)
+        if next(counter) == moves:
+            signal.raise_signal(signal.SIGINT)
+
+    with tt.paging(gpu_memory=16 * UNIT):
+        tensors = filled(8)
+        monkeypatch.setattr("trimtab.pager.moves.swap_memory", swap_and_interrupt)
+        with pytest.raises(KeyboardInterrupt):
+            for each in tensors:
+                each *= 1
+        for each in tensors * 3:
+            each += 100
+        assert values(tensors) == list(range(300, 308))
+        assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
+
+
+def test_an_observer_of_quantisation_counts_once(same_when_paged):
+    def program():
+        observer = torch.ao.quantization.FusedMovingAvgObsFakeQuantize().cuda()
+        results = [observer(torch.randn(UNIT // 4).cuda() * i) for i in range(1, 24)]
+        return observer.activation_post_process.max_val.item(), [x.sum().item() for x in results]
+
+    same_when_paged(program, share=1 / 6)
+
+
+def test_a_forked_child_does_not_wait_for_the_parents_thread():
+    with tt.paging(), ThreadPoolExecutor(1) as pool:
+        [tensor] = filled(1)
+        pool.submit(pager._pager.lock.acquire).result()
+        try:
+            child = multiprocessing.get_context("fork").Process(target=tensor.data_ptr)
+            child.start()
+            child.join(20)
+            child.kill()
+        finally:
+            pool.submit(pager._pager.lock.release).result()
+    assert child.exitcode == 0
+
+
+def test_one_object_for_two_blocks():
+    block = tt.paging(gpu_memory=16 * UNIT)
+    for _ in range(2):
+        with block:
+            assert values(filled(20)) == list(range(20))
+        assert not pager.pages_process()
+
+
 def test_an_operator_too_big_for_the_card_runs_on_the_cpu_with_one_warning(caplog):
     host = torch.randn(10 * SIDE, SIDE)
     with tt.paging(gpu_memory=8 * UNIT), caplog.at_level(logging.WARNING, "trimtab"):
@@ -387,6 +458,16 @@ def test_a_bare_call_with_no_compiler(tmp_path):
     done = run(script(tmp_path, source), CXX="no-such-compiler")
     plain, paged = done.stdout.split()
     assert plain == paged and "install g++" in done.stderr
+
+
+@pytest.mark.emulator
+def test_it_does_nothing_with_a_torch_that_has_no_cuda(tmp_path):
+    source = """
+        import torch, trimtab as tt
+        with tt.paging("1GiB"):
+            print(torch.backends.cuda.is_built(), torch.ones(2).sum().item())
+    """
+    assert run(["env", "-i", *script(tmp_path, source)]).stdout == "False 2.0\n"
 
 
 def test_a_bad_size_is_refused_before_anything_starts():

@@ -17,14 +17,15 @@ class Paging:
             if error.name != "torch":
                 raise
             raise TrimtabError(missing_extra("paging", "PyTorch", "torch")) from None
-        self._stop = pager.stop
-        pager.start(self)
-        self._cards = [] if gpu_memory is None else [cuda.card(i) for i in range(cuda.count())]
-        for card in self._cards:
-            card.set_cap(self, gpu_memory, in_all=True)
+        self._pager, self._cuda, self._gpu_memory = pager, cuda, gpu_memory
+        self._is_on = False
+        self.__enter__()
 
     def __enter__(self) -> None:
-        pass
+        if not self._is_on:
+            self._pager.start(self)
+            self._is_on = True
+            self._cap(self._gpu_memory)
 
     def __exit__(
         self,
@@ -32,9 +33,15 @@ class Paging:
         error: BaseException | None,
         traceback: TracebackType | None,
     ) -> None:
-        for card in self._cards:
-            card.set_cap(self, None)
-        self._stop(self)
+        if self._is_on:
+            self._is_on = False
+            self._cap(None)
+            self._pager.stop(self)
+
+    def _cap(self, nbytes: int | None) -> None:
+        if self._gpu_memory is not None:
+            for index in range(self._cuda.count()):
+                self._cuda.card(index).set_cap(self, nbytes, in_all=True)
 
 
 def paging(gpu_memory: int | str | None = None) -> Paging:

@@ -4,6 +4,7 @@
 moves, from `forecast.py` and `room.py`, and `moves.py` moves it. See docs/paging.md.
 """
 
+import os
 import sys
 import threading
 import time
@@ -81,12 +82,14 @@ def start(
 ) -> None:
     """Page every thread until `stop(owner)`."""
     watch(host_room=host_room, report=report)
-    _get().add_owner(owner, all_threads=True)
+    if torch.backends.cuda.is_built():
+        _get().add_owner(owner, all_threads=True)
 
 
 def stop(owner: object) -> None:
     """After the last owner, bring back what fits. The rest stays usable."""
-    _get().remove_owner(owner, bring_back=True)
+    if _pager is not None:
+        _pager.remove_owner(owner, bring_back=True)
 
 
 @contextmanager
@@ -166,6 +169,8 @@ def figures() -> Figures:
 
 def _get() -> "Pager":
     global _pager
+    if _pager is not None:
+        return _pager
     with _lock:
         if _pager is None:
             if why := unsupported():
@@ -178,6 +183,7 @@ def _get() -> "Pager":
             pager = Pager(hooks.install(), _limits)
             pager.hooks.handler = Runner(pager, _tell).handle
             Wrappers(pager).install()
+            os.register_at_fork(after_in_child=pager.after_fork)
             _pager = pager
         return _pager
 

@@ -5,6 +5,7 @@
 #include <ATen/core/Tensor.h>
 #include <ATen/core/dispatch/Dispatcher.h>
 
+#include <algorithm>
 #include <atomic>
 #include <chrono>
 #include <mutex>
@@ -119,6 +120,11 @@ at::Generator generator_of(c10::ArrayRef<IValue> arguments) {
   return at::globalContext().defaultGenerator(device);
 }
 
+bool returns_new_tensors(const c10::FunctionSchema& schema) {
+  auto is_new = [](const c10::Argument& result) { return !result.alias_info(); };
+  return std::any_of(schema.returns().begin(), schema.returns().end(), is_new);
+}
+
 // What a failed try may have changed.
 class SideEffects {
  public:
@@ -162,7 +168,7 @@ class Guard : public c10::OperatorKernel {
         inside_(traits & kResumes       ? kResumingKernel
                 : traits & kConvolution ? kConvolutionKernel
                                         : kKernel),
-        makes_storages_(!op.schema().is_mutable()) {}
+        makes_storages_(returns_new_tensors(op.schema())) {}
 
   void operator()(const c10::OperatorHandle& op, c10::DispatchKeySet keys, Stack* stack) {
     int outer = place, now = mode.load(std::memory_order_relaxed);
@@ -245,6 +251,10 @@ void trimtab_guard(const char* name, const char* overload, const char* key_name,
 void trimtab_set_mode(int next) {
   std::lock_guard lock(mutex);
   mode = next;
+}
+
+int trimtab_place() {
+  return place;
 }
 
 int trimtab_exchange_place(int next) {

@@ -16,6 +16,7 @@ import torch
 
 from trimtab.pager.build import load_guard
 from trimtab.pager.call import Call
+from trimtab.pager.interrupts import Interrupts
 from trimtab.pager.operators import Operator, Trait, intercepted
 from trimtab.pager.policy import LEAST_BYTES
 
@@ -49,12 +50,28 @@ class Hooks(abc.ABC):
     #: It must be set before the mode is.
     handler: Handler
 
+    def __init__(self) -> None:
+        self._interrupts = Interrupts(lambda: self.place() == PAGER)
+
     @abc.abstractmethod
     def set_mode(self, mode: int) -> None: ...
 
     @abc.abstractmethod
     def exchange_place(self, place: int) -> int:
         """Set this thread's place, and return the one before. In PAGER, operators just run."""
+
+    @abc.abstractmethod
+    def place(self) -> int: ...
+
+    def enter(self) -> int:
+        """Begin the pager's own work on this thread. Returns what to give `leave`."""
+        self._interrupts.install()
+        return self.exchange_place(PAGER)
+
+    def leave(self, outer: int) -> None:
+        self.exchange_place(outer)
+        if outer == PROGRAM:
+            self._interrupts.deliver()
 
     def launch(self, call: Call) -> Any:
         """Run an operator's own kernel. The thread's place must be PAGER."""
@@ -88,11 +105,11 @@ class Hooks(abc.ABC):
 
     @untraced
     def _kernel(self, operator: Operator, keys: Any, /, *args: Any, **kwargs: Any) -> Any:
-        outer = self.exchange_place(PAGER)
+        outer = self.enter()
         try:
             return self._handle(Call(operator, keys - _SPARE, args, kwargs), outer)
         finally:
-            self.exchange_place(outer)
+            self.leave(outer)
 
     def _handle(self, call: Call, outer: int) -> Any:
         with _C.DisableTorchFunction():
@@ -103,6 +120,7 @@ class CompiledHooks(Hooks):
     """guard.cpp stands before the kernels for good, and comes to Python only when it must."""
 
     def __init__(self, guard: ctypes.PyDLL) -> None:
+        super().__init__()
         self._guard = guard
         text, word = ctypes.c_char_p, ctypes.c_uint64
         guard.trimtab_guard.argtypes = (text, text, text, ctypes.c_int, word, ctypes.c_size_t)
@@ -122,6 +140,9 @@ class CompiledHooks(Hooks):
 
     def exchange_place(self, place: int) -> int:
         return self._guard.trimtab_exchange_place(place)  # type: ignore[no-any-return]
+
+    def place(self) -> int:
+        return self._guard.trimtab_place()  # type: ignore[no-any-return]
 
     def births(self) -> Iterator[tuple[torch.UntypedStorage, int]]:
         time, storages = ctypes.c_int64(), _C.StorageBase
@@ -143,6 +164,7 @@ class PythonHooks(Hooks):
     """For machines with no compiler. It cannot only watch, so each operator costs Python's time."""
 
     def __init__(self) -> None:
+        super().__init__()
         self._thread = _Place()
         self._kernels: dict[tuple[Operator, Any], Any] = {}
         self._libraries: dict[str, Any] = {}
@@ -162,6 +184,9 @@ class PythonHooks(Hooks):
     def exchange_place(self, place: int) -> int:
         outer, self._thread.place = self._thread.place, place
         return outer
+
+    def place(self) -> int:
+        return self._thread.place
 
     def _current_kernels(self) -> dict[tuple[Operator, Any], Any]:
         get = _C._dispatch_get_computed_kernel_for_dispatch_key

@@ -64,6 +64,8 @@ class Arena:
     def __init__(self, device: int, limits: list[HostRoom]) -> None:
         self.pinned = self.peak = 0
         self._device, self._limits = device, limits
+        #: A chunk must stay mapped for as long as it is pinned, even if a buffer is lost.
+        self._chunks: set[_Chunk] = set()
         self._free: list[Buffer] = []
         self._starting_at: dict[tuple[_Chunk, int], Buffer] = {}
         self._ending_at: dict[tuple[_Chunk, int], Buffer] = {}
@@ -104,6 +106,7 @@ class Arena:
             raise torch.OutOfMemoryError(
                 f"{_FULL}the driver would not pin {format_size(chunk.nbytes)} more ({why})"
             )
+        self._chunks.add(chunk)
         self.pinned += chunk.nbytes
         self.peak = max(self.peak, self.pinned)
         self.give(Buffer(chunk.nbytes, chunk.address, chunk))
@@ -127,6 +130,7 @@ class Arena:
             self._remove(buffer)
             with torch.cuda.device(self._device):
                 _runtime().cudaHostUnregister(buffer.address)
+            self._chunks.remove(buffer.chunk)
             self.pinned -= buffer.size
 
     def _add(self, buffer: Buffer) -> None:

@@ -53,14 +53,18 @@ class Operator:
         #: The places of arguments that may be numbers, which PyTorch had wrapped as tensors.
         self.single = [i for i, kind in enumerate(kinds) if kind in ("Tensor", "Optional[Tensor]")]
         is_forward = "backward" not in name and "no_" not in name
-        #: The places of BatchNorm's running statistics, which a second try needs put back.
+        #: The places of running statistics, such as BatchNorm's, which a second try needs put back.
         self.statistics = [i for i, n in enumerate(self.names) if n in _STATISTICS and is_forward]
+        declared = [each.alias_info is not None and each.alias_info.is_write for each in arguments]
+        if any(result.alias_info is None for result in schema.returns):
+            # It may write first, and only then allocate its results.
+            kept = [i for i in self.single if declared[i] and self.names[i] != "noise"]
+            self.statistics = sorted({*self.statistics, *kept})
         written = [
-            (argument.alias_info is not None and argument.alias_info.is_write)
-            or argument.name in _WORKSPACES
-            or i in self.statistics
+            declared[i] or argument.name in _WORKSPACES or i in self.statistics
             for i, argument in enumerate(arguments)
         ]
+        self._resizes = "resize" in name
         uses_shape_only = name.startswith("new_") or (name.endswith("_like") and not any(written))
         #: Each argument that holds tensors: its place, and whether it is written.
         self.operands = [(i, written[i]) for i, kind in enumerate(kinds) if "Tensor" in kind][
@@ -82,6 +86,10 @@ class Operator:
         # Testing a flag takes as long as a tiny kernel's launch.
         self.draws, self.resumes = Trait.DRAWS in traits, Trait.RESUMES in traits
         self.is_collective = Trait.COLLECTIVE in traits
+
+    def may_grow(self, written: torch.Tensor) -> bool:
+        """An empty `out=` argument takes the size of the result."""
+        return self._resizes or not written.numel()
 
 
 @functools.cache

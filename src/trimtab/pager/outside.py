@@ -81,7 +81,7 @@ class Wrappers:
         for name in ("_write_file", "_set_from_file"):
             _wrap(storage, name, self._foreign, False)
         for name in ("resize_", "new"):
-            _wrap(storage, name, self._allocating)
+            _wrap(storage, name, self._resizing)
         storage.__new__ = staticmethod(self._new_storage(storage.__new__))
         _wrap(_C._dynamo.guards, "_empty_strided_cuda", self._empty_strided)
         _wrap(_C, "_cuda_getCurrentBlasHandle", self._allocating)
@@ -135,6 +135,22 @@ class Wrappers:
     def _allocating(self, original: Function) -> Function:
         def call(*args: Any, **kwargs: Any) -> Any:
             return self._call_foreign(original, args, kwargs, fetch=True, can_repeat=True)
+
+        return call
+
+    def _resizing(self, original: Function) -> Function:
+        """A storage that is out has no allocator, so it comes back even if its address is known."""
+        pager, allocate = self._pager, self._allocating(original)
+
+        def call(storage: torch.UntypedStorage, *args: Any, **kwargs: Any) -> Any:
+            if (page := pager.table.find(storage)) is not None and page.is_out:
+                with pager.section():
+                    if not page.fixed_by:
+                        pager.press(page.device)
+                        pager.bring(page, storage)
+            if not storage.is_cuda:
+                return original(storage, *args, **kwargs)
+            return allocate(storage, *args, **kwargs)
 
         return call
 

@@ -33,6 +33,7 @@ class CpuRun:
         self._call, self._host_bytes, self._empty_out = call, host_bytes, empty_out
         self._device = call.result_device()
         self._storages: dict[int, torch.UntypedStorage] = {}
+        self._copied: set[int] = set()
         #: Each operand, after its stand-in on the CPU.
         self._operands: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}
 
@@ -54,7 +55,8 @@ class CpuRun:
         storage = value.untyped_storage()
         if storage._cdata not in self._storages:
             host = self._host_bytes(storage)
-            if host is None or "resize" in self._call.operator.name:
+            if host is None or self._call.operator.may_grow(value):
+                self._copied.add(storage._cdata)
                 self._storages[storage._cdata] = as_bytes(storage).cpu().untyped_storage()
             else:
                 self._storages[storage._cdata] = _part_of_storage(host)
@@ -69,7 +71,7 @@ class CpuRun:
         storage, written = operand.untyped_storage(), stand_in.untyped_storage()
         if written.nbytes() != storage.nbytes():
             storage = self._copy(written)
-        elif self._host_bytes(storage) is None or "resize" in self._call.operator.name:
+        elif storage._cdata in self._copied:
             as_bytes(storage).copy_(as_bytes(written))
         if storage is not operand.untyped_storage() or stand_in.shape != operand.shape:
             operand.set_(storage, stand_in.storage_offset(), stand_in.shape, stand_in.stride())

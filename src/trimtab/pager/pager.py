@@ -4,20 +4,24 @@ import threading
 import time
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import torch
 
 from trimtab.devices import errors
 from trimtab.pager import settings
-from trimtab.pager.hooks import CONVOLUTION_KERNEL, ENGAGED, OFF, PAGER, WATCHING, Hooks
+from trimtab.pager.hooks import CONVOLUTION_KERNEL, ENGAGED, OFF, WATCHING, Hooks
 from trimtab.pager.host import HostRoom, is_host_full
 from trimtab.pager.pages import Page, over_host
 from trimtab.pager.planner import Planner
-from trimtab.pager.policy import Policy, thread
+from trimtab.pager.policy import Policy, is_final, thread
 from trimtab.pager.table import Table
 
 _T = TypeVar("_T")
+_C: Any = torch._C
+_SELECT = _C.DispatchKey.BackendSelect
+#: The program's modes, transforms and tracers, which must not see the pager's own operators.
+_ABOVE_KERNELS = _C._dispatch_keyset_full() - _C._dispatch_keyset_full_after(_SELECT).add(_SELECT)
 #: With nothing out and nothing evicted for this many seconds, the pager goes back to watching.
 _QUIET = 5.0
 
@@ -40,13 +44,21 @@ class Pager:
     @contextmanager
     def section(self) -> Iterator[None]:
         """For the pager's work outside an operator."""
-        outer = self.hooks.exchange_place(PAGER)
+        outer = self.hooks.enter()
         try:
-            with self.lock, torch._C.DisableTorchFunction():
+            with self.lock, _C.DisableTorchFunction(), _C._ExcludeDispatchKeyGuard(_ABOVE_KERNELS):
                 self.table.bury_dead()
                 yield
         finally:
-            self.hooks.exchange_place(outer)
+            self.hooks.leave(outer)
+
+    def after_fork(self) -> None:
+        """Another thread may have had the lock. If CUDA had started, the child cannot use it."""
+        self.lock = threading.RLock()
+        if torch.cuda._is_in_bad_fork():
+            errors.never_free(vars(self.table).copy())  # Its host memory is not mapped here.
+            self.table.clear()
+            self.hooks.mode = OFF
 
     def add_owner(self, owner: object, *, all_threads: bool) -> None:
         with self.section():
@@ -57,7 +69,7 @@ class Pager:
 
     def remove_owner(self, owner: object, *, bring_back: bool) -> None:
         with self.section():
-            del self.owners[owner]
+            self.owners.pop(owner, None)
             if bring_back and not self.owners:
                 for card in list(self.table.cards.values()):
                     with self.table.unless_broken(card):
@@ -124,7 +136,7 @@ class Pager:
 
     def can_relieve(self, error: BaseException, device: int) -> bool:
         """Whether `error` is for lack of the card's memory, and this thread may answer it."""
-        if is_host_full(error) or self.captures or not self.may_page():
+        if is_host_full(error) or is_final(error) or self.captures or not self.may_page():
             return False
         if errors.is_library_failure(error):
             return settings.is_nearly_full(device)
@@ -201,7 +213,5 @@ class Pager:
         return page
 
     def _is_choosing_algorithm(self) -> bool:
-        place = self.hooks.exchange_place(PAGER)
-        self.hooks.exchange_place(place)
         is_paged = self.hooks.mode != OFF and not self.captures and self.may_page()
-        return place == CONVOLUTION_KERNEL and is_paged and not thread.may_degrade
+        return self.hooks.place() == CONVOLUTION_KERNEL and is_paged and not thread.may_degrade

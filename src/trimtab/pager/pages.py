@@ -1,6 +1,7 @@
 """A page is one CUDA storage. Only the memory under it moves, so its tensors never notice."""
 
 import ctypes
+import struct
 import weakref
 from collections import deque
 from typing import Any
@@ -9,8 +10,8 @@ import torch
 
 from trimtab.pager.host import Buffer
 
-#: In torch 2.11's `c10::StorageImpl`, the place and size of the `DataPtr`.
-_POINTER_AT, _POINTER_SIZE = 16, 32
+#: In torch 2.11's `c10::StorageImpl`: the `DataPtr`, the size, and whether it can be resized.
+_FIELDS_AT, _FIELDS = 16, struct.Struct("=Q24xqx?")
 
 
 class Page:
@@ -120,11 +121,12 @@ def swap_memory(a: torch.UntypedStorage, b: torch.UntypedStorage) -> None:
 
 def swap_pointers(a: torch.UntypedStorage, b: torch.UntypedStorage) -> None:
     """The same for torch 2.11, whose only call for this, `resize_(0)`, leaves no valid address."""
-    pointers = []
+    found = []
     for storage in (a, b):
         address = address_of(storage)  # This ends any copy-on-write, so it comes first.
-        pointers.append(ctypes.string_at(storage._cdata + _POINTER_AT, _POINTER_SIZE))
-        if ctypes.c_void_p.from_buffer_copy(pointers[-1]).value != address:
+        fields = ctypes.string_at(storage._cdata + _FIELDS_AT, _FIELDS.size)
+        if _FIELDS.unpack(fields) != (address, storage.nbytes(), storage.resizable()):
             raise RuntimeError(f"trimtab cannot page the storages of torch {torch.__version__}")
-    for storage, pointer in zip((b, a), pointers, strict=True):
-        (ctypes.c_char * _POINTER_SIZE).from_address(storage._cdata + _POINTER_AT).raw = pointer
+        found.append(fields)
+    for storage, fields in zip((b, a), found, strict=True):
+        (ctypes.c_char * _FIELDS.size).from_address(storage._cdata + _FIELDS_AT).raw = fields

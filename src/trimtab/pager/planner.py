@@ -32,7 +32,9 @@ _FRAGMENTED = 1.1
 
 
 class Planner:
-    def __init__(self, device: int, limits: list[HostRoom], can_move: Callable[[Page], bool]) -> None:
+    def __init__(
+        self, device: int, limits: list[HostRoom], can_move: Callable[[Page], bool]
+    ) -> None:
         self.mover, self.room, self.forecast = Mover(device, limits), Room(device), Forecast()
         #: Whether it has run out of room, and the `time.monotonic` of the latest eviction.
         self.is_pressed = False

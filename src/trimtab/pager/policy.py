@@ -15,6 +15,15 @@ class TooBig(DoesNotFit):
     """An operator is too big for the card, and may not run on the CPU."""
 
 
+def mark_final(error: BaseException) -> None:
+    """It comes from within an operator that may have written already, and must not run again."""
+    vars(error)["_trimtab_is_final"] = True
+
+
+def is_final(error: BaseException) -> bool:
+    return "_trimtab_is_final" in vars(error)
+
+
 class Policy(enum.Enum):
     #: It pages if the process does.
     AS_PROCESS = enum.auto()

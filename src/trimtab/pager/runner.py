@@ -16,7 +16,7 @@ from trimtab.pager.operators import tensors_in
 from trimtab.pager.pager import Pager
 from trimtab.pager.pages import Holding, Page
 from trimtab.pager.planner import Planner
-from trimtab.pager.policy import Policy, TooBig, thread
+from trimtab.pager.policy import Policy, TooBig, mark_final, thread
 from trimtab.units import format_size
 
 #: A list operator runs in parts of about this share of the card.
@@ -26,10 +26,12 @@ _PART = 1 / 16
 class Operand:
     """A page that an operator uses."""
 
-    __slots__ = ("covered", "is_written", "page", "storage")
+    __slots__ = ("covered", "is_written", "may_grow", "page", "storage")
 
     def __init__(self, page: Page, storage: torch.UntypedStorage) -> None:
         self.page, self.storage, self.is_written = page, storage, False
+        #: A storage can only grow while it is on the card.
+        self.may_grow = False
         #: How many of its bytes the operator's tensors cover.
         self.covered = 0
 
@@ -71,7 +73,11 @@ class Runner:
         """Its operands may be temporaries whose addresses the outer kernel has taken."""
         pages = [self._table.find(each.untyped_storage()) for each in tensors_in(call.values())]
         with Holding([page for page in pages if page is not None]):
-            return self._attempt(call, [])
+            try:
+                return self._attempt(call, [])
+            except RuntimeError as error:
+                mark_final(error)
+                raise
 
     def _run_in_parts(self, call: Call) -> Any:
         self._pager.engage()
@@ -123,6 +129,8 @@ class Runner:
                 self._prepare(call, operands, [])
                 return self._run_oversize(call, operands, 0)
             self._prepare(call, operands, wanted)
+            if any(each.may_grow and each.page.is_out for each in operands):
+                return self._run_oversize(call, operands, 0)
             if may_evict:
                 card.mover.note_stream()
                 card.plan(sum(page.nbytes for page in like.made) if like else 0)
@@ -152,6 +160,7 @@ class Runner:
                 if (page := self._table.page(storage)) is not None:
                     operand = found.get(page) or found.setdefault(page, Operand(page, storage))
                     operand.is_written |= is_written
+                    operand.may_grow |= is_written and call.operator.may_grow(tensor)
                     operand.covered = min(page.nbytes, operand.covered + tensor.nbytes)
         return list(found.values())
 
@@ -160,6 +169,8 @@ class Runner:
         page = operand.page
         if not page.is_out:
             return False
+        if operand.may_grow:  # That changes its address anyway.
+            return not page.fixed_by
         is_slice = page.nbytes > 2 * card.horizon and 8 * operand.covered < page.nbytes
         return (page.block is not None or not is_slice) and self._table.can_move(page)
 
@@ -210,10 +221,12 @@ class Runner:
         card = pager.press(device)
         with Holding([operand.page for operand in operands], -1):
             for operand in operands:
-                pager.evict(operand.page, operand.storage)
+                if not operand.may_grow:
+                    pager.evict(operand.page, operand.storage)
         need = wanted + sum(operand.covered for operand in operands)
         can_use_cpu = oversize.has_cpu_kernel(call)
-        if need <= card.room.cap or not can_use_cpu:
+        can_stay = not any(each.may_grow and each.page.is_out for each in operands)
+        if (need <= card.room.cap and can_stay) or not can_use_cpu:
             # The card can reach its operands where they are, and gives the same bits.
             card.evict(card.mover.resident_bytes)
             effects, thread.may_degrade = SideEffects(call), True
@@ -229,12 +242,17 @@ class Runner:
                     raise
             finally:
                 thread.may_degrade = False
+        return self._run_on_cpu(call, operands, wanted)
+
+    def _run_on_cpu(self, call: Call, operands: list[Operand], wanted: int) -> Any:
+        card = self._pager.press(call.devices()[0])
         if not call.operator.is_exact:
+            need = wanted + sum(operand.covered for operand in operands)
             self._announce(call.operator.name, need, card.room.reach)
         card.mover.arena.check_room(2 * wanted)  # For the results, and their pages.
         for each in self._table.cards.values():
             each.mover.synchronize()
-        return oversize.CpuRun(call, self._host_bytes, pager.empty_out).run(self._launch)
+        return oversize.CpuRun(call, self._host_bytes, self._pager.empty_out).run(self._launch)
 
     def _announce(self, name: str, need: int, room: int) -> None:
         why = f"{name} needs {format_size(need)} at once, and the card has {format_size(room)}"

@@ -25,13 +25,15 @@ class Table:
     def __init__(
         self, limits: list[HostRoom], is_in_use: Callable[[torch.UntypedStorage], bool]
     ) -> None:
+        self._limits, self._is_in_use = limits, is_in_use
+        self.clear()
+
+    def clear(self) -> None:
         self.cards: dict[int, Planner] = {}
-        self._limits = limits
         #: How many operators have come to the pager.
         self.operators = 0
         #: When each call into an extension that is now running began.
         self.foreign_calls: list[int] = []
-        self._is_in_use = is_in_use
         self._pages: dict[int, Page] = {}
         self._dead: deque[Page] = deque()
         self._addressed: deque[tuple[Page, int]] = deque(maxlen=_RECENT_ADDRESSES)

@@ -22,6 +22,8 @@ def register() -> torch.library.Library:
     library = torch.library.Library("aten", "IMPL", "CUDA")
     for name, function in {
         "native_dropout": _dropout,
+        # The CPU's has no data, which a device tensor cannot say.
+        "_efficientzerotensor": torch.zeros,
         "_softmax": functools.partial(_softmax, torch._softmax),
         "_log_softmax": functools.partial(_softmax, torch._log_softmax),
         "_softmax_backward_data": functools.partial(
