@@ -121,7 +121,7 @@ bench: setup
 	@$(BIN)/trimtab-emulate --gpus 1 --memory 64MiB -- $(BIN)/python benchmarks/resident_calls.py
 	@$(BIN)/trimtab-emulate --gpus 4 --memory 16MiB -- $(BIN)/python benchmarks/streaming.py
 	@$(BIN)/python benchmarks/oom.py
-	@$(BIN)/trimtab-emulate --gpus 1 --memory 2GiB -- $(BIN)/python benchmarks/paging.py
+	@$(BIN)/trimtab-emulate --gpus 1 --memory 4GiB -- $(BIN)/python benchmarks/paging.py
 	@$(EMULATED) $(BIN)/python benchmarks/launching.py
 	@$(EMULATED) $(BIN)/python benchmarks/sharing.py
 	@$(EMULATED) $(BIN)/python benchmarks/eta.py

@@ -3,6 +3,7 @@
 Each measurement has a process of its own. `paging.py NAME` runs one.
 """
 
+import atexit
 import json
 import os
 import subprocess
@@ -39,7 +40,7 @@ def timed(work: Callable[[], object]) -> Callable[[], float]:
 def steady(work: Callable[[], object], warm_up: int = 4) -> float:
     for _ in range(warm_up):
         work()
-    return alternate(timed(work), rounds=5)[0]
+    return alternate(timed(work), rounds=3)[0]
 
 
 def bus_speed() -> float:
@@ -54,6 +55,7 @@ def balance_bus(nbytes: int, seconds: float) -> None:
     if not IS_REAL:
         import trimtab_emulator
 
+        atexit.register(trimtab_emulator.set_bandwidth, 0, int(bus_speed()))
         trimtab_emulator.set_bandwidth(0, int(nbytes / seconds))
 
 
@@ -89,23 +91,26 @@ def weights() -> None:
     """Forward passes of a model twice the card, whose least copying takes as long as they do."""
     import accelerate
 
-    model = language_model(2 * CAP)
-    least, ids = size_of(model) - CAP, tokens(1, 256)
+    # The emulator's kernels run on the host's thread, so they cannot hide its work as a card's do.
+    # Longer ones make that work a smaller share.
+    cap, width = (CAP, WIDTH) if IS_REAL else (4 * CAP, 2 * WIDTH)
+    model = language_model(2 * cap, width)
+    least, ids = size_of(model) - cap, tokens(2, 256)
 
     def forward() -> None:
         model(ids, use_cache=False)
 
     if IS_REAL:
-        ids = tokens(1, round(256 * least / bus_speed() / steady(forward)))
-    kernels = steady(forward)
+        ids = tokens(2, round(256 * least / bus_speed() / steady(forward)))
+    kernels = steady(forward, warm_up=1)
     balance_bus(least, kernels)
     slower = max(kernels, least / bus_speed())
     model.cpu()
-    with tt.paging(CAP):
+    with tt.paging(cap):
         model.cuda()
         ours = steady(forward)
         model.cpu()
-    limits = {"max_memory": {0: CAP * 7 // 8, "cpu": 4 * CAP}}
+    limits = {"max_memory": {0: cap * 7 // 8, "cpu": 4 * cap}}
     places = accelerate.infer_auto_device_map(
         model, no_split_module_classes=["LlamaDecoderLayer"], **limits
     )

@@ -156,12 +156,8 @@ class Wrappers:
 
     def _custom_operator(self, original: Function) -> Function:
         def call(operator: Any, /, *args: Any, **kwargs: Any) -> Any:
-            # Each of `aten`'s kernels has a hook, and the pager's own operator is one of `prims`.
-            if self._pager.hooks.mode == OFF or _name_of(operator).startswith(("aten:", "prims:")):
+            if self._pager.hooks.mode == OFF or (can_repeat := _can_repeat(operator)) is None:
                 return original(operator, *args, **kwargs)
-            schemas = getattr(operator, "_schemas", None) or {"": operator._schema}
-            is_pure = not any(schema.is_mutable for schema in schemas.values())
-            can_repeat = is_pure and "c10d" not in _name_of(operator)
             args = (operator, *args)
             return self._call_foreign(original, args, kwargs, fetch=True, can_repeat=can_repeat)
 
@@ -298,8 +294,18 @@ def _rebind_imports() -> None:
                     names[name] = _replaced[id(value)]
 
 
-def _name_of(operator: Any) -> str:
-    return vars(operator).get("_qualified_op_name") or operator._name  # type: ignore[no-any-return]
+@functools.cache
+def _can_repeat(operator: Any) -> bool | None:
+    """Whether a second try is safe. None if the pager need not see it, as with the profiler's."""
+    is_packet = isinstance(operator, torch._ops.OpOverloadPacket)
+    schemas = list(operator._schemas.values()) if is_packet else [operator._schema]
+    if not schemas:
+        return None
+    namespace = schemas[0].name.partition("::")[0]
+    # Each of `aten`'s kernels has a hook, and the pager's own operator is one of `prims`.
+    if namespace in ("aten", "prims") or not any("Tensor" in str(each) for each in schemas):
+        return None
+    return "c10d" not in namespace and not any(each.is_mutable for each in schemas)
 
 
 def _storage_of(owner: Any) -> torch.UntypedStorage | None:
