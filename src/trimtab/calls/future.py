@@ -9,6 +9,8 @@ from concurrent.futures._base import CANCELLED, FINISHED, PENDING
 from concurrent.futures._base import RUNNING as STARTED
 from typing import Any, Protocol
 
+from trimtab.backends.generators import scopes
+from trimtab.backends.generators.scopes import HERE, MAIN, tick
 from trimtab.calls.failures import Noticed
 from trimtab.core.model import Task
 
@@ -59,6 +61,9 @@ class Future(Noticed):
         self._watchers: tuple[list[Any], list[Any]] | None = None
         self._owner = owner
         self._task = task
+        #: Whose random streams the call starts from, and when it was made.
+        self._origin = HERE.origin if HERE.run is None else scopes.opened() or MAIN
+        self._number = tick()
 
     @property
     def _waiters(self) -> list[Any]:  # type: ignore[override]

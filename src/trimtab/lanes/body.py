@@ -6,6 +6,7 @@ from contextvars import Context
 from typing import Any
 
 from trimtab.backends import registry
+from trimtab.backends.generators.scopes import BODIES, HERE, MAIN, PROCESS
 from trimtab.calls.call import NO_LAYOUT, Call
 from trimtab.calls.context import RUNNING
 from trimtab.calls.definition import Function
@@ -13,14 +14,21 @@ from trimtab.calls.future import Future
 from trimtab.calls.handles import REGISTRY, Handle
 from trimtab.calls.store import Store
 from trimtab.core.model import HOST, Run
-from trimtab.lanes import guards
+from trimtab.devices.errors import is_gpu_out_of_memory
+from trimtab.lanes import draws, guards
 from trimtab.values import tree
 from trimtab.values.contents import Contents
 
 
 def run_body(call: Call, run: Run, function: Function, values: Any) -> Any:
     RUNNING.call, RUNNING.run = call, run
+    HERE.run = run
+    BODIES[run] = future = call.future
+    ending: draws.Ending = "returned"
     try:
+        may_be_retried = run.device != HOST and run.task.awaited and not run.plan.inline
+        if PROCESS.watchers or future._origin.is_task or may_be_retried:
+            draws.begin(call, run)
         # Pieces run side by side, and a context can be entered only once at a time.
         context = Context() if call.context is None else call.context.copy()
         # An inline run has the caller's modes already, but for autocast on another device.
@@ -28,13 +36,22 @@ def run_body(call: Call, run: Run, function: Function, values: Any) -> Any:
             return context.run(call.invoke, function, values)
         with call.modes.applied():
             return context.run(call.invoke, function, values)
+    except BaseException as raised:
+        is_retried = run.device != HOST and is_gpu_out_of_memory(raised)
+        ending = "retried" if is_retried else "failed"
+        raise
     finally:
-        if RUNNING.made is not None:
-            made, RUNNING.made = RUNNING.made, None
-            for store in list(made):
-                REGISTRY.end_scope(store)
-        RUNNING.call = RUNNING.run = None
-        registry.reset_grad_mode(not run.plan.inline or call.modes is None or call.modes.grad)
+        try:
+            if RUNNING.made is not None:
+                made, RUNNING.made = RUNNING.made, None
+                for store in list(made):
+                    REGISTRY.end_scope(store)
+        finally:
+            RUNNING.call = RUNNING.run = HERE.run = None
+            BODIES.pop(run, None)
+            registry.reset_grad_mode(not run.plan.inline or call.modes is None or call.modes.grad)
+            if HERE.scope is not None or MAIN.pending:
+                draws.end(call, run, ending)
 
 
 def run_simple(call: Call, run: Run) -> int:

@@ -23,6 +23,7 @@ from pathlib import Path
 from typing import Any
 
 from trimtab import reporting
+from trimtab.backends.generators import watching
 from trimtab.calls import describe
 from trimtab.calls.call import Argument, Call
 from trimtab.calls.store import Store
@@ -108,6 +109,7 @@ class Engine:
 
     def start(self) -> None:
         """Until now it has no thread. `stop` also undoes a start that Ctrl-C has cut short."""
+        watching.start()
         if self.recording is not None:
             self.recording.start()
         self._thread.start()
