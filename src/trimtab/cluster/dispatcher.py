@@ -23,7 +23,7 @@ from trimtab.calls.context import RUNNING
 from trimtab.calls.definition import Definition, Function
 from trimtab.calls.handles import Handle
 from trimtab.calls.store import Store
-from trimtab.cluster import graph, host, originals, spreading, variables
+from trimtab.cluster import generators, graph, host, originals, spreading, variables
 from trimtab.cluster.graph import Graph, Value
 from trimtab.cluster.holdings import Holdings
 from trimtab.cluster.parcels import Linked, Parcel, pack
@@ -75,6 +75,7 @@ class Dispatcher(Remote):
         self._gate = threading.RLock()
         self._holdings = Holdings(self._graph, self._gate)
         self._numbers, self._users = itertools.count(), itertools.count()
+        self._lender = generators.Lender()
         self._unfinished: set[int] = set()
         self._by_digest: weakref.WeakValueDictionary[bytes, Value] = weakref.WeakValueDictionary()
         self._kept: deque[Value] = deque(maxlen=_KEPT)
@@ -101,7 +102,8 @@ class Dispatcher(Remote):
         call = self._examine(definition, definition.code.cpu, values, tuple(kwargs), True)
         try:
             if definition.options.split and (cuts := self._cuts(call)):
-                return spreading.run(self, call, cuts)
+                with suppress(spreading.MustRunWhole):
+                    return spreading.run(self, call, cuts)
             future = self._send(call)
             return future.result()
         except KeyboardInterrupt:
@@ -116,7 +118,8 @@ class Dispatcher(Remote):
         self, definition: Definition, values: list[Any], keywords: tuple[str, ...]
     ) -> concurrent.futures.Future[Any]:
         function = definition.code.cpu
-        return self._send(self._examine(definition, function, tuple(values), keywords, True))
+        call = self._examine(definition, function, tuple(values), keywords, True)
+        return self._send(call, is_piece=True)
 
     def estimate(
         self, definition: Definition, args: tuple[Any, ...], kwargs: dict[str, Any]
@@ -257,15 +260,19 @@ class Dispatcher(Remote):
             updated = any(self._holdings.take(store).updated for store in call.layout.stores)
         return spreading.plan(call, workers, updated)
 
-    def _send(self, call: Call, *, estimate: bool = False) -> concurrent.futures.Future[Any]:
+    def _send(
+        self, call: Call, *, estimate: bool = False, is_piece: bool = False
+    ) -> concurrent.futures.Future[Any]:
         needs_gpu = call.definition.options.on not in ("any", "cpu")
         resources = {host.GPU: 1} if needs_gpu and self._workers().mixed else None
         with self._gate:
             if self._take_handles(call) or estimate:
-                return self._send_away(call, resources, estimate)
+                return self._send_away(call, resources, estimate, is_piece)
         return self._keep_home(call)
 
-    def _send_away(self, call: Call, resources: Any, estimate: bool) -> graph.Future:
+    def _send_away(
+        self, call: Call, resources: Any, estimate: bool, is_piece: bool
+    ) -> graph.Future:
         definition, inputs = call.definition, _Inputs(self._graph, self._holdings)
         name = introspect.name_of(
             call.function if not definition.checked else definition.code.function
@@ -274,7 +281,8 @@ class Dispatcher(Remote):
         plain = [found for value in updated for found in originals.without_handles(value)]
         parts = originals.parts(plain) if call.task.awaited else []
         values = tuple(self._resident(call, argument, bool(parts)) for argument in call.arguments)
-        given = Arguments(values, call.keywords, parts, call.modes)
+        copies = generators.Copies() if estimate else self._lender.copies(call)
+        given = Arguments(values, call.keywords, parts, call.modes, copies)
         try:
             data = pack(given, f"the arguments of {name}()", inputs.link, inputs.classes)
         except UsageError:
@@ -302,10 +310,13 @@ class Dispatcher(Remote):
             awaited=call.task.awaited,
             estimate=estimate,
             is_task=definition.checked,
+            is_piece=is_piece,
         )
         sent = graph.Call(self._graph, order, list(inputs.values), resources, _home(call, inputs))
         if parts:
             sent.write_back = functools.partial(originals.write_back, plain, parts)
+        if copies.lent:
+            sent.end_loan = self._lender.lend(copies.lent, sent.future).end
         sent.tallies = [self._unfinished, *(self._holdings.take(s).calls for s in inputs.stores)]
         for store, version in zip(written, sent.versions, strict=True):
             self._holdings.update(store, version)
@@ -337,6 +348,8 @@ class Dispatcher(Remote):
         is_model = models.is_module(argument.value) and contents.tensors
         is_alone = not (updates_plain or role.updates or contents.handles or contents.futures)
         if not (is_model and is_alone and role.axis is None and call.definition.checked):
+            return argument.value
+        if generators.held_by([contents]):  # Its bytes change with each draw.
             return argument.value
         classes: dict[type, None] = {}
         data = pack(argument.value, f"the argument `{role.name}`", copied=classes)

@@ -106,6 +106,8 @@ class Call:
         self.versions = [Value() for _ in order.updates]
         #: Takes the result and the parts of its plain updated arguments, and gives the result.
         self.write_back: Callable[[list[Any], Any], Any] | None = None
+        #: Takes the states that the generators among its arguments have ended with.
+        self.end_loan: Callable[[list[bytes]], None] | None = None
         #: What else counts it as unfinished.
         self.tallies: list[set[int]] = []
         #: The inputs that Dask does not know yet, and those that are not settled.
@@ -306,7 +308,7 @@ class Graph:
             self._settle(version)
         call.result.failure = error
         self._settle(call.result)
-        call.inputs, call.outcome, call.write_back = [], None, None
+        call.inputs, call.outcome, call.write_back, call.end_loan = [], None, None, None
         if error is None:
             call.future.set_result(result)
         elif not call.future.cancelled():
@@ -344,11 +346,13 @@ def _open(call: Call) -> tuple[Any, BaseException | None]:
     outcome, result = call.outcome, None
     assert outcome is not None
     try:
-        if len(outcome.data) and call.write_back is not None:
-            result, parts = unpack(outcome.data)
-            result = call.write_back(parts, result) if parts else result
-        elif len(outcome.data):
-            result, _ = unpack(outcome.data, home=call.result.home)
+        if len(outcome.data):
+            home = call.result.home if call.write_back is None else None
+            result, parts, states = unpack(outcome.data, home=home)
+            if call.write_back is not None and parts:
+                result = call.write_back(parts, result)
+            if call.end_loan is not None:
+                call.end_loan(states)
         return result, None if outcome.failure is None else unpack(outcome.failure)
     except Exception as error:
         return None, error

@@ -16,8 +16,9 @@ from distributed import Reschedule, Scheduler, SchedulerPlugin, Worker, WorkerPl
 from distributed.utils import sync
 
 from trimtab.api.runtime import Runtime
+from trimtab.backends.generators import watching
 from trimtab.calls.definition import Definition, Function
-from trimtab.cluster import node
+from trimtab.cluster import generators, node
 from trimtab.cluster.parcels import unpack_body
 from trimtab.logs import log
 from trimtab.runtime.submission import Submitter
@@ -38,6 +39,7 @@ class Host(WorkerPlugin):
         #: Also that of its topic, and of its part of the scheduler's metadata.
         self.name = name
         self._gpu_memory, self._trace = gpu_memory, trace
+        self._client_process = socket.gethostname(), os.getpid()
 
     async def setup(self, worker: Worker) -> None:
         self._worker = worker
@@ -51,6 +53,11 @@ class Host(WorkerPlugin):
         self._retired: list[Runtime] = []
         #: So that a body is examined, and compiled if it asks to be, once on each worker.
         self.body = functools.lru_cache(maxsize=256)(unpack_body)
+        #: None if the worker is a thread of the program, whose generators those are.
+        self.globals: generators.Globals | None = None
+        if self._client_process != (socket.gethostname(), os.getpid()):
+            self.globals = generators.Globals()
+        await asyncio.to_thread(watching.start)
         self._relay = _Relay(self)
         log.addHandler(self._relay)
         if self._trace is not None:

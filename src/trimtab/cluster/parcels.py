@@ -4,6 +4,9 @@ import contextvars
 import functools
 import io
 import pickle
+import pkgutil
+import random
+import sys
 import threading
 import traceback
 import types
@@ -21,6 +24,11 @@ from trimtab.calls.handles import Handle
 from trimtab.cluster import classes, variables
 from trimtab.errors import TrimtabError, UsageError
 from trimtab.values import introspect, tree
+
+_GLOBAL_GENERATORS = {
+    id(vars(random)["_inst"]): "random:_inst",
+    id(np.random.mtrand._rand): "numpy.random.mtrand:_rand",
+}
 
 
 class Parcel:
@@ -93,6 +101,13 @@ def pack_error(error: BaseException) -> bytes:
     return data
 
 
+def global_name(obj: Any) -> str | None:
+    """If it is a library's global random generator."""
+    if obj is not None and obj is getattr(sys.modules.get("torch"), "default_generator", None):
+        return "torch:default_generator"
+    return _GLOBAL_GENERATORS.get(id(obj))
+
+
 class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
     def __init__(
         self, file: io.BytesIO, link: Callable[[Any], Any] | None, copied: dict[type, None]
@@ -103,6 +118,8 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
     def reducer_override(self, obj: Any) -> Any:
         if self._link is not None and isinstance(obj, Handle | Future | Linked):
             return _follow, (self._link(obj),)
+        if name := global_name(obj):  # Or `from random import shuffle` would take a copy along.
+            return pkgutil.resolve_name, (name,)
         if type(obj) in (np.ndarray, np.memmap) and not (obj.flags.writeable or obj.flags.forc):
             return frozen, (np.array(obj),)  # NumPy's own copy would be writable.
         if isinstance(obj, np.memmap):

@@ -12,7 +12,9 @@ from trimtab import reporting
 from trimtab.calls import splittable
 from trimtab.calls.call import Call
 from trimtab.calls.definition import Definition
+from trimtab.cluster import generators
 from trimtab.lanes import guards
+from trimtab.lanes.draws import RepeatedDraws
 from trimtab.values import split as pieces
 from trimtab.values.contents import Contents
 from trimtab.values.join import Joiner
@@ -24,6 +26,10 @@ if TYPE_CHECKING:
 _PER_WORKER = 3
 #: Only a window of pieces is in flight, so data bigger than memory can pass through.
 _MOST_BYTES = 32 << 20
+
+
+class MustRunWhole(Exception):
+    """Its pieces would all draw the same numbers. None has had any effect."""
 
 
 def plan(call: Call, workers: int, updated: bool) -> list[slice]:
@@ -43,6 +49,7 @@ def plan(call: Call, workers: int, updated: bool) -> list[slice]:
         count < 2
         or splittable.accumulating(arguments)
         or splittable.why_not(call, arguments, aliased=False)
+        or generators.may_draw_from_own(call)
     ):
         return []
     edges = (rows * index // count for index in range(count + 1))
@@ -83,6 +90,10 @@ def run(dispatcher: Dispatcher, call: Call, cuts: list[slice]) -> Any:
         started = [future for _, _, future in window if not future.cancel()]
         for future in started if options.updates and isinstance(error, Exception) else ():
             future.exception()  # Nothing may write to the caller's array after the call.
+        if isinstance(error, RepeatedDraws):
+            refused = (isinstance(future.exception(), RepeatedDraws) for future in started)
+            if not options.updates or (window[0][0].start == 0 and all(refused)):
+                raise MustRunWhole from None
         raise
     if not callable(options.combine):
         return joiner.result()

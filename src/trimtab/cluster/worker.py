@@ -14,13 +14,16 @@ from distributed.core import Status
 from trimtab.backends.registry import Modes
 from trimtab.calls.definition import PLAIN, Definition
 from trimtab.calls.handles import REGISTRY, Handle
+from trimtab.cluster import generators
 from trimtab.cluster.classes import States
 from trimtab.cluster.host import Host
 from trimtab.cluster.parcels import Parcel, pack, pack_error, unpack, unpack_body
 from trimtab.cluster.residents import Resident
 from trimtab.errors import TrimtabError
+from trimtab.lanes.draws import IS_REMOTE_PIECE, RepeatedDraws
 from trimtab.runtime.estimate import estimate
 from trimtab.values import tree
+from trimtab.values.contents import Contents
 
 
 class Link(NamedTuple):
@@ -40,6 +43,7 @@ class Arguments(NamedTuple):
     #: The parts of the plain values that are updated.
     parts: list[Any]
     modes: Modes | None
+    copies: generators.Copies
 
 
 @dataclass(frozen=True)
@@ -61,6 +65,8 @@ class Order:
     estimate: bool
     #: Its body is a task, and no plain function.
     is_task: bool
+    #: It is one of the calls that the program's was cut into.
+    is_piece: bool
 
     def __repr__(self) -> str:
         return f"<call {self.number} of {self.name}()>"
@@ -96,6 +102,7 @@ class _Attempt:
         #: Its own copy of each version that it updates: the handles, and their objects' parts.
         self._copies: dict[int, tuple[list[Handle[Any]], list[Any]]] = {}
         self._parts: list[Any] = []
+        self._lent: Sequence[Any] = ()
 
     def run(self, host: Host) -> Parcel:
         order, result, failure = self._order, None, None
@@ -112,8 +119,13 @@ class _Attempt:
             failure = pack_error(error)
             for parcel in self._inputs:
                 parcel.resident = None  # The body may have written to it.
+        if order.is_piece and isinstance(error, RepeatedDraws):
+            return Parcel(
+                b"", failure
+            )  # The call starts again, so its rows must stay as they were.
         try:
-            return Parcel(pack((result, self._parts), f"the result of {order.name}()"), failure)
+            returned = result, self._parts, generators.states(self._lent)
+            return Parcel(pack(returned, f"the result of {order.name}()"), failure)
         except TrimtabError as obstacle:
             return Parcel(b"", failure or pack_error(obstacle))
 
@@ -145,12 +157,24 @@ class _Attempt:
             if module is None or module in sys.modules:
                 variable, value = unpack(setting)
                 variable.set(value)
+        self._prepare_draws(host, body, given.copies)
         with _applied(given.modes):
             if not isinstance(body, Definition):
                 return host.submit(PLAIN, body, args, kwargs)
             if self._order.estimate:
                 return _done(estimate(host.submitter(body), body, args, kwargs))
             return host.submit(body, body.code.cpu, args, kwargs)
+
+    def _prepare_draws(self, host: Host, body: Any, copies: generators.Copies) -> None:
+        """Last, since unpickling may import a module that seeds."""
+        number, self._lent = self._order.number, copies.lent
+        IS_REMOTE_PIECE.set(self._order.is_piece)
+        if host.globals is not None:
+            host.globals.stir(number)
+        generators.stir(copies.stirred, number)
+        if copies.stirs_captured:
+            task = (body, body.code.cpu) if isinstance(body, Definition) else (PLAIN, body)
+            generators.stir(generators.captured_by(*task), number)
 
     def _body(self, host: Host) -> tuple[Any, States]:
         body = self._order.body
@@ -171,7 +195,9 @@ class _Attempt:
             with parcel.lock:
                 found = parcel.resident
                 if found is None or not found.serves(link.user):
-                    found = parcel.resident = Resident(unpack(parcel.data), link.user)
+                    value = unpack(parcel.data)
+                    generators.stir(generators.held_by([Contents(value)]), self._order.number)
+                    found = parcel.resident = Resident(value, link.user)
             return found.argument
         if slot not in self._order.updates:
             with parcel.lock:

@@ -17,8 +17,8 @@ from trimtab.errors import TrimtabError
 
 Ending = Literal["returned", "failed", "retried"]
 
-#: The call is one of several that a cluster has cut another into.
-IS_PIECE: ContextVar[bool] = ContextVar("trimtab.is_piece", default=False)
+#: Set for the calls that a cluster's worker makes: whether it is a piece of the program's.
+IS_REMOTE_PIECE: ContextVar[bool] = ContextVar("trimtab.is_remote_piece")
 
 _REASON = "it seeds a random generator, so each piece would draw the same numbers"
 
@@ -48,7 +48,7 @@ def begin(call: Call, run: Run) -> None:
     if scope.is_apart or inherited or any(each.deferred for each in lineage):
         scopes.route(scope, inherited if inherited and not scope.is_apart else list(SOURCES))
     if run.device != HOST and run.task.awaited and run.whole and not run.plan.inline:
-        _remember(scope, run, lineage)
+        _remember(scope, lineage)
 
 
 def end(call: Call, run: Run, ending: Ending) -> None:
@@ -65,9 +65,9 @@ def end(call: Call, run: Run, ending: Ending) -> None:
                 scopes.note_draws(scope, source)
         if ending == "retried":
             _undo(scope)
-        elif ending == "returned" and scope.repeats and _is_piece(call, run, scope):
+        elif ending == "returned" and scope.repeats and (obstacle := _obstacle(call, run, scope)):
             _undo(scope)
-            raise _obstacle(call, run)
+            raise obstacle
         else:
             _hand_back(scope, caller, call)
     finally:
@@ -81,7 +81,7 @@ def end(call: Call, run: Run, ending: Ending) -> None:
         _apply_pending(MAIN)
 
 
-def _remember(scope: Scope, run: Run, lineage: list[Scope]) -> None:
+def _remember(scope: Scope, lineage: list[Scope]) -> None:
     """Of the streams that nothing else is drawing from, since its callers are waiting."""
     with PROCESS.lock:
         PROCESS.watchers.add(scope)
@@ -93,11 +93,10 @@ def _remember(scope: Scope, run: Run, lineage: list[Scope]) -> None:
     is_only_child = scope.parent is not None and _count_tasks(scope.parent) == 1
     before = scope.before
     for source in list(SOURCES):
-        if source.device in (HOST, run.device):
-            with source.lock:
-                own = scopes.find_for(scope.parent, source)
-                if is_alone or (is_only_child and own is not None):
-                    before.append((source, own, source.get(own)))
+        with source.lock:
+            own = scopes.find_for(scope.parent, source)
+            if is_alone or (is_only_child and own is not None):
+                before.append((source, own, source.get(own)))
 
 
 def _undo(scope: Scope) -> None:
@@ -119,7 +118,8 @@ def _hand_back(scope: Scope, caller: Scope, call: Call) -> None:
     number = call.future._number
     # Its caller has asked for the seed there and then, whatever other tasks are running.
     is_direct = call.task.awaited and (scope.is_mains or scope.parent is caller)
-    keeps_seeds = PROCESS.keeps_seeds or caller is not MAIN
+    # Workers that had run like tasks would all go on with the same numbers.
+    keeps_seeds = caller is not MAIN or IS_REMOTE_PIECE not in (call.context or ())
     for source, stream in list(scope.streams.items()):
         if stream.own is None:
             continue
@@ -172,21 +172,17 @@ def _count_tasks(scope: Scope) -> int:
     return sum(scope is MAIN or each._origin is scope for each in BODIES.copy().values())
 
 
-def _is_piece(call: Call, run: Run, scope: Scope) -> bool:
-    is_remote = scope.parent is None and call.context is not None and IS_PIECE in call.context
-    return is_remote or (run.rows > 0 and not run.whole)
-
-
-def _obstacle(call: Call, run: Run) -> Exception:
+def _obstacle(call: Call, run: Run, scope: Scope) -> Exception | None:
+    """For a run that has drawn from its own seed. None if it is no piece."""
     options = call.definition.options
-    # On the CPU, rows are updated in place.
-    has_effects = run.device == HOST or run.task.track().rows_done
-    if run.whole or (has_effects and not options.updates.isdisjoint(options.split)):
-        return repeated_draws(call)
-    return NotSplittable(_REASON)
-
-
-def repeated_draws(call: Call) -> RepeatedDraws:
+    is_remote = scope.parent is None and call.context and call.context.get(IS_REMOTE_PIECE)
+    if not is_remote:
+        if run.whole or not run.rows:
+            return None
+        # On the CPU, rows are updated in place.
+        has_effects = run.device == HOST or run.task.track().rows_done
+        if not has_effects or options.updates.isdisjoint(options.split):
+            return NotSplittable(_REASON)
     return RepeatedDraws(
         f"{call.definition.code.name}() cannot be run in pieces, because {_REASON}. Nor can it"
         " start again whole, since some of its rows are updated already. Seed outside the task."

@@ -75,15 +75,15 @@ class _Watched(random.Random, _Beneath):
 
 
 class _Routed(_Watched):
+    """Has what `random.random` and `random.getrandbits` are pointed at."""
+
     @hook
-    def random(self) -> Any:
+    def __call__(self) -> Any:
         return _C.random(scopes.find(_SOURCE) or self)
 
     @hook
-    def getrandbits(self, k: int, /) -> Any:
+    def __getitem__(self, k: int) -> Any:
         return _C.getrandbits(scopes.find(_SOURCE) or self, k)
-
-    __call__, __getitem__ = random, getrandbits
 
 
 class _MethodDef(ctypes.Structure):
@@ -149,13 +149,15 @@ _SOURCE = _Python()
 
 
 def install() -> None:
-    _SOURCE.builtins = tuple(
-        _Builtin(method, flags, instead)
-        for method, flags, instead in (
-            (inspect.unwrap(random.random), _METH_NOARGS, "PyObject_CallObject"),
-            (inspect.unwrap(random.getrandbits), _METH_O, "PyObject_GetItem"),
-        )
-        if inspect.isbuiltin(method)  # A test may have put a mock in its place.
-    )
+    for name, flags, instead in (
+        ("random", _METH_NOARGS, "PyObject_CallObject"),
+        ("getrandbits", _METH_O, "PyObject_GetItem"),
+    ):
+        method = inspect.unwrap(getattr(random, name))
+        if not inspect.isbuiltin(method):  # A test may have put a mock in its place.
+            method = getattr(_C, name).__get__(_SHARED)
+        _SOURCE.builtins += (_Builtin(method, flags, instead),)
+        # So that `shuffle` and pickle get that very object, and do not bind another.
+        setattr(_Watched, name, method)
     _SHARED.__class__ = _Watched
     scopes.add(_SOURCE)

@@ -96,8 +96,6 @@ class _Process:
         self.private: set[Scope] = set()
         self.routed: set[Source] = set()
         self.carrier: Carrier | None = None
-        #: Whether the shared streams go on from where seeded tasks end.
-        self.keeps_seeds = True
 
 
 PROCESS = _Process()

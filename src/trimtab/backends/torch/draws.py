@@ -41,6 +41,11 @@ class Default(Source):
     def __init__(self, real: torch.Generator) -> None:
         super().__init__()
         self.real = real
+        self._address = real._cdata  # type: ignore[attr-defined]
+
+    def is_same(self, generator: Any) -> bool:
+        """A kernel gets another Python object for it."""
+        return bool(generator._cdata == self._address)
 
     def generator_for(self, own: Any) -> Any:
         """The object that has that stream's state, for this thread to seed, save or restore."""
@@ -136,9 +141,9 @@ def cards() -> list[Card]:
 
 def source_of(generator: torch.Generator) -> Default | None:
     """None if it is no default generator, or this thread has its stream in there already."""
-    if generator is CPU.real:
+    if CPU.is_same(generator):
         return CPU
-    card = next((card for card in cards() if card.real is generator), None)
+    card = next((card for card in cards() if card.is_same(generator)), None)
     if card is None or _thread.is_drawing:
         return None
     catch_up()
@@ -200,7 +205,7 @@ def _kernel(launch: Any, place: int | None, keys: Any, /, *args: Any, **kwargs: 
                 return card.draw(lambda: launch(keys, *args, **kwargs))
             if place is not None and keys.highestPriorityTypeId() == _C.DispatchKey.CPU:
                 given = args[place] if place < len(args) else kwargs.get("generator")
-                if (given is None or given is CPU.real) and (own := scopes.find(CPU)) is not None:
+                if (given is None or CPU.is_same(given)) and (own := scopes.find(CPU)) is not None:
                     if place < len(args):
                         args = (*args[:place], own, *args[place + 1 :])
                     else:
