@@ -1,6 +1,7 @@
 """A forward and backward pass in pieces gives the gradients of the whole, or is not cut."""
 
 import copy
+import threading
 import types
 
 import numpy as np
@@ -246,15 +247,15 @@ def test_pieces_share_one_upload_of_the_weights_and_none_of_the_gradients(wrap):
 
 def test_weights_that_a_failed_piece_changed_are_not_used(caplog):
     def spoil_once(model, x, y):
-        if x.is_cuda and not spoiled:
-            spoiled.append(True)
+        if x.is_cuda and not spoiled.is_set():
+            spoiled.set()
             model[2].weight.data.zero_()
             scratch(100, tt.device())
         return backward(model, x, y)
 
-    spoiled = []
+    spoiled = threading.Event()
     assert compare(spoil_once, calls=1) == [ROWS]
-    assert spoiled and "does more to its model" in caplog.text
+    assert spoiled.is_set() and "does more to its model" in caplog.text
 
 
 def test_a_setting_that_is_filled_in_on_first_use_reaches_the_model():

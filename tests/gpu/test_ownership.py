@@ -1,5 +1,6 @@
 """Whose objects a body gets, and what the program may do with them between its calls."""
 
+import contextvars
 import copy
 import io
 import pickle
@@ -78,11 +79,11 @@ class TestUpdates:
             model = nn.Linear(4, 1)
             optimizer = torch.optim.Adam(model.parameters(), 0.1)
             box = threading.local() if hidden else types.SimpleNamespace()
-            find = iter(lambda: optimizer, None) if hidden else None
+            find = contextvars.ContextVar("hidden", default=optimizer) if hidden else None
             box.optimizer, given, failures = optimizer, wrap(model), [True, False] * 3
 
             def step(model, x):
-                stepper = next(find) if hidden else box.optimizer
+                stepper = find.get() if hidden else box.optimizer
                 model.zero_grad()
                 model(x).sum().backward()
                 stepper.step()

@@ -23,7 +23,7 @@ from typing import (
     overload,
 )
 
-from trimtab.api import current, mapping
+from trimtab.api import checking, current, mapping
 from trimtab.api.remote import Remote
 from trimtab.calls.definition import Code, Definition
 from trimtab.errors import UsageError
@@ -98,6 +98,13 @@ class Task(Generic[P, R]):
         if isinstance(target, Remote):
             return target.estimate(self._definition, self._bound + args, kwargs)
         return estimate(target, self._definition, self._bound + args, kwargs)
+
+    def check(self, /, *args: Any, **kwargs: Any) -> None:
+        """For tests: run a call whole and in pieces, on copies, and raise if they differ.
+
+        PyTorch's random draws are neutralised. Passing proves nothing of other arguments.
+        """
+        checking.check(current.target(), self._definition, self._bound + args, kwargs)
 
     def options(self, **options: Unpack[TaskOptions]) -> Task[P, R]:
         """The same task, with some options changed."""

@@ -27,7 +27,7 @@ def device_number(name: str) -> int:
 
 
 class NotSplittable(Exception):
-    """A piece did more to its model than a piece may. The text says what."""
+    """A piece has shown that its call must run whole. The text says why."""
 
 
 class TiedToReplica(Exception):
@@ -229,6 +229,19 @@ class Gradients(Protocol):
     def piece(self, rows: int, replica: Any, twins: list[Any], model: Contents) -> "Piece": ...
     def apply(self, handoff: Any) -> None: ...
 
+    def sample(self, rows: int) -> "Gradients":
+        """Another sum, for that many of the call's rows, which keeps only `sketches`."""
+
+    def sketches(self) -> dict[int, Any]:
+        """A small linear digest of each gradient, by its weight's id."""
+
+
+class Neutral(AbstractContextManager[Any], Protocol):
+    """While it is entered, this thread's random operators give fixed values."""
+
+    #: The rounding error of the least precise float that an operator has given.
+    epsilon: float
+
 
 class Piece(AbstractContextManager[Any], Protocol):
     @property
@@ -322,6 +335,7 @@ class Backend(Protocol):
         """`safe` gives the memory where a tensor's elements are safe. None has them saved."""
 
     def gradients(self, rows: int, *, mean: bool) -> Gradients: ...
+    def neutral(self) -> Neutral: ...
 
     def peak(
         self, body: Callable[[list[Any]], Any], values: list[Any], device: int, *, arrays: bool

@@ -33,6 +33,8 @@ class NumPyArrays:
     def on_host(self, array: Any) -> Any:
         return array
 
+    to_numpy = on_host
+
     def gradient(self, array: Any) -> None:
         return None
 
@@ -47,6 +49,12 @@ class NumPyArrays:
 
     def promote(self, array: Any, dtype: Any) -> Any:
         return array.astype(np.result_type(array.dtype, dtype), copy=False)
+
+    def widen(self, array: Any) -> Any:
+        return array.astype(np.float32) if array.dtype == np.float16 else array
+
+    def cast(self, array: Any, dtype: Any) -> Any:
+        return array.astype(dtype)
 
     def copy(self, array: Any) -> Any:
         return array.copy("K")

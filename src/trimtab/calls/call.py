@@ -3,17 +3,19 @@
 from __future__ import annotations
 
 import contextvars
+import threading
 from collections.abc import Sequence
 from concurrent.futures import CancelledError
 from dataclasses import dataclass, field
 from typing import Any
 
-from trimtab.backends.base import Gradients, Handoff, Home
+from trimtab.backends.base import Buffers, Gradients, Handoff, Home
 from trimtab.backends.registry import Modes
 from trimtab.calls import failures
 from trimtab.calls.definition import Definition, Function, Role
 from trimtab.calls.future import Future, Owner
 from trimtab.calls.store import Store
+from trimtab.calls.verdicts import Verdict
 from trimtab.core.graph import inherited_failure
 from trimtab.core.model import HOST, Run, Task
 from trimtab.errors import UsageError
@@ -51,6 +53,41 @@ class Argument:
         return tree.substitute(self.value, lambda x, kind: x._object if kind is tree.HANDLE else x)
 
 
+@dataclass(frozen=True, slots=True)
+class Holdings:
+    """What a call holds that a second run of its body would find changed. See `holdings.py`."""
+
+    #: Each is None, or words for a message. Something that a run uses up; an effect of a run that
+    #: cannot be seen, and so is not put back; and why it must not be cut.
+    used_up: str | None = None
+    unseen: str | None = None
+    unsplittable: str | None = None
+    #: What is used up is its only source of tensors, and it leaves them on the host.
+    feeds_from_host: bool = False
+    #: It has a hook that may collect something; and a random generator.
+    collects: bool = False
+    draws: bool = False
+
+
+NO_HOLDINGS = Holdings()
+
+
+class Bodies:
+    """Counts the bodies of a call's pieces, to tell whether any ran beside another."""
+
+    def __init__(self) -> None:
+        self.started = self.running = 0
+        self._lock = threading.Lock()
+
+    def __enter__(self) -> None:
+        with self._lock:
+            self.started, self.running = self.started + 1, self.running + 1
+
+    def __exit__(self, *_: object) -> None:
+        with self._lock:
+            self.running -= 1
+
+
 @dataclass(slots=True)
 class Layout:
     """What running a call takes, beyond its arguments."""
@@ -75,6 +112,7 @@ class Layout:
     #: Why it cannot be cut, and why a failed attempt cannot be undone.
     unsplittable: str | None = None
     irreversible: str | None = None
+    holdings: Holdings = NO_HOLDINGS
     #: If it can be cut: what its finished pieces have given.
     parts: Joiner | None = None
     #: The arguments that it updates but does not cut, so that pieces can only add to gradients;
@@ -82,6 +120,10 @@ class Layout:
     accumulates: tuple[int, ...] = ()
     gradients: Gradients | None = None
     weights: Store | None = None
+    verdict: Verdict | None = None
+    #: For its pieces on the CPU: the host's copies of what lives on a card and is not cut.
+    downloaded: Buffers | None = None
+    bodies: Bodies | None = None
     #: The working memory of the whole call on the CPU, once it has been traced; 0 if it cannot be.
     traced_bytes: int | None = None
 

@@ -9,10 +9,11 @@ from typing import Protocol
 
 from trimtab.backends import registry
 from trimtab.backends.base import Handoff, Home, device_name
-from trimtab.calls import checks, splittable, stateful
-from trimtab.calls.call import Argument, Call, Layout
+from trimtab.calls import checks, holdings, splittable, stateful
+from trimtab.calls.call import Argument, Bodies, Call, Layout
 from trimtab.calls.handles import Loan
 from trimtab.calls.store import Store
+from trimtab.calls.verdicts import Verdict
 from trimtab.core.costs import Family
 from trimtab.core.model import HOST, ON_HOST, Datum, Use, Work
 from trimtab.errors import DoesNotFit, UsageError
@@ -88,7 +89,10 @@ class Description:
             layout.rows = splittable.count_rows(call, self.arguments)
         has_tensors = any(contents.tensors for _, contents in self._parts)
         work.movable = options.on != "cpu" and (call.definition.wants_gpu or has_tensors)
+        if options.split or (work.movable and gpus.mask(options.on)):
+            layout.holdings = holdings.survey(call, self.arguments)
         work.devices, work.serial = self._devices(gpus), bool(layout.in_place)
+        layout.irreversible = layout.irreversible or layout.holdings.used_up
         if options.on != "cpu" and not has_tensors:
             self._warn_of_wrapped_model(gpus)
         self._find_family(costs)
@@ -129,12 +133,30 @@ class Description:
         obstacle = fixed or self._obstacle()
         if on == "any":
             # An attempt on a GPU may fail halfway, so it needs updates that can be undone.
-            return ON_HOST if obstacle or layout.irreversible else ON_HOST | allowed
+            stays = obstacle or layout.irreversible or self._would_use_up_in_vain()
+            return ON_HOST if stays else ON_HOST | allowed
         if obstacle:
             raise UsageError(
                 f"{self._name}() cannot run on a GPU, because {obstacle}; use on='any'"
             )
         return allowed
+
+    def _would_use_up_in_vain(self) -> bool:
+        """It gets one run, so a GPU is chosen only if that is likely to get to its end."""
+        held = self.layout.holdings
+        if held.used_up is None:
+            return False
+        if held.feeds_from_host:
+            why = "and it does not put the items on tt.device()"
+        elif not self._pages():
+            why = "so it cannot be tried on a GPU without paging"
+        else:
+            return False
+        self.warnings["moved"] = f"runs on the CPU, because {held.used_up}, {why}."
+        return True
+
+    def _pages(self) -> bool:
+        return self._options.page and registry.gpu().pager.is_supported()
 
     def _why_fixed(self) -> str | None:
         """Why nothing may be moved for it, not even from a card to the host."""
@@ -218,17 +240,33 @@ class Description:
 
     def _allow_pieces(self, rows: int) -> None:
         layout, options = self.layout, self._options
-        layout.unsplittable = splittable.why_not(self._call, self.arguments, aliased=layout.aliased)
+        reason = splittable.why_not(self._call, self.arguments, aliased=layout.aliased)
+        layout.unsplittable = reason or layout.holdings.unsplittable
+        accumulates = splittable.accumulating(self.arguments)
+        if accumulates and layout.unsplittable is None:
+            layout.verdict = self._verdict()
+            layout.unsplittable = layout.verdict.veto
         if layout.unsplittable is None:
             self.work.rows = rows
+            # So that a hook collects the rows in order.
+            self.work.serial |= layout.holdings.collects
             layout.parts = Joiner(options.combine, next(iter(options.split.values())), rows)
-            layout.accumulates = splittable.accumulating(self.arguments)
-            if layout.accumulates:
+            layout.accumulates, layout.bodies = accumulates, Bodies()
+            if accumulates:
                 layout.gradients = registry.gpu().gradients(rows, mean=options.combine == "mean")
+
+    def _verdict(self) -> Verdict:
+        assert self.work.family is not None
+        cut = [a.unwrapped() for a in self.arguments if a.role.axis is not None]
+        rest = [a.unwrapped() for a in self.arguments if a.role.axis is None]
+        return Verdict(self.work.family, self._options.combine, cut, rest)
 
     def _allow_paging(self) -> None:
         work, options = self.work, self._options
-        work.pages = options.page and registry.gpu().pager.is_supported()
+        work.pages, held, task = self._pages(), self.layout.holdings, self._call.task
+        # Beside a caller that runs on, or other calls, such state cannot be put back.
+        is_shared = (held.collects or held.draws) and not (task.awaited and task.parent is None)
+        work.has_effects = is_shared or held.unseen is not None
         work.updates, work.irreversible = bool(options.updates), bool(self.layout.irreversible)
         for argument, contents in self._parts:
             if work.rows == 1 or argument.role.axis is None:

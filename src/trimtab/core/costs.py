@@ -134,7 +134,17 @@ class Curve:
 class Family:
     """The costs of one task's code with one set of dtypes, on each kind of device."""
 
-    __slots__ = ("_highest", "curves", "name", "paged_fill", "ran_out", "spent", "traced", "warm")
+    __slots__ = (
+        "__weakref__",
+        "_highest",
+        "curves",
+        "name",
+        "paged_fill",
+        "ran_out",
+        "spent",
+        "traced",
+        "warm",
+    )
 
     def __init__(self, name: str = "") -> None:
         self.name = name

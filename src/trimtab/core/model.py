@@ -153,8 +153,10 @@ class Work:
     #: It may be paged; and the biggest tensor that each of its runs has whole.
     pages: bool = False
     largest_bytes: int = 0
-    #: It updates some argument; and in a way that cannot be undone.
+    #: It updates some argument; it changes objects that could not be put back safely; and a run
+    #: that has started cannot be repeated at all.
     updates: bool = False
+    has_effects: bool = False
     irreversible: bool = False
 
     def point(self, rows: int) -> tuple[str, int]:

@@ -183,11 +183,12 @@ def plan(task: Task, gpu: Gpu, rows: int, *, paged: bool = False) -> Plan:
     has_failed = work.family is not None and work.family.ran_out
     needed = taken + (body or 0)
     is_doubtful = has_failed or needed > _TIGHT * gpu.capacity
-    is_at_stake = work.irreversible or taken > _SIZEABLE * gpu.capacity
-    might_not_fit = is_doubtful or (alone and is_at_stake)
+    is_at_stake = work.has_effects or taken > _SIZEABLE * gpu.capacity
+    might_not_fit = is_doubtful or (alone and is_at_stake) or work.irreversible
     # A call that can be cut has a cheaper way on, and one that only reads is cheap to repeat.
-    wants_guard = work.rows == 1 and (might_not_fit if work.updates else needed > gpu.ceiling)
-    can_guard = pages_well if work.devices & ON_HOST else may_page
+    changes = work.updates or work.has_effects or work.irreversible
+    wants_guard = work.rows == 1 and (might_not_fit if changes else needed > gpu.ceiling)
+    can_guard = pages_well if work.devices & ON_HOST and not work.irreversible else may_page
     return Plan(
         resident=resident,
         from_host=from_host,

@@ -6,20 +6,22 @@ reads it gets a replica, unless a copy would not behave as the original does.
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from collections.abc import Collection, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 from trimtab.backends import registry
 from trimtab.backends.base import Buffers, Home, Move, Opened, Order, Piece, Replica, TiedToReplica
 from trimtab.calls import stateful
-from trimtab.calls.call import Argument, Call
+from trimtab.calls.call import Argument, Call, Layout
 from trimtab.calls.handles import Loan
 from trimtab.calls.store import Store
 from trimtab.core.model import HOST, Run
 from trimtab.devices.errors import is_gpu_out_of_memory, is_host_out_of_memory
 from trimtab.errors import DoesNotFit
 from trimtab.lanes import body, guards, misplaced
+from trimtab.lanes.base import Outbox
+from trimtab.lanes.effects import Effects
 from trimtab.values import split, tree
 from trimtab.values.contents import NOTHING, Contents
 from trimtab.values.tracked import Tracked
@@ -29,6 +31,11 @@ _LOST_TURN = (
     " used copies of it side by side, and may each have missed the others' changes. Name it in"
     " updates= to have them take turns."
 )
+_SEES_PIECES = (
+    "has a hook that keeps something outside the task, and it now runs once for each piece, on that"
+    " piece's rows alone."
+)
+_AS_IT_IS = nullcontext()
 
 
 class Attempt:
@@ -48,11 +55,17 @@ class Attempt:
     committed = False
     #: Something to log about the state of a model that it read.
     warning: str | None = None
+    effects: Effects | None = None
 
-    def __init__(self, call: Call, run: Run) -> None:
-        self.call, self.run, self.layout = call, run, call.layout
+    def __init__(
+        self, call: Call, run: Run, rows: slice | None = None, layout: Layout | None = None
+    ) -> None:
+        """A sample has `rows` and a `layout` that are not those of its run and its call."""
+        code, layout = call.definition.code, layout or call.layout
+        self.call, self.run, self.layout = call, run, layout
         self.arguments = call.arguments
-        code, layout = call.definition.code, call.layout
+        #: None if it is whole.
+        self._rows = rows or (None if run.whole else slice(run.start, run.start + run.rows))
         self._variant = run.device != HOST and code.cuda is not None
         self._function = code.cuda if self._variant and code.cuda else call.function
         resident = [use.datum for use in run.plan.resident]
@@ -102,19 +115,48 @@ class Attempt:
         for move in self._all_moves():
             move.start()
 
-    def execute(self) -> Contents:
+    def watch_effects(
+        self, outbox: Outbox, *, skip: Collection[int] = (), captured: bool = False
+    ) -> Effects | None:
+        """Just before `execute`, if the run may be repeated. `Effects` has the options."""
+        call, bodies, read, shared = self.call, self.layout.bodies, [], []
+        for argument, contents in zip(self.arguments, self._contents, strict=True):
+            if contents is not NOTHING and not argument.role.updates:
+                read += [contents, *(self._held(handle)[1] for handle in contents.handles)]
+                if contents is argument.contents and not (contents.modules or contents.leaves):
+                    shared += [contents] * (not contents.handles)
+        held = self.layout.holdings
+        if captured or shared or held.collects or held.draws or any(c.foreign for c in read):
+            before = bodies.started if bodies else 0
+
+            def is_alone() -> bool:
+                is_only_piece = not bodies or (not bodies.running and bodies.started <= before + 1)
+                return is_only_piece and outbox.is_alone(call)
+
+            self.effects = Effects(call, read, shared, is_alone, skip=skip, captured=captured)
+        return self.effects
+
+    def undo_effects(self) -> str | None:
+        """Before its rows run again. Returns a warning of what then happens twice."""
+        left = None if self.effects is None else self.effects.undo(whole=self._rows is None)
+        if left := left or self.layout.holdings.unseen:
+            return f"runs again after an attempt that was cut short, so {left}."
+        return None
+
+    def execute(self, mode: AbstractContextManager[Any] = _AS_IT_IS) -> Contents:
         """Run the body, and check what it did. On a GPU, its kernels may still be running."""
         call, run, name = self.call, self.run, self.call.definition.code.name
         options = call.definition.options
+        rows = self.layout.rows if self._rows is None else self._rows.stop - self._rows.start
         if self._accumulates:
-            self._begin_piece()
+            self._begin_piece(rows or 0)
         guard = guards.Guard(self.updated() if options.updates else [])
         values = self._guarded(guard)
         try:
-            if self.piece is None:
+            if self._rows is None:
                 result = body.run_body(call, run, self._function, values)
             else:
-                with self.piece:
+                with self.layout.bodies or _AS_IT_IS, self.piece or _AS_IT_IS, mode:
                     result = body.run_body(call, run, self._function, values)
         except BaseException as error:
             self.spoiled = [store for store in guard.written() if store is not None]
@@ -135,11 +177,12 @@ class Attempt:
             guards.check_no_autograd(name, made)
         if self.layout.rows is not None and isinstance(combine := options.combine, str):
             if combine == "concat":
-                rows = self.layout.rows if run.whole else run.rows
-                split.check_result(result, next(iter(options.split.values())), rows, name)
+                split.check_result(result, next(iter(options.split.values())), rows or 0, name)
             else:
                 split.check_addable(result, combine, name)
         self._keep_state()
+        if self._rows and self.effects and self.effects.has_collected():
+            self.warning = self.warning or _SEES_PIECES
         # Or it would keep the sources of slices alive.
         self._made = made if made.all_arrays or made.foreign or made.modules else NOTHING
         return made
@@ -221,13 +264,11 @@ class Attempt:
         self.opened[store] = store.on_gpus().open(device, in_place=in_place, order=order)
 
     def _plain(self, argument: Argument) -> Any:
-        axis, run, value = argument.role.axis, self.run, argument.value
-        is_cut = axis is not None and not run.whole
-        if argument.contents.handles and (is_cut or self._moves):
+        axis, value = argument.role.axis, argument.value
+        rows = None if axis is None else self._rows
+        if argument.contents.handles and (rows or self._moves):
             value = tree.substitute(value, self._unless_resident)
-        return (
-            split.cut(value, axis or 0, slice(run.start, run.start + run.rows)) if is_cut else value
-        )
+        return split.cut(value, axis or 0, rows) if rows else value
 
     def _unless_resident(self, leaf: Any, kind: str) -> Any:
         if kind is not tree.HANDLE or leaf._store in self.resident:
@@ -306,18 +347,27 @@ class Attempt:
         shared = None
         if self._accumulates and device != HOST and weights is not None:
             shared = weights.on_gpus().buffers_on(device)
+        elif self._rows and device == HOST and self.layout.handoff is not None:
+            shared = self._downloaded()
         buffers = registry.gpu().buffers(
             device, self._order, arrays=self._variant, weights=shared, piece=bool(self._accumulates)
         )
         self.buffers.append(buffers)
         return buffers
 
-    def _begin_piece(self) -> None:
+    def _downloaded(self) -> Buffers:
+        """The CPU runs one of a call's pieces at a time, so they can share these."""
+        layout = self.call.layout
+        if layout.downloaded is None:
+            layout.downloaded = registry.gpu().buffers(HOST, "wait", arrays=False)
+        pairs = zip(self.arguments, self._contents, strict=True)
+        layout.downloaded.load(c for a, c in pairs if a.role.axis is None)
+        return layout.downloaded
+
+    def _begin_piece(self, rows: int) -> None:
         assert self.layout.gradients is not None and self.replica is not None
         twins = [self._values[index] for index in self._accumulates]
-        self.piece = self.layout.gradients.piece(
-            self.run.rows, self.replica, twins, Contents(twins)
-        )
+        self.piece = self.layout.gradients.piece(rows, self.replica, twins, Contents(twins))
 
     def _held(self, handle: Any) -> tuple[Any, Contents]:
         """What the body gets for a handle."""
@@ -425,8 +475,10 @@ class Attempt:
             with parts.lock, nullcontext() if call.modes is None else call.modes.applied():
                 if self.piece is not None:
                     self.piece.collect()
+                earlier = parts.total  # Its memory is another stream's, so it outlives the sum.
                 parts.add(run.start, run.rows, result)
                 body.settle(call, parts.total)
+                del earlier
         except (MemoryError, RuntimeError) as error:
             if is_gpu_out_of_memory(error) or is_host_out_of_memory(error):
                 name = call.definition.code.name  # Smaller pieces would not help.

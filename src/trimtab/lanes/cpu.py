@@ -11,7 +11,7 @@ from trimtab.devices import system
 from trimtab.devices.errors import drop_frames, is_gpu_out_of_memory, is_host_out_of_memory
 from trimtab.devices.threads import LIMITS
 from trimtab.errors import DoesNotFit
-from trimtab.lanes import body, misplaced, peak
+from trimtab.lanes import body, misplaced, peak, sampling
 from trimtab.lanes.attempt import Attempt
 from trimtab.lanes.base import (
     Damaged,
@@ -23,6 +23,7 @@ from trimtab.lanes.base import (
     RunWhole,
     Setback,
     TooBigForHost,
+    Warn,
 )
 from trimtab.lanes.repeat import Repeat
 from trimtab.units import format_size
@@ -61,11 +62,16 @@ def execute(outbox: Outbox, call: Call, run: Run) -> Finished | Setback | float:
         else:
             if run.task.work.devices != ON_HOST and not run.plan.inline:
                 _check_cards(call, run)
+            sampling.check(outbox, call, run)
             start = time.perf_counter()
             attempt = Attempt(call, run)
             _copying(call, attempt.stage, updating=False)
             _copying(call, attempt.move, updating=False)
+            if run.task.work.rows > 1:
+                attempt.watch_effects(outbox)
             attempt.execute()
+            if attempt.warning is not None and not run.whole:
+                outbox.post(Warn(call, "state", attempt.warning))
             size = _copying(call, attempt.deliver, updating=bool(call.definition.options.updates))
         seconds = time.perf_counter() - start
         return Finished(run, seconds, size) if size else seconds
@@ -74,7 +80,10 @@ def execute(outbox: Outbox, call: Call, run: Run) -> Finished | Setback | float:
             attempt.abandon()
             for store in attempt.spoiled:
                 outbox.post(Damaged(store.datum, error))
-        return _setback(call, run, error)
+        setback = _setback(outbox, call, run, error)
+        if attempt and not isinstance(setback, Failed) and (warning := attempt.undo_effects()):
+            outbox.post(Warn(call, "repeated", warning))
+        return setback
 
 
 def repeat(outbox: Outbox, call: Call, run: Run) -> Setback | None:
@@ -86,20 +95,26 @@ def repeat(outbox: Outbox, call: Call, run: Run) -> Setback | None:
         call.arguments = call.scan(call.values)
         for store in again.spoiled:
             outbox.post(Damaged(store.datum, error))
-        return _setback(call, run, error)
+        return _setback(outbox, call, run, error)
     return None
 
 
-def _setback(call: Call, run: Run, error: BaseException) -> Setback:
+def _setback(outbox: Outbox, call: Call, run: Run, error: BaseException) -> Setback:
     if isinstance(error, MustRunOn):
         return RunElsewhere(run, _NO_SPAN, error.device, None)
     if isinstance(error, NotSplittable):
         call.layout.unsplittable = str(error)
         return RunWhole(run, _NO_SPAN)
     # On the CPU an update is made in place, so it cannot be tried again.
-    if is_host_out_of_memory(error) and run.rows > 1 and not call.definition.options.updates:
-        drop_frames(error)
-        return TooBigForHost(run, _NO_SPAN, max(1, run.rows // 4), 0, system.memory_headroom())
+    if run.rows > 1 and not call.definition.options.updates:
+        # A body on the CPU's threads may still use a card, through a model that it captures.
+        if on_card := is_gpu_out_of_memory(error):
+            cause = "the whole call ran out of memory on a card that its body uses by itself"
+            text = f"split its {run.task.work.rows} rows into pieces: {cause}."
+            outbox.post(Warn(call, "split", text))
+        if on_card or is_host_out_of_memory(error):
+            drop_frames(error)
+            return TooBigForHost(run, _NO_SPAN, max(1, run.rows // 4), 0, system.memory_headroom())
     return Failed(run, _NO_SPAN, error)
 
 

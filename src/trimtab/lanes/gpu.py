@@ -24,7 +24,7 @@ from trimtab.core.model import HOST, Run
 from trimtab.devices.errors import clear_frames, drop_frames, requested_bytes
 from trimtab.devices.threads import LIMITS
 from trimtab.errors import DoesNotFit
-from trimtab.lanes import peak
+from trimtab.lanes import peak, sampling
 from trimtab.lanes.attempt import Attempt
 from trimtab.lanes.base import (
     ContextMade,
@@ -276,6 +276,8 @@ class GpuLane:
         flight.rollback = Rollback(attempt, reuse, is_sure=self._paging.is_sure_to_end(attempt.run))
         attempt.move()
         flight.rollback.save_tensors()
+        if flight.rollback.can_undo():
+            attempt.watch_effects(self._outbox, skip=flight.rollback.covers())
 
     def _report_size(self, store: Store) -> None:
         """An update may have added gradients or optimiser state, or let some go."""
@@ -296,6 +298,7 @@ class GpuLane:
         card.follow(flight.upload.ended)
         card.follow_program()  # For tensors that the body captures.
         with self._paging.around(run):
+            sampling.check(self._outbox, call, run)
             return self._run_body(flight)
 
     def _run_body(self, flight: Flight) -> Launched:
@@ -396,6 +399,8 @@ class GpuLane:
                 cause = rollback.after(error, retry=retry, broken=broken)
             for store, why in rollback.damaged.items():
                 self._outbox.post(Damaged(store.datum, why))
+            if cause is error and (retry or isinstance(error, NotSplittable)):
+                self._undo_effects(flight.attempt)
         del flight, rollback
         if cause is not error:
             return Failed(run, span, cause)
@@ -413,6 +418,15 @@ class GpuLane:
             call.layout.unsplittable = str(error)
             return RunWhole(run, span)
         return Failed(run, span, error)
+
+    def _undo_effects(self, attempt: Attempt) -> None:
+        try:
+            warning = attempt.undo_effects()
+        except RuntimeError as error:  # A tensor among them may be on a card that has broken.
+            warning = f"runs again, but what its hooks and arguments hold was not put back: {error}"
+            clear_frames(error)
+        if warning is not None:
+            self._outbox.post(Warn(attempt.call, "repeated", warning))
 
     def _traced_need(self, run: Run, call: Call) -> int:
         """Trace a call that cannot be cut, if that tells how much to wait for others to free."""

@@ -63,7 +63,7 @@ def explain(error: BaseException, call: Call, run: Run) -> None:
 def tied_to_replica(error: TiedToReplica, call: Call, run: Run) -> str:
     """Have the call run again on the original if it may. Otherwise, the words for what is lost."""
     cause = f"it gives a model that it only reads {error}"
-    if run.device != HOST and run.task.work.devices & ON_HOST:
+    if run.device != HOST and run.task.work.devices & ON_HOST and not call.layout.irreversible:
         raise MustRunOn(HOST, cause)
     return (
         f"has attributes that it sets on a model dropped, because {cause}. Name that in updates=."

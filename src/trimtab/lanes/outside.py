@@ -1,8 +1,7 @@
 """What a body can change beside the objects that it updates, and a retry must not change twice.
 
 That is what those objects refer to, and what refers to them: a wrapper that warms up an optimiser,
-say, or an average of the weights. Other things that a body captures are not put back, since other
-threads may be changing them too.
+say, or an average of the weights. No other run has these, unlike what `effects.py` covers.
 """
 
 from typing import Any
@@ -10,7 +9,7 @@ from typing import Any
 from trimtab.backends import registry
 from trimtab.calls.call import Call
 from trimtab.calls.handles import REGISTRY
-from trimtab.values import arrays, introspect, reachable, tree
+from trimtab.values import arrays, introspect, reachable, rewinding, tree
 from trimtab.values.contents import Contents
 from trimtab.values.saved import MOST_ARRAY_BYTES, Saved
 
@@ -30,7 +29,9 @@ def find(call: Call, updated: list[Contents]) -> list[Any]:
             found += (*argument.contents.foreign, *argument.contents.functions)
     roots = [value for value in found if not is_own(value) and reachable.leads_to(value, is_own)]
     roots += [part for contents in updated for part in contents.foreign]
-    return list(reachable.reach(roots, stop=lambda node: is_own(node) or REGISTRY.is_held(node)))
+    return list(
+        reachable.reach(roots, stop=lambda n: is_own(n) or REGISTRY.is_held(n), any_depth=True)
+    )
 
 
 class Outside:
@@ -44,6 +45,9 @@ class Outside:
             else:
                 big.append(tensor)
         self._saved = Saved.of(nodes, tensors=False)
+        self._positions = rewinding.Positions(nodes)
+        #: Of the objects that it covers.
+        self.ids = set(map(id, nodes))
         to_host |= _MOST_BYTES - room >= _FEW_BYTES
         self._tensors = registry.gpu().checkpoint(small, None, to_host=to_host, reuse=None)
         self._unsaved = arrays.of(big[0]).marks(big) if big else None
@@ -55,4 +59,5 @@ class Outside:
 
     def restore(self) -> None:
         self._saved.restore()
+        self._positions.restore()
         self._tensors.restore()

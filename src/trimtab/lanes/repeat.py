@@ -9,7 +9,7 @@ from typing import Any
 from trimtab.backends import registry
 from trimtab.backends.base import Opened, TiedToReplica
 from trimtab.calls import stateful
-from trimtab.calls.call import Call, Layout
+from trimtab.calls.call import NO_HOLDINGS, Call, Layout
 from trimtab.calls.handles import Handle
 from trimtab.calls.store import Store
 from trimtab.core.model import HOST, Run
@@ -21,7 +21,7 @@ from trimtab.values.contents import Contents
 def applies_to(layout: Layout) -> bool:
     """For a call of that sort. Loose tensors and optimisers in a handle need a `Guard`."""
     is_models = not any(store.whole.loose or store.whole.optimizers for store in layout.stores)
-    return is_models and not (layout.in_place or layout.handoff)
+    return is_models and layout.holdings == NO_HOLDINGS and not (layout.in_place or layout.handoff)
 
 
 class Repeat:

@@ -4,6 +4,7 @@ Objects that the run has moved get back the memory that they left, and their Pyt
 what is updated where its one valid copy lives must the elements be saved too.
 """
 
+from collections.abc import Collection
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -110,6 +111,10 @@ class Rollback:
             self.damaged.update(dict.fromkeys(attempt.spoiled, error))
         return self._lose(error, obstacle) if retry and obstacle else error
 
+    def covers(self) -> Collection[int]:
+        """The ids of the objects that it puts back, beyond the arguments' own parts."""
+        return () if self._outside is None else self._outside.ids
+
     def can_undo(self) -> bool:
         return not self._obstacle
 
@@ -195,11 +200,11 @@ class Rollback:
     def _lose(self, error: BaseException, reason: str) -> BaseException:
         definition = self._attempt.call.definition
         names = ", ".join(f"`{name}`" for name in sorted(definition.options.updates))
+        doing = f" while updating {names}" if names else ""
+        damage = " The update may be half applied, so that data is damaged." if names else ""
         lost = TrimtabError(
-            f"{definition.code.name}() was cut short while updating {names or 'nothing'}, and"
-            f" cannot be run again, because {reason}. The update may be half applied, so"
-            " that data is damaged. To have room kept for it, declare gpu_memory=."
-            f" The cause: {error}"
+            f"{definition.code.name}() was cut short{doing}, and cannot be run again, because"
+            f" {reason}.{damage} To have room kept for it, declare gpu_memory=. The cause: {error}"
         )
         lost.__cause__ = error
         for store, writes in self._attempt.layout.stores.items():

@@ -58,7 +58,7 @@ def key(call: Call, arguments: Sequence[Argument]) -> object:
             if argument.role.updates or plain.futures or plain.modules or plain.optimizers:
                 return None
             found += (plain.dtypes, plain.shapes, plain.size, plain.immovable, plain.unconvertible)
-            found += (plain.loose_device, *plain.native, plain.uncopyable)
+            found += (plain.loose_device, *plain.native, plain.uncopyable, plain.opaque)
         for handle in plain.handles:
             store = handle._store
             if type(handle) is not Handle or not store.has_tensors:

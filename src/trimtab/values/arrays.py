@@ -52,6 +52,9 @@ class ArrayKind(Protocol):
     def on_host(self, array: Any) -> Any:
         """A NumPy array in the same memory, or None if there can be none."""
 
+    def to_numpy(self, array: Any) -> Any:
+        """Its values, wherever it is. Floats that NumPy lacks are widened."""
+
     def gradient(self, array: Any) -> Any:
         """The gradient that it has accumulated, or None."""
 
@@ -64,6 +67,11 @@ class ArrayKind(Protocol):
 
     def promote(self, array: Any, dtype: Any) -> Any:
         """`array`, or a copy of it that can hold values of `dtype` too."""
+
+    def widen(self, array: Any) -> Any:
+        """`array`, or a copy in float32 if it has floats of fewer bits."""
+
+    def cast(self, array: Any, dtype: Any) -> Any: ...
 
     def copy(self, array: Any) -> Any: ...
 

@@ -47,6 +47,18 @@ def captured(function: Any) -> Iterator[tuple[str, Any]]:
         yield from references(layer)
 
 
+def names(function: Any) -> set[str]:
+    """The globals and attributes that its code and its helpers' name."""
+    return {name for layer in _with_helpers(function) for name in _names(layer.__code__)}
+
+
+def _names(code: types.CodeType) -> Iterator[str]:
+    yield from code.co_names
+    for constant in code.co_consts:
+        if isinstance(constant, types.CodeType):
+            yield from _names(constant)
+
+
 def _with_helpers(function: Any) -> list[types.FunctionType]:
     while isinstance(function, functools.partial):
         function = function.func

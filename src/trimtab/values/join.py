@@ -5,6 +5,8 @@ from collections import Counter
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
+
 from trimtab.errors import UsageError
 from trimtab.values import arrays, tree
 from trimtab.values.split import OTHER_WAYS, is_result_rows
@@ -14,11 +16,13 @@ _NOTHING: Any = object()
 
 class Joiner:
     def __init__(self, how: str | Callable[..., Any], axis: int, rows: int) -> None:
-        self.rows = rows
+        self.rows = self._rows_left = rows
         self.lock = threading.Lock()
         self.total: Any = _NOTHING
         self._how, self._axis = how, axis
         self._parts: dict[int, Any] = {}
+        #: For each place whose total is kept in float32: the parts' own type.
+        self._narrow: dict[tuple[Any, ...], Any] = {}
 
     def add(self, start: int, rows: int, part: Any) -> None:
         """Pieces arrive in any order. Call with the lock held."""
@@ -26,12 +30,25 @@ class Joiner:
             self._parts[start] = part
         else:
             self.total = self._merge(part, slice(start, start + rows))
+            self._rows_left -= rows
+            if self._narrow and not self._rows_left:
+                self.total = self._narrowed()
 
     def result(self) -> Any:
         """The joined value, or for a function the list of parts to give it."""
         if callable(self._how):
             return [self._parts[start] for start in sorted(self._parts)]
         return self.total
+
+    def _narrowed(self) -> Any:
+        path: list[Any] = []
+
+        def narrowed(node: Any, kind: str) -> Any:
+            if (dtype := self._narrow.get(tuple(path))) is None:
+                return tree.OPEN if kind in tree.CONTAINERS else node
+            return arrays.of(node).cast(node, dtype) if arrays.is_array(kind) else dtype.type(node)
+
+        return tree.walk(self.total, narrowed, path=path)
 
     def _merge(self, part: Any, rows: slice) -> Any:
         path: list[Any] = []
@@ -53,7 +70,12 @@ class Joiner:
                 total[rows] = node
                 return total
             if kind not in tree.CONTAINERS:
-                return self._leaf(total, node, rows)
+                if self._how == "concat":
+                    return self._concatenate(total, node, rows)
+                node = self._widened(node, kind, tuple(path), is_first=is_first)
+                if self._how == "mean":
+                    node = node * ((rows.stop - rows.start) / self.rows)
+                return node if is_first else total + node
             if isinstance(node, Counter) and self._how == "sum":
                 total = type(node)() if is_first else total
                 total.update(node)  # A key that a piece lacks counts as zero.
@@ -69,11 +91,19 @@ class Joiner:
 
         return tree.walk(part, visit, path=path)
 
-    def _leaf(self, total: Any, part: Any, rows: slice) -> Any:
-        if self._how != "concat":
-            if self._how == "mean":
-                part = part * ((rows.stop - rows.start) / self.rows)
-            return part if total is _NOTHING else total + part
+    def _widened(self, part: Any, kind: str, place: tuple[Any, ...], *, is_first: bool) -> Any:
+        """In half precision, a total stops growing once it is a few hundred times a part."""
+        if arrays.is_array(kind):
+            wide = arrays.of(part).widen(part)
+        else:
+            wide = np.float32(part) if isinstance(part, np.float16) else part
+        if wide is not part and is_first:
+            self._narrow[place] = part.dtype
+        elif wide is part and self._narrow and hasattr(part, "dtype"):
+            self._narrow.pop(place, None)
+        return wide
+
+    def _concatenate(self, total: Any, part: Any, rows: slice) -> Any:
         axis = self._axis % part.ndim
         shape = (*part.shape[:axis], self.rows, *part.shape[axis + 1 :])
         if total is _NOTHING:

@@ -34,6 +34,9 @@ class ModelKind(Protocol):
     def tables(self, node: Any) -> list[Any]:
         """Of an optimiser, a scheduler or a scaler: the dictionaries that a step changes."""
 
+    def weights(self, node: Any) -> dict[str, Any]:
+        """A module's, by name."""
+
     def is_optimizer(self, node: Any) -> bool: ...
 
     def has_host_weights(self, node: Any) -> bool: ...

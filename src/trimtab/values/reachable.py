@@ -15,6 +15,8 @@ from trimtab.values.tree import CALLABLE, CONTAINERS, OPAQUE, SCALAR, STATEFUL, 
 #: Such an object can lead to all of a program, so the search has limits.
 _DEPTH = 6
 _MOST_NODES = 5000
+#: A search for state does not look into a container with more items than this.
+_LONG = 1024
 _LIBRARIES = tuple(map(sysconfig.get_path, ("stdlib", "purelib", "platlib")))
 
 Test = Callable[[Any], bool]
@@ -25,6 +27,7 @@ def reach(
     *,
     stop: Test | None = None,
     inner: Callable[[Any], Any] | None = None,
+    any_depth: bool = False,
 ) -> Iterator[Any]:
     """`roots` and what they lead to, nearest first, leaving out what `stop` is true of."""
     queue = deque((root, 0) for root in roots)
@@ -35,8 +38,33 @@ def reach(
             continue
         seen[id(node)] = node
         yield node
-        if depth < _DEPTH and not tree.only_scalars(held := (inner or parts)(node)):
+        if (any_depth or depth < _DEPTH) and not tree.only_scalars(held := (inner or parts)(node)):
             queue.extend((child, depth + 1) for child in held)
+
+
+def state_of(roots: Iterable[Any], *, stop: Test, calls: bool = False) -> Iterator[Any]:
+    """The same at any depth. With `calls`, through functions too, but not into captured models."""
+
+    def inner(node: Any) -> Any:
+        if is_long(node) or (calls and tree.kind_of(node) is STATEFUL):
+            return ()
+        return references(node) if calls else parts(node)
+
+    return reach(roots, stop=stop, inner=inner, any_depth=True)
+
+
+def is_long(node: Any) -> bool:
+    return isinstance(node, list | dict | set | deque | tuple) and len(node) > _LONG
+
+
+def is_from_library(function: Any) -> bool:
+    """Whether the code of a function, or of a callable object, is not the program's own."""
+    while isinstance(function, functools.partial):
+        function = function.func
+    if tree.kind_of(function) is not CALLABLE:
+        function = type(function).__call__
+    code = getattr(function, "__code__", None)
+    return code is None or code.co_filename.startswith(_LIBRARIES)
 
 
 def parts(node: Any) -> Any:
@@ -55,12 +83,11 @@ def references(node: Any) -> Any:
     if cls is types.FunctionType:
         defaults = [*(node.__defaults__ or ()), *(node.__kwdefaults__ or {}).values()]
         # A library's globals do not hold the program's objects, and lead a long way.
-        is_library = node.__code__.co_filename.startswith(_LIBRARIES)
-        found = introspect.closure(node) if is_library else introspect.references(node)
+        found = introspect.closure(node) if is_from_library(node) else introspect.references(node)
         return [*(value for _, value in found), *defaults]
     if cls is types.MethodType:
         return [node.__self__, node.__func__]
-    if cls is types.BuiltinFunctionType:
+    if cls is types.BuiltinFunctionType or cls is types.MethodWrapperType:
         return [node.__self__]
     if issubclass(cls, functools.partial):
         return [node.func, *node.args, *node.keywords.values()]

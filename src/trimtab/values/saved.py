@@ -28,6 +28,9 @@ class Saved:
     def __bool__(self) -> bool:
         return not self._is_empty
 
+    def have_arrays_changed(self) -> bool:
+        return any(array.tobytes() != old.tobytes() for array, old in self._arrays)
+
     def restore(self, *, but_for_settings: bool = False) -> bool:
         """True if anything had changed."""
         changed = self._snapshot.restore(but_for_settings=but_for_settings)

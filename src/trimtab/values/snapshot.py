@@ -16,6 +16,8 @@ from trimtab.values import reachable, tree
 #: A container of more scalars than this is watched only by its length.
 _LONG = 1024
 
+_UNSET: Any = object()
+
 Changes = list[tuple[Any, Any]]
 
 
@@ -98,7 +100,7 @@ class Snapshot:
         self._filled = list(filter(None, tables))
         self._copies = [t.copy() if type(t) is dict else _copy(t) for t in self._filled]
         self._classes = list(map(type, objects))
-        self._slots = [(node, tree.attributes(node)) for node in slotted]
+        self._slots = [(node, dict(tree.attributes(node))) for node in slotted]
 
     def restore(self, *, but_for_settings: bool = False) -> bool:
         """True if anything had changed."""
@@ -117,11 +119,16 @@ class Snapshot:
                 changed = True
                 object.__setattr__(node, "__class__", cls)
         for node, old in self._slots:
-            if _identities(now := tree.attributes(node)) != _identities(old):
-                changed = True
-                for name in now.keys() - old.keys():
-                    object.__delattr__(node, name)
-                tree.refill(node, tree.DATACLASS, list(old), list(old.values()))
+            # One by one, since a class in C may have members that cannot be set.
+            now = tree.attributes(node)
+            for name in tree.slots(type(node)):  # type: ignore[arg-type]
+                before, after = old.get(name, _UNSET), now.get(name, _UNSET)
+                if before is not after and not _is_equal(before, after):
+                    changed = True
+                    if before is _UNSET:
+                        object.__delattr__(node, name)
+                    else:
+                        object.__setattr__(node, name, before)
         return changed
 
 

@@ -55,6 +55,9 @@ class Tensors:
         except (TypeError, RuntimeError):  # It is on a GPU, or is of a sort that NumPy lacks.
             return None
 
+    def to_numpy(self, tensor: Any) -> Any:
+        return widen(tensor.detach().to_dense()).numpy(force=True)
+
     def addresses(self, tensor: Any) -> tuple[int, int, tuple[int, ...]] | None:
         if not is_dense(tensor):
             return None
@@ -87,6 +90,12 @@ class Tensors:
 
     def promote(self, tensor: Any, dtype: Any) -> Any:
         return tensor.to(torch.promote_types(tensor.dtype, dtype))
+
+    def widen(self, tensor: Any) -> Any:
+        return widen(tensor)
+
+    def cast(self, tensor: Any, dtype: Any) -> Any:
+        return tensor.to(dtype)
 
     def copy(self, tensor: Any) -> Any:
         return tensor.clone()
@@ -141,6 +150,10 @@ class TensorMarks:
 def is_dense(tensor: Any) -> bool:
     is_lazy = issubclass(type(tensor), _LAZY)
     return tensor.layout is torch.strided and not (tensor.is_nested or is_lazy)
+
+
+def widen(tensor: Any) -> Any:
+    return tensor.float() if tensor.is_floating_point() and tensor.itemsize < 4 else tensor
 
 
 def gradient(tensor: Any) -> Any:

@@ -11,6 +11,7 @@ from trimtab.backends.torch.buffers import Buffers
 from trimtab.backends.torch.checkpoint import Checkpoint
 from trimtab.backends.torch.gradients import Gradients
 from trimtab.backends.torch.moving import Move
+from trimtab.backends.torch.neutral import Neutral
 from trimtab.backends.torch.replica import Replica
 from trimtab.backends.torch.resident import Resident
 
@@ -27,6 +28,7 @@ class TorchBackend:
     resident = Resident
     checkpoint = Checkpoint
     gradients = Gradients
+    neutral = Neutral
     pager = paging
 
     def finish(self, device: int | None = None) -> None:

@@ -1,13 +1,14 @@
 """Gradients of a forward and backward pass that runs in pieces.
 
 Each piece works on a copy of the model, and starts from no gradients. The copies on one card share
-their weights. A piece's gradients are weighted as `combine` weighs its loss, and their total
-reaches the real model once, at the end. A piece that does anything else to the model, such as
-clipping or a step, makes the call start again whole.
+their weights. A piece's gradients are weighted as `combine` weighs its loss, and their total, in
+float32 at least, reaches the real model once, at the end. A piece that does anything else to the
+model, such as clipping or a step, makes the call start again whole.
 """
 
 import functools
 import inspect
+import math
 import threading
 from fractions import Fraction
 from typing import Any, Literal
@@ -18,6 +19,7 @@ from torch.overrides import TorchFunctionMode
 
 from trimtab.backends.base import NotSplittable
 from trimtab.backends.torch import copies, streams
+from trimtab.backends.torch.arrays import widen
 from trimtab.backends.torch.replica import Replica
 from trimtab.values import tree
 from trimtab.values.contents import Contents
@@ -26,6 +28,8 @@ from trimtab.values.snapshot import is_setting
 
 _INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32}
 _CLASS_LOSSES = (torch.nn.functional.cross_entropy, torch.nn.functional.nll_loss)
+#: The length of a sketch. It is prime, so that it lines up with no weight's rows.
+_SKETCH = 1021
 _DOES_MORE = "it does more to its model than add to the gradients"
 _REACHES_AROUND = "it reaches its model's parameters other than through its arguments"
 _NO_MEAN = (
@@ -40,8 +44,10 @@ Mark = tuple[int, int, int]
 class Gradients:
     """What the pieces of one call have found so far."""
 
-    def __init__(self, rows: int, *, mean: bool) -> None:
+    def __init__(self, rows: int, *, mean: bool, of: "Gradients | None" = None) -> None:
+        """It may be for a sample `of` another's rows."""
         self.rows, self.is_mean = rows, mean
+        self._of = of
         #: [parameter, its pieces' gradients, how they cleared its old one], by its id.
         self.totals: dict[int, list[Any]] = {}
         #: The settings that they filled in, as (object, attribute, text).
@@ -52,11 +58,22 @@ class Gradients:
         self._hidden: Saved | None = None
         self._lock = threading.Lock()
 
+    @property
+    def call(self) -> "Gradients":
+        return self._of or self
+
     def piece(self, rows: int, replica: Replica, twins: list[Any], model: Contents) -> "Piece":
-        with self._lock:
-            if self._hidden is None:
-                self._hidden = Saved.of(model.hidden)
-        return Piece(self, rows, replica, twins, self._hidden)
+        call = self.call
+        with call._lock:
+            if call._hidden is None:
+                call._hidden = Saved.of(model.hidden)
+        return Piece(self, rows, replica, twins, call._hidden)
+
+    def sample(self, rows: int) -> "Gradients":
+        return Gradients(rows, mean=self.is_mean, of=self)
+
+    def sketches(self) -> dict[int, Any]:
+        return {key: entry[1] for key, entry in self.totals.items() if entry[1] is not None}
 
     def apply(self, handoff: streams.Handoff | None) -> None:
         """Give the real model the gradients of all pieces."""
@@ -70,8 +87,10 @@ class Gradients:
                 elif cleared == "zeroed" and weight.grad is not None:
                     made.append(weight.grad.zero_())
                 if total is not None:
-                    total = total.to(weight.device)
-                    weight.grad = total if weight.grad is None else weight.grad.add_(total)
+                    if weight.grad is None:
+                        weight.grad = total.to(weight.dtype).to(weight.device)
+                    else:
+                        weight.grad.add_(total.to(weight.device))
                     made.append(weight.grad)
         streams.settle(made, handoff)
 
@@ -92,7 +111,10 @@ class Piece(TorchFunctionMode):
         super().__init__()
         self._total, self._rows = total, rows
         self._twins, self._hidden = twins, hidden
-        self._weight = rows / total.rows if total.is_mean else 1.0
+        # A mean over fewer rows gives each a larger gradient than in the whole call, which half
+        # precision may not hold. So backward is scaled down, by a power of two, which is exact.
+        self._scale = 2.0 ** math.floor(math.log2(rows / total.call.rows)) if total.is_mean else 1.0
+        self._weight = rows / total.rows / self._scale if total.is_mean else 1.0
         self._weighs_targets = False
         #: For each mean of class losses that ignores targets: its place, and those kept for a row.
         self._targets: list[tuple[int, Fraction]] = []
@@ -114,7 +136,8 @@ class Piece(TorchFunctionMode):
         ]
         self._before = marks, _ = self._state()
         # A piece may have changed the shared weights, and run out of memory before its check.
-        if not self._agrees("checksums", [mark[2] for mark in marks if mark]):
+        checksums = [mark[2] for mark in marks if mark]
+        if total.call.facts.setdefault("checksums", checksums) != checksums:
             raise NotSplittable(_DOES_MORE)
 
     @property
@@ -124,7 +147,7 @@ class Piece(TorchFunctionMode):
 
     def __enter__(self) -> "Piece":
         for watch in self._watches:
-            watch.hook()
+            watch.hook(scaled=self._scale != 1)
         _watch_optimizers()
         _running.piece = self
         super().__enter__()  # type: ignore[no-untyped-call]
@@ -141,6 +164,8 @@ class Piece(TorchFunctionMode):
     ) -> Any:
         if args and id(args[0]) in self._originals:
             raise NotSplittable(_REACHES_AROUND)
+        if self._scale != 1 and func in (torch.Tensor.backward, torch.autograd.backward):
+            return self._backward(func, inspect.signature(func).bind(*args, **(kwargs or {})))
         if self._total.is_mean and func in _CLASS_LOSSES:
             bound = inspect.signature(func).bind(*args, **(kwargs or {}))
             bound.apply_defaults()
@@ -164,27 +189,42 @@ class Piece(TorchFunctionMode):
         if has_changed or not all(only_added) or self._state() != self._before:
             raise NotSplittable(_DOES_MORE)
         # A mean over targets is one over rows if all pieces have as many targets for each row.
-        if self._weighs_targets or not self._agrees("targets", self._targets):
+        first = self._total.facts.setdefault("targets", self._targets)
+        if self._weighs_targets or first != self._targets:
             raise NotSplittable(_NO_MEAN)
 
     def collect(self) -> None:
         """Add this piece's gradients to the call's. Call with the call's lock held."""
         totals = self._total.totals
         found = [watch for watch in self._watches if watch.gradient is not None]
-        fetched = [copies.empty_tensor(watch.original, copies.HOST) for watch in found]
-        copies.copy_all([(host, w.gradient) for host, w in zip(fetched, found, strict=True)])
+        if self._total.call is self._total:
+            fetched = [copies.empty_tensor(watch.original, copies.HOST) for watch in found]
+            copies.copy_all([(host, w.gradient) for host, w in zip(fetched, found, strict=True)])
+        else:
+            fetched = [_sketch(watch.gradient) for watch in found]
         for watch in self._watches:
             totals.setdefault(id(watch.original), [watch.original, None, watch.cleared])
         for watch, gradient in zip(found, fetched, strict=True):
             entry = totals[id(watch.original)]
             if entry[1] is None:
-                entry[1] = gradient.mul_(self._weight)
+                entry[1] = widen(gradient).mul_(self._weight)
             else:
                 entry[1].add_(gradient, alpha=self._weight)
 
-    def _agrees(self, fact: str, value: list[Any]) -> bool:
-        """Whether this piece finds what the first one found."""
-        return self._total.facts.setdefault(fact, value) == value
+    def _backward(self, func: Any, bound: inspect.BoundArguments) -> Any:
+        given = bound.arguments
+        name = "gradient" if func is torch.Tensor.backward else "grad_tensors"
+        outputs, seeds = _several(bound.args[0]), given.get(name)
+        seeds = [None] * len(outputs) if seeds is None else _several(seeds)
+        scaled = [_scaled_seed(*pair, self._scale) for pair in zip(outputs, seeds, strict=True)]
+        given[name] = scaled[0] if name == "gradient" else scaled
+        for watch in self._watches:
+            watch.is_unscaled = False
+        try:
+            return func(*bound.args, **bound.kwargs)
+        finally:
+            for watch in self._watches:
+                watch.is_unscaled = True
 
     def _state(self) -> tuple[list[Mark | None], list[Any]]:
         """All of the model that a piece must leave as it is: its tensors, and the rest."""
@@ -209,6 +249,8 @@ class _Watch:
         #: What the body did to the gradient that the parameter had before the call.
         self.cleared: Literal["dropped", "zeroed"] | None = None
         self.gradient: Any = None
+        #: A backward pass now would be one that the piece has not seen, and so has not scaled.
+        self.is_unscaled = False
         self._only_added = True
         self._has_added = False
         # Minus zero adds nothing, yet its bits show whether the body zeroes it. Holding the tensor
@@ -217,7 +259,8 @@ class _Watch:
         self._expected = _mark(twin.grad)
         self._hooks: list[Any] = []
 
-    def hook(self) -> None:
+    def hook(self, *, scaled: bool) -> None:
+        self.is_unscaled = scaled
         if (twin := self.twin).requires_grad:
             self._hooks.append(twin.register_hook(self._before_adding))
             self._hooks.append(twin.register_post_accumulate_grad_hook(self._after_adding))
@@ -243,6 +286,28 @@ class _Watch:
 
     def _after_adding(self, _: object) -> None:
         self._expected, self._has_added = _mark(self.twin.grad), True
+        self._only_added &= not self.is_unscaled
+
+
+def _several(tensors: Any) -> list[Any]:
+    return [tensors] if isinstance(tensors, torch.Tensor) else list(tensors)
+
+
+def _scaled_seed(output: torch.Tensor, seed: torch.Tensor | None, scale: float) -> Any:
+    if seed is not None:
+        return seed * scale
+    return torch.full_like(output, scale) if output.numel() == 1 else None  # PyTorch refuses that.
+
+
+def _sketch(gradient: torch.Tensor) -> torch.Tensor:
+    """Its elements, added up by their place modulo the sketch's length, on the host."""
+    flat = gradient.reshape(-1)
+    rest = len(flat) % _SKETCH
+    sketch = (
+        flat[rest:].view(-1, _SKETCH).sum(0, dtype=torch.promote_types(flat.dtype, torch.float))
+    )
+    sketch[:rest] += flat[:rest]
+    return sketch.cpu()
 
 
 def _has_gradient(tensor: torch.Tensor) -> bool:

@@ -62,6 +62,9 @@ class Models:
         own = [node.state, *node.param_groups] if self.is_optimizer(node) else []
         return [vars(node), *own]
 
+    def weights(self, node: Any) -> dict[str, Any]:
+        return dict(node.named_parameters())
+
     def is_optimizer(self, node: Any) -> bool:
         return isinstance(node, torch.optim.Optimizer)
 
