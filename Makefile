@@ -29,7 +29,7 @@ NOT_QUIET := -m 'not quiet'
 ON_GPU = PYTHONPATH="$(CURDIR)/src:$(CURDIR)/.gpu-packages$${PYTHONPATH:+:$$PYTHONPATH}" \
 	PYTHONUNBUFFERED=1 $(PYTHON)
 GPU_TESTS ?= tests/reference tests/gpu tests/test_random_programs.py tests/resumable/test_devices.py \
-	tests/python/test_functions.py tests/paging
+	tests/python/test_functions.py tests/paging tests/answers
 # An emulated stand-in for real hardware, which the tests reach only as they would a real card.
 CARDS ?= 1
 REHEARSED := $(BIN)/trimtab-emulate --realistic --gpus $(CARDS) --memory 16013MiB \
@@ -87,6 +87,7 @@ rehearse-gpu: setup
 soak: setup
 	$(BIN)/python tests/core/campaign.py --seeds 100000
 	$(BIN)/python tests/soak/mutations.py
+	$(EMULATED) $(BIN)/python tests/soak/differential.py --seeds 10000
 	$(BIN)/trimtab-emulate --memory 256MiB -- $(BIN)/python tests/paging/operator_samples.py 8
 	$(BIN)/python tests/soak/processes.py --seconds 600
 

@@ -15,6 +15,7 @@ ROOT = Path(__file__).resolve().parents[2]
 CAMPAIGN = "tests/core/test_campaign.py::test_no_deadlock_leak_or_lost_or_doubled_update"
 PROGRAMS = "tests/test_random_programs.py"
 OWNERSHIP = "tests/gpu/test_ownership.py"
+RERUNS, SUMS = "tests/answers/test_reruns.py", "tests/answers/test_sums.py"
 #: pytest's exit statuses.
 PASSED, FAILED = 0, 1
 
@@ -96,6 +97,38 @@ MUTATIONS = [
         "lanes/rollback.py",
         "self._outside.restore()",
         "tests/reference/test_retries.py",
+    ),
+    Mutation(
+        "rollback: of what a call only reads",
+        "lanes/effects.py",
+        "self._held.restore(only_draws=not self._call.task.awaited)",
+        f"{RERUNS}::test_seeded_programs",
+    ),
+    Mutation(
+        "not repeating a call that uses something up",
+        "calls/describe.py",
+        "layout.irreversible = layout.irreversible or layout.holdings.used_up",
+        RERUNS,
+    ),
+    Mutation(
+        "vetoing a loss that does not decompose",
+        "lanes/sampling.py",
+        "raise NotSplittable(veto)",
+        f"{SUMS}::test_seeded_programs",
+    ),
+    Mutation(
+        "adding gradients in float32",
+        "backends/torch/gradients.py",
+        "widen(gradient)",
+        SUMS,
+        "gradient",
+    ),
+    Mutation(
+        "scaling a piece's backward",
+        "backends/torch/gradients.py",
+        "2.0 ** math.floor(math.log2(rows / total.call.rows))",
+        SUMS,
+        "1.0",
     ),
     Mutation(
         "taking turns with an object that is read in place",
