@@ -12,6 +12,7 @@ import msgspec
 import numpy as np
 import pytest
 import torch
+from formats import loops
 from referee import check
 from resumable.helpers import run_until
 from spoiling import SAMPLES, command
@@ -66,8 +67,13 @@ def test_every_version_has_a_sample_that_tells_of_no_real_machine(kind):
         assert not re.search(rb'/(home|root|tmp|Users)/|"host": ?"(?!node1")', path.read_bytes())
 
 
-def test_a_checkpoint(tmp_path):
-    folder = placed("checkpoint-1.trimtab", tmp_path / "loop" / "checkpoint-000001.trimtab").parent
+def checkpoint_in(folder, name):
+    return placed(f"{name}.trimtab", folder / "checkpoint-000001.trimtab").parent
+
+
+@pytest.mark.parametrize("version", [1, 2])
+def test_a_checkpoint(tmp_path, version):
+    folder = checkpoint_in(tmp_path / "loop", f"checkpoint-{version}")
     model = torch.nn.Linear(2, 1, bias=False)
     state = {
         "model": model,
@@ -84,10 +90,11 @@ def test_a_checkpoint(tmp_path):
     assert state["best"] == {(1, "a"): 0.25, 2: {b"x"}, "big": 1 << 70}
 
 
-def test_a_checkpoint_of_the_rarer_values(tmp_path):
-    place = tmp_path / "loop" / "checkpoint-000001.trimtab"
+@pytest.mark.parametrize("version", [1, 2])
+def test_a_checkpoint_of_the_rarer_values(tmp_path, version):
+    folder = checkpoint_in(tmp_path / "loop", f"checkpoint-values-{version}")
     state = {"handle": tt.data(np.zeros(2)), "best": Best(0, 0), "plain": None, "tensors": None}
-    assert run_until(1, placed("checkpoint-values-1.trimtab", place).parent, state) == [1]
+    assert run_until(1, folder, state) == [1]
     assert state["handle"].get().tolist() == [1, 2] and state["best"] == Best(0.5, 3)
     expected = [np.float16(1.5), 1 + 2j, bytearray(b"ab"), b"x" * 300, deque([1, 2], maxlen=3)]
     expected += [frozenset({1}), Counter(a=2), defaultdict(list, a=[1]), OrderedDict(b=1, a=2)]
@@ -96,6 +103,19 @@ def test_a_checkpoint_of_the_rarer_values(tmp_path):
     sparse, weight = state["tensors"]
     assert sparse.is_sparse and sparse.to_dense().tolist() == [[0, 3], [0, 0]]
     assert (weight.dtype, weight.tolist(), weight.grad.tolist()) == (torch.bfloat16, [2], [4])
+
+
+def test_checkpoints_of_nested_loops_with_a_loaders_position(tmp_path, caplog):
+    folder = checkpoint_in(tmp_path / "loop", "checkpoint-epochs-1")
+    checkpoint_in(folder / "batches", "checkpoint-batches-1")
+    assert loops.epochs(folder, stop=5) == ([0, 2, 4, 6] * 3, 12, 12)
+    assert not caplog.records
+
+
+def test_a_checkpoint_of_attributes_views_and_draws(tmp_path, caplog):
+    folder = checkpoint_in(tmp_path / "loop", "checkpoint-changes-2")
+    assert loops.changes(folder, stop=2) == loops.changes(None)
+    assert not caplog.records
 
 
 def test_a_history(caplog):

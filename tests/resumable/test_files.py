@@ -143,10 +143,10 @@ def test_with_every_checkpoint_damaged_it_does_not_start_again_unasked(folder):
 def test_a_newer_format_is_refused(folder, monkeypatch):
     counted(folder, 1)
     with monkeypatch.context() as patch:
-        patch.setattr(file, "VERSION", 2)
+        patch.setattr(file, "VERSION", 3)
         counted(folder, 1)
     files = contents(folder)
-    with pytest.raises(tt.TrimtabError, match=r"has format 2.*upgrade trimtab"):
+    with pytest.raises(tt.TrimtabError, match=r"has format 3.*upgrade trimtab"):
         counted(folder, 1)
     assert contents(folder) == files
 
@@ -176,7 +176,7 @@ def test_the_header_is_where_the_manual_says(folder):
     counted(folder, 1)
     data = checkpoints(folder)[0].read_bytes()
     length = int.from_bytes(data[12:20], "little")
-    assert data[:12] == b"trimtab\n\1\0\0\0" and json.loads(data[20 : 20 + length])["position"] == 1
+    assert data[:12] == b"trimtab\n\2\0\0\0" and json.loads(data[20 : 20 + length])["position"] == 1
 
 
 def test_a_write_that_runs_out_of_room_loses_nothing(folder):

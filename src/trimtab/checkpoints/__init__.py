@@ -1,6 +1,10 @@
 """What `tt.resumable` is made of.
 
 `loop` decides when to save, and `signals` tells it when to stop. `capture` turns the program's
-state into a snapshot, `compare` says whether one fits, and `restore` puts it back. `writer`,
-`folder` and `file` take snapshots to the disk.
+state into a snapshot, `compare` says whether one fits, and `restore` puts it back. `memory` keeps
+views together. `writer`, `folder` and `file` take snapshots to the disk.
+
+What `state_dict` leaves out is found by a survey of `parts`, saved as `changes` since the loop
+began, and restored by `edits`. `watch` has a loop's surveys. `items` and `draws` replay its
+iterable, and `loaders` and `libraries` know the classes of other libraries.
 """

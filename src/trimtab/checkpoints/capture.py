@@ -2,12 +2,12 @@
 
 import weakref
 from collections import Counter, OrderedDict, defaultdict, deque
-from collections.abc import Hashable, Iterable, Mapping
+from collections.abc import Callable, Hashable, Iterable, Mapping
 from typing import Any, Final, TypeAlias
 
 import numpy as np
 
-from trimtab.checkpoints import arrays, objects
+from trimtab.checkpoints import arrays, generators, loaders, memory, objects
 from trimtab.checkpoints.arrays import Unsupported
 from trimtab.checkpoints.file import ALIGNMENT, Bytes, Node
 from trimtab.errors import UsageError
@@ -48,26 +48,90 @@ class Snapshot:
         self._copies: list[tuple[Node, Any]] = []
         self._offsets: dict[Hashable, int] = {}
         #: With each value, to keep its id from being reused.
-        self._seen: dict[tuple[int, bool], tuple[Any, Node]] = {}
+        self._seen: dict[tuple[int, Any], tuple[Any, Node]] = {}
         self._shared = 0
+        self._source = state
+        #: While a change to an attribute is added: it gives the nodes of the program's own objects.
+        self._refer: Callable[[Any], Node] | None = None
+        self.generators: list[tuple[Node, Place, Any]] = []
+        self._kept: list[memory.Origin] = []
+        self._loose: list[tuple[Node, Any]] = []
         try:
             self.state = self._node(dict(state), (), exposed=True)
         except RecursionError:
             raise UsageError(
                 "state contains itself, or is nested too deeply; save it through a (get, set) pair"
             ) from None
+        self._covered = {*self._offsets, *(key for key, exposed in self._seen if not exposed)}
+        self._in_state = {key for key, _ in self._seen}
+        if start is not None:
+            start.check_parameters(self)
+            start.trace(self.generators)
 
     @property
     def gpu(self) -> Any:
         """The device of its first tensor that is not on the host."""
         return next(iter(self._devices), None)
 
-    def add(self, value: Any) -> Node:
-        """The node for a plain value that is no part of the state."""
-        return self._node(value, (), exposed=False)
+    def add(self, value: Any, refer: Callable[[Any], Node] | None = None) -> Node:
+        """The node for a plain value that is no part of the state. `refer` is asked first."""
+        outer, self._refer = self._refer, refer
+        try:
+            return self._node(value, (), exposed=False)
+        finally:
+            self._refer = outer
+
+    def attempt(self, add: Callable[[], Node], most_bytes: int | None) -> Node:
+        """Add what may not be saveable. If it raises `Unsupported`, nothing is left of it."""
+        tables: list[Any] = [self._offsets, self._seen, self._copies, self._loose]
+        lengths, nbytes = list(map(len, tables)), self.nbytes
+        try:
+            node = add()
+            if most_bytes is not None and self.nbytes - nbytes > most_bytes:
+                raise Unsupported("too large")
+        except (Unsupported, UsageError, RecursionError):
+            for table, length in zip(tables, lengths, strict=True):
+                while len(table) > length:
+                    table.popitem() if isinstance(table, dict) else table.pop()
+            self.nbytes = nbytes
+            raise Unsupported("not saveable") from None
+        return node
+
+    def placed(self, array: Any, is_kept: bool) -> Node:
+        """The node for an array that an object holds."""
+        node = self._array(array) if isinstance(array, np.ndarray) else self._tensor(array, ())
+        if not is_kept:
+            self._loose.append((node, array))
+        return node
+
+    def keep(self, origin: memory.Origin) -> None:
+        self._kept.append(origin)
+
+    def blocks(self) -> list[dict[str, Any]]:
+        """The memory that its arrays share. Call it when all of them have been added."""
+        assert self._start is not None
+        return memory.plan(self._loose, self._kept, self._start.windows) if self._loose else []
 
     def holds(self, value: Any) -> bool:
-        return any((id(value), exposed) in self._seen for exposed in (True, False))
+        return id(value) in self._in_state
+
+    def covers(self, value: Any) -> bool:
+        """Whether some object's `state_dict` has it, or it is an array that `state` has."""
+        if tree.kind_of(value) is not tree.TENSOR:
+            return id(value) in self._covered
+        from trimtab.checkpoints import tensors
+
+        return tensors.identity(value) in self._covered
+
+    def listed(self, *, with_objects: bool) -> set[int]:
+        """The ids of what is restored in place as part of `state`."""
+        found = {key for key, exposed in self._seen if exposed is True} | {id(self._source)}
+        return found if with_objects else found - set(map(id, self.owners().values()))
+
+    def owners(self) -> dict[str, Any]:
+        """The objects whose attributes are saved too, by their places."""
+        found = self.objects.items()
+        return {place_text(p): access.owner for p, access in found if access.owner is not None}
 
     def fill(self, data: Bytes) -> Bytes:
         for node, source in self._copies:
@@ -85,7 +149,13 @@ class Snapshot:
         cls = type(value)
         if cls in _AS_THEY_ARE or (cls is int and -_LONG <= value < _LONG):
             return value
-        if (seen := self._seen.get((id(value), exposed))) is not None:
+        key = id(value), self._refer or exposed
+        if (seen := self._seen.get(key)) is None and self._refer is not None:
+            if (node := self._refer(value)) is not None:
+                self._seen[key] = value, node
+                return node
+            seen = self._seen.get((id(value), True))
+        if seen is not None:
             # Marked, so that it is one object again when restored.
             if "id" not in seen[1]:
                 self._shared = seen[1]["id"] = self._shared + 1
@@ -97,7 +167,7 @@ class Snapshot:
                 f"{place_text(place)} is {what}, which a checkpoint cannot hold; in its place, give"
                 " a (get, set) pair of functions that convert it to and from plain values or arrays"
             ) from None
-        self._seen[id(value), exposed] = value, node
+        self._seen[key] = value, node
         return node
 
     def _new_node(self, value: Any, place: Place, exposed: bool) -> Node:
@@ -113,7 +183,7 @@ class Snapshot:
         if MAPPINGS.get(name) is cls and (node := self._mapping(value, place, exposed)):
             return node
         if (SEQUENCES.get(name) is not cls or cls is tuple) and (access := objects.access(value)):
-            return self._object(name, access, place, exposed)
+            return self._object(value, access, place, exposed)
         if SEQUENCES.get(name) is cls or (kind is tree.TUPLE and hasattr(cls, "_fields")):
             return self._sequence(value, place, exposed)
         return self._leaf(value)
@@ -138,7 +208,8 @@ class Snapshot:
         raise Unsupported(f"of type {name.removeprefix('builtins.')}")
 
     def _items(self, keys: Iterable[Any], values: Any, place: Place, exposed: bool) -> list[Node]:
-        if _AS_THEY_ARE.issuperset(map(type, values)):  # At C speed, for a long history.
+        classes = set(map(type, values))  # At C speed, for a long history or a generator's words.
+        if classes <= _AS_THEY_ARE or (classes == {int} and max(map(abs, values)) < _LONG):
             return list(values)
         pairs = zip(keys, values, strict=True)
         return [self._node(value, (place, key), exposed=exposed) for key, value in pairs]
@@ -165,11 +236,23 @@ class Snapshot:
             node["metadata"] = self.add(value._metadata)
         return node
 
-    def _object(self, name: str, access: objects.Access, place: Place, exposed: bool) -> Node:
-        if self._start is not None:
-            self._start.check(name, access, place)
-        self.objects[place], self.fixed[place] = access, (name, access.signature)
+    def _object(self, value: Any, access: objects.Access, place: Place, exposed: bool) -> Node:
+        name = type(value).__name__
         node: Node = {"type": "object", "kind": access.kind, "checked": access.checked}
+        if recipe := access.generator and generators.recipe(value):
+            node["recipe"] = recipe
+            if self._refer is None:
+                self.generators.append((node, place, value))
+            else:
+                node["new"] = True
+        elif self._refer is not None:
+            raise Unsupported(access.kind)
+        elif self._start is not None:
+            self._start.check(name, access, place)
+        if self._refer is None:
+            self.objects[place], self.fixed[place] = access, (name, access.signature)
+        if loaders.is_known(value):
+            node["loader"] = True
         node["signature"] = access.signature
         node["value"] = self._node(access.get(), place, exposed=exposed and access.is_container)
         if access.extras is not None:
@@ -208,11 +291,28 @@ class Snapshot:
         Restoring does likewise. The array that was replaced may be in use elsewhere, as when the
         best weights so far start out as the model's own.
         """
-        if exposed:
-            self.exposed.append((node["type"], place, value))
-            node["in_place"] = self._start is None or self._start.arrays.get(id(value)) is value
-            if self._start and node["in_place"] and self._start.places[id(value)] != place:
-                node["from"] = place_text(self._start.places[id(value)])
+        start, is_dense = self._start, node["type"] in ("array", "tensor")
+        if not exposed:
+            if is_dense and self._refer is not None:
+                self._loose.append((node, value))
+            return node
+        self.exposed.append((node["type"], place, value))
+        node["in_place"] = start is None or start.arrays.get(id(value)) is value
+        if start is None:
+            return node
+        if node["in_place"] and start.places[id(value)] != place:
+            node["from"] = place_text(start.places[id(value)])
+        if not is_dense:
+            return node
+        origin = start.origins[id(value)] if node["in_place"] else None
+        is_kept = origin is not None and origin.span == memory.span(value)
+        if origin and node["type"] == "tensor":
+            # It is the same object after its `.data` is set, but has other memory.
+            node["rebound"] = not is_kept
+        if origin and is_kept and memory.is_writable(value):
+            self._kept.append(origin)
+        else:
+            self._loose.append((node, value))
         return node
 
 
@@ -222,8 +322,16 @@ class Start:
     def __init__(self, snapshot: Snapshot) -> None:
         self._kinds = {place: access.kind for place, access in snapshot.objects.items()}
         self._fixed = snapshot.fixed
+        self._generators = {place: value for _, place, value in snapshot.generators}
         self.arrays = weakref.WeakValueDictionary({id(a): a for _, _, a in snapshot.exposed})
         self.places = {id(a): place for _, place, a in snapshot.exposed}
+        self.origins = {
+            id(array): memory.origin(place_text(place), array)
+            for kind, place, array in snapshot.exposed
+            if kind in ("array", "tensor")
+        }
+        dense = [a for kind, _, a in snapshot.exposed if kind in ("array", "tensor")]
+        self.windows = memory.Windows([(self.origins[id(array)], array) for array in dense])
 
     def check(self, name: str, access: objects.Access, place: Place) -> None:
         """Refuse an object that a resumed run could not load, while that costs little work."""
@@ -233,9 +341,36 @@ class Start:
                 " resumed run would have nothing to load it into; create it before the loop, or"
                 " keep its contents as plain values"
             )
-        if self._fixed[place][1] != access.signature:
+
+    def check_parameters(self, snapshot: Snapshot) -> None:
+        """An optimiser's parameter may change its shape only if restoring gives it that shape."""
+        for place, access in snapshot.objects.items():
+            if not access.signature or (first := self._fixed[place][1]) == access.signature:
+                continue
+            if first.keys() == access.signature.keys():
+                pairs = zip(first, objects.parameters(access.owner), strict=True)
+                if all(
+                    snapshot.covers(p) for key, p in pairs if first[key] != access.signature[key]
+                ):
+                    continue
             raise UsageError(
                 f"{place_text(place)} has other parameters than when the loop began, so a resumed"
                 " run could not load it; give it all of them before the loop, and hold some back"
                 " with requires_grad_(False)"
             )
+
+    def trace(self, generators: list[tuple[Node, Place, Any]]) -> None:
+        """Note which generators the loop has moved, and which have none to be restored into."""
+        places = {id(value): place for place, value in self._generators.items()}
+        held = {id(value) for _, _, value in generators}
+        for node, place, value in generators:
+            old = self._generators.get(place)
+            if id(value) in places:
+                if old is not value:
+                    node["from"] = place_text(places[id(value)])
+            elif (
+                type(old) is not type(value)
+                or self._kinds[place] != node["kind"]
+                or id(old) in held
+            ):
+                node["new"] = True

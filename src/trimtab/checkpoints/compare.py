@@ -36,6 +36,8 @@ def outline(node: Node, *, named: bool = True) -> Outline:
         case "object":
             inner = outline(node["value"]) if node["checked"] else _PLAIN
             parts = inner["parts"] if isinstance(inner, dict) else {}
+            if node.get("loader"):  # Format 1 has its position here, which need not match.
+                return {"kind": node["kind"], "parts": None}
             return {"kind": node["kind"], "parts": parts | node["signature"]}
     items = [outline(item, named=False) for item in node.get("items", ())]
     if not (named and "keys" in node) and all(item == _PLAIN for item in items):
@@ -51,7 +53,7 @@ def differences(now: Outline, first: Outline, saved: Outline, at: str = "state")
     if _kind(now) != _kind(saved):
         yield f"{at} is {_kind(now)}, but {_kind(saved)} in the checkpoint"
         return
-    if isinstance(saved, str):
+    if isinstance(saved, str) or None in (now["parts"], first["parts"], saved["parts"]):
         return
     now, first, saved = now["parts"], first["parts"], saved["parts"]
     for key in saved:

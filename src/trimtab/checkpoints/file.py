@@ -17,7 +17,7 @@ from numpy.typing import NDArray
 
 from trimtab.errors import TrimtabError
 
-VERSION: Final = 1
+VERSION: Final = 2
 #: The data, and each array in it, starts at a multiple of this.
 ALIGNMENT: Final = 64
 CHUNK: Final = 16 << 20
@@ -50,6 +50,12 @@ class _Header(msgspec.Struct):
     random: Node
     sample: int | None = None
     run: str | None = None
+    # Since format 2.
+    changes: dict[str, list[dict[str, Any]]] = {}
+    memory: list[dict[str, Any]] = []
+    unsaved: list[str] = []
+    draws: Node = None
+    first: int | None = None
 
 
 class Damaged(Exception):

@@ -1,13 +1,18 @@
 """The loop's iterable: its length, and the way to the item that comes next."""
 
+import gc
 import itertools
+import types
 import zlib
+from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import PurePath
 from typing import Any
 
 import numpy as np
 
+from trimtab.checkpoints import digests, libraries, loaders, scope
+from trimtab.checkpoints.draws import Draws, rest_of
 from trimtab.values import tree
 
 #: Iterating with one of these, or with none, is the same as indexing from 0.
@@ -16,6 +21,9 @@ _BY_INDEX = (list.__iter__, tuple.__iter__, np.ndarray.__iter__, Sequence.__iter
 _WRAPPERS: tuple[type, ...] = (enumerate, type(iter([])), type(iter(())), type(iter(set())))
 _LOADER = "torch.utils.data.dataloader."
 _SAMPLED = 1000
+#: A longer list or tuple is taken for data, and not for the arguments of a `zip` or a `chain`.
+_MOST_CHAINED = 16
+_MOST_WRAPPERS = 200
 
 
 def source(iterable: Any) -> Any:
@@ -23,6 +31,32 @@ def source(iterable: Any) -> Any:
     if "tqdm.std.tqdm" in tree.base_names(iterable):
         return source(iterable.iterable)
     return source(iterable.__reduce__()[1][0]) if type(iterable) in _WRAPPERS else iterable
+
+
+def behind(iterable: Any) -> tuple[list[Any], list[Any]]:
+    """The loaders and generators that its items come from, and the iterators on the way to them."""
+    sources, iterators = [], []
+    seen: set[int] = set()
+    queue = deque([] if type(iterable) in (list, tuple) else [iterable])
+    while queue and len(seen) < _MOST_WRAPPERS:
+        value = queue.popleft()
+        if id(value) in seen or libraries.is_constant(value):
+            continue
+        seen.add(id(value))
+        if scope.is_iterator(value):
+            iterators.append(value)
+        if libraries.is_a(value, "tqdm.std.tqdm"):
+            queue.append(value.iterable)
+        elif scope.is_source(value):
+            sources.append(value)
+        elif type(value) is types.GeneratorType and (frame := value.gi_frame):
+            named = [frame.f_globals.get(name) for name in frame.f_code.co_names]
+            queue += [*gc.get_referents(value), *gc.get_referents(frame), *named]
+        elif scope.is_iterator(value) or type(value) is types.CellType:
+            queue += gc.get_referents(value)
+        elif type(value) in (list, tuple) and len(value) <= _MOST_CHAINED:
+            queue += value
+    return sources, iterators
 
 
 def sample(items: Any) -> int | None:
@@ -52,15 +86,41 @@ def length(iterable: Any) -> int | None:
         return None
 
 
-def skip(iterable: Iterable[Any], count: int) -> tuple[Iterator[Any], int]:
-    """An iterator after `count` items, and how many there were to skip."""
-    if isinstance(iterable, range):
-        return iter(iterable[count:]), count
-    is_indexed = getattr(type(iterable), "__iter__", None) in _BY_INDEX
-    if (is_indexed or tree.kind_of(iterable) is tree.TENSOR) and length(iterable) is not None:
-        return _by_index(iterable, count), count
-    iterator = iter(iterable)
-    return iterator, sum(1 for _ in itertools.islice(iterator, count))
+def is_indexed(iterable: Any) -> bool:
+    """Whether its finished items can be skipped without making them."""
+    by_index = getattr(type(iterable), "__iter__", None) in _BY_INDEX
+    is_sequence = by_index or tree.kind_of(iterable) is tree.TENSOR
+    return isinstance(iterable, range) or (is_sequence and length(iterable) is not None)
+
+
+class Reader:
+    """Makes a loop's iterator, and notes what another run needs in order to replay it."""
+
+    def __init__(self, iterable: Iterable[Any], draws: Draws) -> None:
+        self._iterable, self.draws = iterable, draws
+        #: A digest of the first item, to show a replay that has gone another way.
+        self.first: int | None = None
+
+    def after(self, count: int) -> tuple[Iterator[Any], int]:
+        """An iterator after `count` items, and how many there were to skip."""
+        iterable = self._iterable
+        if is_indexed(iterable):
+            if isinstance(iterable, range):
+                return iter(iterable[count:]), count
+            return _by_index(iterable, count) if count else iter(iterable), count
+        iterator = iter(iterable)
+        inner = source(iterable)
+        is_settled = type(inner) in (list, tuple, range, dict) or loaders.shuffles_up_front(inner)
+        if not is_settled:
+            iterator = self.draws.follow(iterator, count)
+        iterator = self._noting_first(iterator)
+        return iterator, sum(1 for _ in itertools.islice(iterator, count))
+
+    def _noting_first(self, iterator: Iterator[Any]) -> Iterator[Any]:
+        for item in rest_of(iterator):
+            if self.first is None:
+                self.first = digests.of_item(item)
+            yield item
 
 
 def comes_from_workers(iterable: Any) -> bool:

@@ -11,12 +11,14 @@ from pathlib import Path
 from typing import Any, Generic, TypeVar
 
 from trimtab import reporting
-from trimtab.checkpoints import compare, items, resuming, rng, signals
+from trimtab.checkpoints import compare, items, resuming, rng, scope, signals
 from trimtab.checkpoints.capture import Snapshot, Start
+from trimtab.checkpoints.draws import Draws
 from trimtab.checkpoints.file import Checkpoint
 from trimtab.checkpoints.folder import Folder
 from trimtab.checkpoints.restore import Restorer
 from trimtab.checkpoints.signals import GUARD
+from trimtab.checkpoints.watch import Watch
 from trimtab.checkpoints.writer import Writer
 from trimtab.errors import UsageError
 from trimtab.logs import log
@@ -41,6 +43,8 @@ class Loop(Generic[T]):
         self._position = self._saved = 0
         self._finished = self._guarded = self._forked = False
         self._due = 0.0
+        #: What it has said that it cannot save.
+        self._warned: set[str] = set()
         #: The state as an outermost loop first began, until there is a checkpoint on the disk.
         self._first: Checkpoint | None = None
         #: See `signals.Stoppable`.
@@ -53,6 +57,7 @@ class Loop(Generic[T]):
         #: Tells the inner loops' checkpoints from those that an earlier outer loop left behind.
         self._run: str | None = self._outer._run if self._outer else os.urandom(8).hex()
         if (outer := self._outer) is not None:
+            self._warned = outer._warned
             self._within = [*outer._within, [outer._position, outer._inner[path]]]
             outer._inner[path] += 1
 
@@ -81,6 +86,8 @@ class Loop(Generic[T]):
         except GeneratorExit:
             # A `break` or an exception, in the middle of an iteration, so nothing is saved.
             abandoned = True
+            if not self._forked:
+                self._tell_outer_loops()
             raise
         finally:
             if not self._forked:
@@ -100,22 +107,30 @@ class Loop(Generic[T]):
         # This also finds out now whether the state can be saved.
         now = Snapshot(self._state)
         self._start = Start(now)
+        self._watch = Watch(self._iterable, now, scope.variables())
+        for outer in self._enclosing():
+            outer._watch.adopt(self._watch)
+        draws = Draws(resuming.generators_of(now, self._watch))
+        self._reader = items.Reader(self._iterable, draws)
         source = items.source(self._iterable)
         self._sample = None if now.holds(source) else items.sample(source)
         saved = self._load()
         if saved is None:
             self._outline = compare.outline(now.state)
-            self._origin = resuming.randomness(now)
+            self._origin = resuming.randomness(now, self._watch)
+            self._watch.release()
             self._folder.tidy()
             self._report()
-            iterator = iter(self._iterable)
+            iterator, _ = self._reader.after(0)
             if self._outer is None:
                 self._first = self._capture()
             return iterator
         path, header = self._folder.path, saved.header
         resuming.check(saved, now, self._length, self._sample, path)
         self._report(header["position"])  # Before skipping, which may take a while.
-        iterator = resuming.resume(saved, now, self._iterable, self._state, path)
+        iterator = resuming.resume(saved, now, self._watch, self._reader, self._state, path)
+        self._watch.release()
+        self._warned.update(header.get("unsaved", ()))
         self._outline, self._run = header["outline"], header.get("run")
         self._origin = Restorer(saved.data).value(header["origin"])
         self._finished = header["finished"]
@@ -171,7 +186,17 @@ class Loop(Generic[T]):
             self.hurried = False
             self._save()
 
+    def _enclosing(self) -> Iterator["Loop[Any]"]:
+        if self._outer is not None:
+            yield self._outer
+            yield from self._outer._enclosing()
+
+    def _tell_outer_loops(self) -> None:
+        for outer in self._enclosing():
+            outer._watch.learn(self._watch)
+
     def _finish(self) -> None:
+        self._tell_outer_loops()
         # A short inner loop is not worth a save of its own, since the outer one is about to save.
         if not self._finished and (self._outer is None or self._saved):
             self._finished, self.ending = True, self._outer is None
@@ -199,6 +224,13 @@ class Loop(Generic[T]):
     def _capture(self) -> Checkpoint:
         self._writer.wait()
         snapshot = Snapshot(self._state, self._start)
+        is_replaying = not (self._finished or items.is_indexed(self._iterable))
+        replayed = {key for outer in self._enclosing() for key in outer._watch.graph}
+        changes, unsaved = self._watch.changes(snapshot, replayed, is_replaying=is_replaying)
+        draws = self._reader.draws
+        if is_replaying and draws.overflowed:
+            unsaved.append("the random numbers that the iterable draws between those of the body")
+        self._warn(unsaved)
         header = {
             "position": self._position,
             "length": self._length,
@@ -210,8 +242,24 @@ class Loop(Generic[T]):
             "state": snapshot.state,
             "origin": snapshot.add(self._origin),
             "random": snapshot.add(rng.get(snapshot.gpu)),
+            "changes": changes,
+            "unsaved": unsaved,
+            "draws": snapshot.add(draws.notes if is_replaying else None),
+            "first": self._reader.first,
+            "memory": snapshot.blocks(),
         }
         return Checkpoint(header, snapshot.fill(self._writer.buffer(snapshot.nbytes)))
+
+    def _warn(self, unsaved: list[str]) -> None:
+        if new := [name for name in dict.fromkeys(unsaved) if name not in self._warned]:
+            self._warned.update(new)
+            log.warning(
+                "the checkpoint in %s cannot hold %s, which changed in the loop, so a resumed run"
+                " may differ; keep such state in plain values or arrays, or save it through a"
+                " (get, set) pair",
+                self._folder.path,
+                resuming.listing(new),
+            )
 
     def _flush(self) -> bool:
         """Wait for this loop's writes and those of the loops around it. True if all succeeded."""

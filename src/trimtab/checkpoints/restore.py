@@ -1,16 +1,16 @@
 """Puts a snapshot's values back, into the program's own objects wherever it has them."""
 
-import functools
 import importlib
 from collections import deque, namedtuple
 from collections.abc import Callable, Mapping, MutableMapping, Sequence
+from functools import cache, partial
 from typing import Any
 
 import numpy as np
 
 from trimtab.calls.context import RUNNING
 from trimtab.calls.handles import REGISTRY, Handle
-from trimtab.checkpoints import arrays, objects
+from trimtab.checkpoints import arrays, generators, memory, objects
 from trimtab.checkpoints.capture import FACTORIES, MAPPINGS, SEQUENCES, Snapshot, place_text
 from trimtab.checkpoints.file import Bytes, Node
 from trimtab.values import tree
@@ -23,27 +23,90 @@ class Restorer:
     program's state. Without it, new tensors stay on the host.
     """
 
-    def __init__(self, data: Bytes, now: Snapshot | None = None) -> None:
-        self._data, self._now = data, now
+    def __init__(
+        self,
+        data: Bytes,
+        now: Snapshot | None = None,
+        blocks: memory.Blocks | None = None,
+        gpu: Any = None,
+    ) -> None:
+        self._data, self._now, self._blocks = data, now, blocks
+        self._gpu = (now and now.gpu) or gpu
         #: For what the loop has moved to another place.
         self._homes = {(kind, place_text(p)): a for kind, p, a in (now.exposed if now else ())}
+        self._homes |= {("object", place_text(p)): g for _, p, g in (now.generators if now else ())}
         self._edits: list[Callable[[], object]] = []
+        self._extras: list[Callable[[], object]] = []
         self._edited: set[int] = set()
         self._shared: dict[int, Any] = {}
+        self._resolve: Callable[[Node], Any] | None = None
+        #: What takes back the edits that had to be made before the objects were loaded.
+        self.undo: list[Callable[[], object]] = []
+        self.generators: list[Callable[[], object]] = []
+        #: The ids of the objects whose `load_state_dict` is not to be called.
+        self.unloaded: set[int] = set()
 
     def value(self, node: Node) -> Any:
         return self._restore(node, None, edit=False)
 
+    def new(self, node: Node, old: Any, resolve: Callable[[Node], Any]) -> Any:
+        """An attribute's new value. `resolve` gives the program's objects that it refers to."""
+        outer, self._resolve = self._resolve, resolve
+        try:
+            return self._restore(node, old, edit=False)
+        finally:
+            self._resolve = outer
+
+    def refill(self, live: Any, node: Node) -> list[Callable[[], object]]:
+        """The edits that give an array its values, or none if it is unlike the saved one."""
+        if node["type"] == "array":
+            fits = arrays.can_take(live, node)
+            return [partial(np.copyto, live, arrays.view(node, self._data))] if fits else []
+        from trimtab.checkpoints import tensors
+
+        if not tensors.can_take(live, node):
+            return []
+        edits: list[Callable[[], object]] = [
+            partial(tensors.copy, live, tensors.view(node, self._data)),
+            partial(tensors.set_learning, live, node["requires_grad"]),
+        ]
+        if "grad" in node:
+            grad = self._restore(node["grad"], live, edit=False)
+            edits.append(partial(tensors.set_grad, live, grad))
+        return edits
+
+    def rebind(self, live: Any, node: Node) -> Any:
+        """Give a tensor other memory at once, since loading a module needs its shape."""
+        from trimtab.checkpoints import tensors
+
+        new = self._tensor(node, live, edit=False)
+        old = live.detach().requires_grad_(live.requires_grad)
+        self.undo += [
+            partial(tensors.set_grad, live, live.grad),
+            partial(tensors.rebind, live, old),
+        ]
+        tensors.rebind(live, new)
+        tensors.set_grad(live, new.grad)
+        self._edited.add(id(live))
+        return live
+
     def load_objects(self, node: Node, state: MutableMapping[Any, Any]) -> None:
-        """The half that runs the program's code, and so may fail. It edits nothing else."""
+        """The half that runs the program's code, and so may fail. `undo` has its other edits."""
         restored = self._restore(node, dict(state), edit=True)
         if not isinstance(restored, Mapping):
             raise ValueError("its state is not a mapping")
+        for set_extras in self._extras:
+            set_extras()
         self._edits.append(lambda: _refill(state, restored))
 
     def edit_the_rest(self) -> None:
         for edit in self._edits:
             edit()
+
+    def set_generators(self) -> None:
+        """Once more, last of all, since a loader draws from them as it finds its position."""
+        for put in self.generators:
+            put()
 
     def _restore(self, node: Node, live: Any, *, edit: bool) -> Any:
         if not isinstance(node, dict):
@@ -68,6 +131,8 @@ class Restorer:
                 old = live.get() if isinstance(live, Handle) else None
                 new = self._restore(node["value"], old, edit=edit)
                 return live if live and new is old else REGISTRY.handle(new, RUNNING.run)
+            case "reference" | "instance" | "member" if self._resolve:
+                return self._resolve(node)
             case "sparse":
                 from trimtab.checkpoints import tensors
 
@@ -118,28 +183,47 @@ class Restorer:
         stored = arrays.view(node, self._data)
         if edit and node["in_place"] and self._is_free(live) and arrays.can_take(live, node):
             return self._later(live, stored, np.copyto)
-        return stored.copy(order="K")
+        view = self._view(node, stored, None)
+        return stored.copy(order="K") if view is None else view
+
+    def _view(self, node: Node, stored: Any, device: Any) -> Any:
+        found = self._blocks.view(node, stored, device) if self._blocks and "view" in node else None
+        if found is None:
+            return None
+        view, fill = found
+        # The memory of a home is the program's, and is not edited until nothing can fail.
+        self._edits.append(fill)
+        return view
 
     def _tensor(self, node: Node, live: Any, edit: bool) -> Any:
         from trimtab.checkpoints import tensors
 
         stored = tensors.view(node, self._data)
-        if edit and node["in_place"] and self._is_free(live) and tensors.can_take(live, node):
-            self._later(live, node["requires_grad"], tensors.set_learning)
-            if "grad" in node:
-                self._later(live, self._restore(node["grad"], live, edit=False), tensors.set_grad)
-            return self._later(live, stored, tensors.copy)
+        if edit and node["in_place"] and tree.kind_of(live) is tree.TENSOR:
+            # Format 1 does not say, but a tensor has no other way to change its shape.
+            is_reshaped = list(live.shape) != node["shape"] and live.is_leaf
+            if self._is_free(live) and node.get("rebound", is_reshaped):
+                return self.rebind(live, node)
+            if self._is_free(live) and (edits := self.refill(live, node)):
+                self._edited.add(id(live))
+                self._edits += edits
+                return live
         device = None
         if self._now and tree.kind_of(live) is tree.TENSOR:
             device = live.device
         elif self._now and node["gpu"]:
-            device = self._now.gpu
-        new = stored.to(device or "cpu", copy=True)
+            device = self._gpu
+        if (new := self._view(node, stored, device)) is None:
+            new = stored.to(device or "cpu", copy=True)
+        if node.get("parameter"):
+            new = tensors.as_parameter(new)
         if node["requires_grad"]:
             tensors.set_grad(new.requires_grad_(), self._restore(node["grad"], new, edit=False))
         return new
 
     def _object(self, node: Node, live: Any, edit: bool) -> Any:
+        if node.get("new"):
+            live = generators.build(node["recipe"], self._gpu)
         access = objects.access(live)
         if access is None or access.kind != node["kind"]:
             raise ValueError(f"it holds {node['kind']}, and the state has none in its place")
@@ -151,10 +235,12 @@ class Restorer:
                 access.set(parts)
             return live
         restorer = Restorer(self._data) if access.takes_host else self
-        values = [restorer._restore(node["value"], access.get(), edit=False)]
-        if "extras" in node:
-            values.append(restorer.value(node["extras"]))
-        access.set(*values)
+        if id(live) not in self.unloaded:
+            access.set(value := restorer._restore(node["value"], access.get(), edit=False))
+            if access.generator:
+                self.generators.append(partial(access.set, value))
+        if access.set_extras is not None:
+            self._extras.append(partial(access.set_extras, restorer.value(node["extras"])))
         return live
 
     def _mapping(self, node: Node, live: Any, edit: bool) -> Any:
@@ -193,7 +279,7 @@ class Restorer:
         return self._later(live, new, _refill) if fits and self._is_free(live) else new
 
 
-@functools.cache
+@cache
 def _namedtuple(name: str, fields: tuple[str, ...]) -> Any:
     """A class like the program's. `namedtuple` takes nothing but identifiers."""
     return namedtuple(name, fields, rename=True)

@@ -16,7 +16,7 @@ def get(gpu: Any) -> dict[str, Any]:
         "python": random.getstate(),
         "numpy": np.random.get_state(legacy=False),
     }
-    if (torch := _torch()) is not None:
+    if (torch := imported_torch()) is not None:
         states["torch"] = get_torch(torch.default_generator)
         if torch.cuda.is_initialized():
             states["cuda"] = [get_torch(each) for each in torch.cuda.default_generators]
@@ -28,10 +28,11 @@ def get(gpu: Any) -> dict[str, Any]:
 def put(states: dict[str, Any], gpu: Any) -> None:
     random.setstate(states["python"])
     np.random.set_state(states["numpy"])
-    if (torch := _torch()) is None or "torch" not in states:
+    if (torch := imported_torch()) is None or "torch" not in states:
         return
     put_torch(torch.default_generator, states["torch"])
-    if "cuda" in states and torch.cuda.is_available():
+    # A child that was forked after CUDA began cannot use it.
+    if "cuda" in states and torch.cuda.is_available() and not torch.cuda._is_in_bad_fork():
         if states.get("leasing"):
             # Or its job would take the start of CUDA for plain PyTorch's, and reserve a whole card.
             reporting.leases_for_itself()
@@ -66,7 +67,7 @@ def _card(torch: Any, gpu: Any) -> int:
     return int(gpu.index if is_cuda else torch.cuda.current_device())
 
 
-def _torch() -> Any:
+def imported_torch() -> Any:
     torch = sys.modules.get("torch")
     # Another thread may be importing it.
     return torch if hasattr(torch, "default_generator") and hasattr(torch, "cuda") else None

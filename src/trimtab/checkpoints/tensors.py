@@ -30,6 +30,7 @@ def describe(tensor: torch.Tensor) -> Node:
         "order": axis_order(tensor.stride()),
         "gpu": not tensor.is_cpu,
         "requires_grad": tensor.requires_grad and tensor.is_leaf,
+        **({"parameter": True} if type(tensor) is torch.nn.Parameter else {}),
     }
 
 
@@ -76,6 +77,48 @@ def can_take(tensor: Any, node: Node) -> bool:
 def copy(target: torch.Tensor, source: torch.Tensor) -> None:
     with torch.inference_mode(target.is_inference()), torch.no_grad():
         target.copy_(source)
+
+
+def rebind(tensor: torch.Tensor, data: torch.Tensor) -> None:
+    """Give it other memory, of any shape and dtype, and no gradient."""
+    set_learning(tensor, False)
+    tensor.grad = None
+    with torch.inference_mode(tensor.is_inference()):
+        tensor.data = data.detach()
+    set_learning(tensor, data.requires_grad)
+
+
+def whole(tensor: torch.Tensor) -> torch.Tensor:
+    """All the bytes of its storage."""
+    return torch.empty(0, dtype=torch.uint8, device=tensor.device).set_(tensor.untyped_storage())
+
+
+def over(raw: Any, start: int, strides: list[int], like: torch.Tensor) -> torch.Tensor | None:
+    """A tensor in the bytes `raw`, or None if its elements would not be aligned there."""
+    size = like.element_size()
+    if not isinstance(raw, torch.Tensor):
+        raw, start = torch.from_numpy(raw[start:]), 0
+    if start % size:
+        return None
+    tensor = torch.empty(0, dtype=like.dtype, device=raw.device)
+    steps = [step // size for step in strides]
+    last = sum((count - 1) * step for count, step in zip(like.shape, strides, strict=True))
+    if start < 0 or start + last + size > len(raw):  # `set_` would grow the storage.
+        raise ValueError("it holds a view that lies outside its memory")
+    return tensor.set_(raw.untyped_storage(), start // size, like.shape, steps)
+
+
+def bytes_of(tensor: torch.Tensor) -> torch.Tensor:
+    """Its elements in the order of memory, aligned for any dtype. A copy only if it must be."""
+    plain = tensor.detach().resolve_conj().resolve_neg()
+    flat = plain.permute(axis_order(plain.stride())).reshape(-1)
+    if flat.stride(0) != 1 or flat.storage_offset() * flat.element_size() % 8:
+        flat = torch.empty_like(flat, memory_format=torch.contiguous_format).copy_(flat)
+    return flat.view(torch.uint8)
+
+
+def as_parameter(tensor: torch.Tensor) -> torch.Tensor:
+    return torch.nn.Parameter(tensor, requires_grad=False)
 
 
 def set_grad(tensor: torch.Tensor, grad: torch.Tensor | None) -> None:
