@@ -13,12 +13,13 @@ from trimtab.core.model import Run
 
 
 class _Running(threading.local):
-    call: Call | None = None
-    run: Run | None = None
-    #: The stores that the run has made.
-    made: weakref.WeakSet[Store] | None = None
-    #: The device that a body is being traced for.
-    tracing: int | None = None
+    def __init__(self) -> None:
+        self.call: Call | None = None
+        self.run: Run | None = None
+        #: The stores that the run has made.
+        self.made: weakref.WeakSet[Store] | None = None
+        #: The device that a body is being traced for.
+        self.tracing: int | None = None
 
 
 RUNNING = _Running()

@@ -10,7 +10,7 @@ from concurrent.futures._base import RUNNING as STARTED
 from typing import Any, Protocol
 
 from trimtab.backends.generators import scopes
-from trimtab.backends.generators.scopes import HERE, MAIN, tick
+from trimtab.backends.generators.scopes import HERE, Scope, tick
 from trimtab.calls.failures import Noticed
 from trimtab.core.model import Task
 
@@ -62,7 +62,8 @@ class Future(Noticed):
         self._owner = owner
         self._task = task
         #: Whose random streams the call starts from, and when it was made.
-        self._origin = HERE.origin if HERE.run is None else scopes.opened() or MAIN
+        here = HERE.__dict__  # Faster than two attributes.
+        self._origin: Scope = here["origin"] if here["run"] is None else scopes.opened()
         self._number = tick()
 
     @property

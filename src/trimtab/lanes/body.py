@@ -21,13 +21,14 @@ from trimtab.values.contents import Contents
 
 
 def run_body(call: Call, run: Run, function: Function, values: Any) -> Any:
-    RUNNING.call, RUNNING.run = call, run
-    HERE.run = run
+    # An attribute of a thread-local object takes three times as long as an item of its dictionary.
+    running, here = RUNNING.__dict__, HERE.__dict__
+    running["call"] = call
+    running["run"] = here["run"] = run
     BODIES[run] = future = call.future
     ending: draws.Ending = "returned"
     try:
-        may_be_retried = run.device != HOST and run.task.awaited and not run.plan.inline
-        if PROCESS.watchers or future._origin.is_task or may_be_retried:
+        if future._origin.is_task or PROCESS.watchers or (run.device and draws.may_undo(run)):
             draws.begin(call, run)
         # Pieces run side by side, and a context can be entered only once at a time.
         context = Context() if call.context is None else call.context.copy()
@@ -36,21 +37,20 @@ def run_body(call: Call, run: Run, function: Function, values: Any) -> Any:
             return context.run(call.invoke, function, values)
         with call.modes.applied():
             return context.run(call.invoke, function, values)
-    except BaseException as raised:
-        is_retried = run.device != HOST and is_gpu_out_of_memory(raised)
-        ending = "retried" if is_retried else "failed"
+    except BaseException as error:
+        ending = "retried" if run.device != HOST and is_gpu_out_of_memory(error) else "failed"
         raise
     finally:
         try:
-            if RUNNING.made is not None:
-                made, RUNNING.made = RUNNING.made, None
+            if running["made"] is not None:
+                made, RUNNING.made = running["made"], None
                 for store in list(made):
                     REGISTRY.end_scope(store)
         finally:
-            RUNNING.call = RUNNING.run = HERE.run = None
-            BODIES.pop(run, None)
+            running["call"] = running["run"] = here["run"] = None
+            BODIES.pop(run, None)  # It is not there in a forked child.
             registry.reset_grad_mode(not run.plan.inline or call.modes is None or call.modes.grad)
-            if HERE.scope is not None or MAIN.pending:
+            if here["scope"] is not None or MAIN.pending:
                 draws.end(call, run, ending)
 
 

@@ -27,6 +27,11 @@ class RepeatedDraws(TrimtabError):
     """A piece has drawn from its own seed, and its lane cannot start the call again whole."""
 
 
+def may_undo(run: Run) -> bool:
+    """Whether its draws are taken back if it runs out of memory. An inline run has no time."""
+    return run.device != HOST and not run.plan.inline and run.task.awaited and run.whole
+
+
 def begin(call: Call, run: Run) -> None:
     future = call.future
     # A thread may outlive the body that started it.
@@ -47,7 +52,7 @@ def begin(call: Call, run: Run) -> None:
     ]
     if scope.is_apart or inherited or any(each.deferred for each in lineage):
         scopes.route(scope, inherited if inherited and not scope.is_apart else list(SOURCES))
-    if run.device != HOST and run.task.awaited and run.whole and not run.plan.inline:
+    if may_undo(run):
         _remember(scope, lineage)
 
 
