@@ -3,6 +3,7 @@
 import re
 import sys
 import traceback
+from collections.abc import Callable
 
 from trimtab.errors import TrimtabError
 from trimtab.units import format_size
@@ -32,27 +33,44 @@ _UNUSED = re.compile(f"{_SIZE} is reserved by PyTorch but unallocated")
 _NO_MEMORY_ELSEWHERE = re.compile(
     r"Out of memory allocating|cudaErrorMemoryAllocation|RESOURCE_EXHAUSTED|OOM when allocating"
 )
-_NO_HOST_MEMORY = re.compile(r"DefaultCPUAllocator|^(\w+\.)*(_Array)?MemoryError\b")
+_NO_HOST_MEMORY = re.compile(r"DefaultCPUAllocator|^(\w+\.)*(_Array)?MemoryError\b", re.MULTILINE)
 _NO_MORE_PAGES = re.compile(r"no more can be paged: (.+)")
 _UNITS = {"bytes": 1, "KiB": 1 << 10, "MiB": 1 << 20, "GiB": 1 << 30}
 
 
 def is_gpu_out_of_memory(error: BaseException) -> bool:
-    if isinstance(error, TrimtabError):
-        return False  # It may quote such an error.
-    torch = sys.modules.get("torch")
-    if torch is not None and isinstance(error, torch.OutOfMemoryError):
-        return True
-    return isinstance(error, RuntimeError) and _NO_MEMORY.search(str(error)) is not None
+    return any(map(_lacks_gpu_memory, causes(error)))
 
 
 def is_library_failure(error: BaseException) -> bool:
-    return isinstance(error, RuntimeError) and _LIBRARY_FAILURE.search(str(error)) is not None
+    return any(
+        isinstance(each, RuntimeError) and _LIBRARY_FAILURE.search(str(each))
+        for each in causes(error)
+    )
 
 
 def is_host_out_of_memory(error: BaseException) -> bool:
-    in_torch = type(error) is RuntimeError and "DefaultCPUAllocator" in str(error)
-    return in_torch or isinstance(error, MemoryError)
+    return any(
+        isinstance(each, MemoryError)
+        or (type(each) is RuntimeError and "DefaultCPUAllocator" in str(each))
+        for each in causes(error)
+    )
+
+
+def allocator_error(error: BaseException) -> BaseException:
+    """The error for lack of GPU memory that `error` wraps, whose text has the sizes; or itself."""
+    return next(filter(_lacks_gpu_memory, causes(error)), error)
+
+
+def causes(error: BaseException) -> list[BaseException]:
+    """`error`, and all that it was raised from or while handling, nearest first.
+
+    `from None` hides a context from the reader, but it is the cause all the same. The search ends
+    at Ctrl-C and `sys.exit`, which must be obeyed, and at trimtab's own errors, which are verdicts.
+    """
+    return _related(
+        error, lambda each: isinstance(each, Exception) and not isinstance(each, TrimtabError)
+    )
 
 
 def is_mixed_devices(error: BaseException) -> bool:
@@ -66,7 +84,7 @@ def wants_host_tensor(error: BaseException) -> bool:
 
 def requested_bytes(error: BaseException) -> int:
     """What the allocator could not get from the driver, or 0 if the message does not give it."""
-    return _size(_REQUEST, str(error))
+    return _size(_REQUEST, str(allocator_error(error)))
 
 
 def tells_of_gpu_memory(text: str) -> bool:
@@ -129,9 +147,41 @@ def _size(pattern: re.Pattern[str], text: str) -> int:
     return max(0, int((float(match[1]) - 0.005) * _UNITS[match[2]])) if match else 0
 
 
-def _related(error: BaseException) -> list[BaseException]:
-    errors = [error]
-    for each in errors:  # It grows on the way.
-        related = (each.__cause__, each.__context__, *getattr(each, "exceptions", ()))
-        errors += [e for e in related if isinstance(e, BaseException) and e not in errors]
+def _lacks_gpu_memory(error: BaseException) -> bool:
+    if isinstance(error, TrimtabError):
+        return False  # It may quote such an error.
+    torch = sys.modules.get("torch")
+    if torch is not None and isinstance(error, torch.OutOfMemoryError):
+        return True
+    return isinstance(error, RuntimeError) and _NO_MEMORY.search(str(error)) is not None
+
+
+def _related(
+    error: BaseException, opens: Callable[[BaseException], bool] = lambda _: True
+) -> list[BaseException]:
+    """`error` and its chain, without what the callers of its catcher were handling already.
+
+    A task that is called in an `except` block has that block's error as the context of its own.
+    """
+    callers = set()
+    frame = error.__traceback__ and error.__traceback__.tb_frame
+    while frame and (frame := frame.f_back):
+        callers.add(frame)
+    errors, seen = [error], {id(error)}
+    for each in filter(opens, errors):  # It grows on the way.
+        linked = [
+            each.__cause__,
+            *(each.exceptions if isinstance(each, BaseExceptionGroup) else ()),
+        ]
+        # One that has lost its frames before this one has was dealt with before this one arose.
+        if each.__context__ is not None and (
+            each.__context__.__traceback__ or not each.__traceback__
+        ):
+            linked.append(each.__context__)
+        for other in linked:
+            if other is None or id(other) in seen:
+                continue
+            seen.add(id(other))
+            if other.__traceback__ is None or other.__traceback__.tb_frame not in callers:
+                errors.append(other)
     return errors
