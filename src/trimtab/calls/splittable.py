@@ -1,47 +1,63 @@
 """How many rows a call has, and whether its pieces would give the answer of the whole."""
 
 from collections.abc import Sequence
+from weakref import WeakKeyDictionary
 
 from trimtab.calls.call import Argument, Call
 from trimtab.errors import UsageError
-from trimtab.values import arrays, introspect, models, reachable, split, tree
-from trimtab.values.contents import Contents
+from trimtab.values import arrays, introspect, models, reachable, split, survey, tree
+from trimtab.values.contents import NOTHING, Contents
+from trimtab.values.usage import Usage
 
 _BATCH_NORM = "uses the statistics of the whole batch, so pieces would give other results"
+#: What `count_rows` leaves for `why_not`, which follows it, with the id of the list of arguments.
+_surveys: WeakKeyDictionary[Contents, tuple[int, survey.Survey]] = WeakKeyDictionary()
 
 
 def count_rows(call: Call, arguments: Sequence[Argument]) -> int | None:
-    """The length of the split arguments, or None if none was passed."""
+    """The length of the split arguments, or None if none was passed.
+
+    It is `split.UNCOUNTED` if they do not tell, and then `why_not` has a reason.
+    """
     cut = [a for a in arguments if a.role.axis is not None and a.value is not None]
-    found = [n for a in cut for n in split.lengths(a.unwrapped(), a.role.axis or 0, a.role.name)]
-    name = call.definition.code.name
-    if cut and not found:
+    if not cut:
+        return None
+    found, name = _survey(call, cut), call.definition.code.name
+    if not _are_arrays(cut) and cut[0].contents is not NOTHING:
+        _surveys[cut[0].contents] = id(arguments), found
+    if found.is_empty:
         raise UsageError(
             f"{name}() has split={cut[0].role.name!r}, but that is a"
             f" {type(cut[0].value).__name__} with no tensor, array or list to cut"
         )
-    for path, length in found:
-        if length != found[0][1]:
+    strict = [column for column in found.columns if column.is_strict]
+    for column in strict:
+        if column.rows != strict[0].rows:
             raise UsageError(
-                f"{name}() is split in step, but {found[0][0]} has {found[0][1]} rows and {path}"
-                f" has {length}; pass what is not to be cut in a parameter of its own"
+                f"{name}() is split in step, but {survey.out_of_step(strict[0], column)}; pass what"
+                " is not to be cut in a parameter of its own"
             )
-    return found[0][1] if found else None
+    for column in strict:
+        if column.is_certain:
+            return column.rows
+    return split.UNCOUNTED if found.why_uncounted() else found.first.rows
 
 
 def why_not(call: Call, arguments: Sequence[Argument], *, aliased: bool) -> str | None:
     if aliased:
         return "an array that it updates shares memory with another of its arguments"
+    cut = [a for a in arguments if a.role.axis is not None and a.value is not None]
+    if not _are_arrays(cut):
+        counted, found = _surveys.pop(cut[0].contents, (0, None))
+        if found is None or counted != id(arguments):
+            found = _survey(call, cut)
+        given = (f for a in arguments if a.role.axis is None for f in a.contents.functions)
+        if reason := found.why_not(Usage(call.function, call.definition.code.cuda, *given)):
+            return reason
     for argument in arguments:
         for contents in argument.all_contents():
             if contents.batch_norm:
                 return f"the {contents.batch_norm} in `{argument.role.name}` {_BATCH_NORM}"
-        is_reduced = argument.role.axis is not None and call.definition.options.combine != "concat"
-        if is_reduced and split.may_be_samples(argument.unwrapped()):
-            return (
-                f"`{argument.role.name}` is a list of like arrays, which may be samples rather than"
-                " columns; stack samples, or pass columns as a tuple"
-            )
         if argument.role.updates and argument.value is not None:
             check = _why_no_gradients if argument.role.axis is None else _why_no_rows
             if reason := check(call, arguments, argument):
@@ -63,6 +79,19 @@ def accumulating(arguments: Sequence[Argument]) -> tuple[int, ...]:
     )
 
 
+def _are_arrays(cut: list[Argument]) -> bool:
+    return all(arrays.is_array(tree.kind_of(argument.value)) for argument in cut)
+
+
+def _survey(call: Call, cut: list[Argument]) -> survey.Survey:
+    found = survey.Survey(concatenates=call.definition.options.combine == "concat")
+    for argument in cut:
+        value, role = argument.unwrapped(), argument.role
+        contents = argument.contents if value is argument.value else None
+        found.add(role.name, value, role.axis or 0, contents)
+    return found
+
+
 def _why_no_rows(call: Call, arguments: Sequence[Argument], argument: Argument) -> str | None:
     """Why its pieces could not each update their own rows."""
     role, value = argument.role, argument.unwrapped()
@@ -70,8 +99,10 @@ def _why_no_rows(call: Call, arguments: Sequence[Argument], argument: Argument) 
         return "it updates both its rows and another argument"
     if arrays.wants_gradient(value):
         return f"the rows of `{role.name}` would not pass their gradients on to it"
-    if tree.kind_of(value) in tree.CONTAINERS:
+    if (kind := tree.kind_of(value)) in tree.CONTAINERS:
         return f"changes to the container `{role.name}` could not be put together"
+    if kind is tree.OPAQUE:
+        return f"changes to pieces of `{role.name}`, a {type(value).__name__}, would not reach it"
     written = {id(leaf) for contents in argument.all_contents() for leaf in contents.leaves}
     for other in arguments:
         if other.role.axis != role.axis and any(

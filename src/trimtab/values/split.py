@@ -2,63 +2,78 @@
 
 import mmap
 import re
+import sys
 from typing import Any
 
 import numpy as np
 
 from trimtab.devices import system
 from trimtab.errors import UsageError
-from trimtab.values import arrays, tree
+from trimtab.values import arrays, columns, survey, tree
 from trimtab.values.contents import Contents
 from trimtab.values.overlap import extent
-from trimtab.values.tree import CONTAINERS, LIST, TUPLE
+from trimtab.values.tree import CONTAINERS, LIST
 
+#: The rows of a call whose arguments do not tell how many it has. It is never cut.
+UNCOUNTED = sys.maxsize
 OTHER_WAYS = "Say how pieces are joined with combine='sum', 'mean' or a function."
 _LEAVE_OUT = f"Return only the parts that have those rows, if the rest is not needed. {OTHER_WAYS}"
 _FROM_THE_END = "If the rows are on the last axis of both, give the axis in split= as -1."
 _ONE_ROW = "A piece may have just one row, whose axis squeeze() would remove."
+_JOIN_OTHERS = (
+    "Only arrays and lists are. Return one, or give combine= a function of the list of parts, such"
+    " as pandas.concat."
+)
 _JOIN_LISTS = (
     "A list that holds arrays is taken as several results. If it has an item for each row, pass"
     " combine=lambda parts: sum(parts, [])."
 )
 
 
-def lengths(value: Any, axis: int, name: str) -> list[tuple[str, int]]:
-    """The number of rows in each thing that would be cut, with its name."""
-    found: list[tuple[str, int]] = []
-    path: list[Any] = []
-
-    def visit(node: Any, kind: str) -> Any:
-        if arrays.is_array(kind) and node.ndim:
-            if not -node.ndim <= axis < node.ndim:
-                shape = tuple(node.shape)
-                raise UsageError(
-                    f"split=: {_place(name, path)} has shape {shape}, so no axis {axis}"
-                )
-            found.append((_place(name, path), node.shape[axis]))
-        elif _is_rows(node, kind):
-            found.append((_place(name, path), len(node)))
-        elif kind in CONTAINERS:
-            return tree.OPEN
-        return node
-
-    tree.walk(value, visit, path=path)
-    return found
-
-
 def cut(value: Any, axis: int, rows: slice) -> Any:
+    """Some rows of a value in which a `Survey` has found no obstacle."""
+
     def visit(node: Any, kind: str) -> Any:
         if arrays.is_array(kind):
             return arrays.of(node).rows(node, axis % node.ndim, rows) if node.ndim else node
-        if _is_rows(node, kind):
+        if isinstance(node, range):
             return node[rows]
-        return tree.OPEN if kind in CONTAINERS else node
+        if survey.seen_as(node, kind) in CONTAINERS:
+            if survey.rows_contents(node, kind) is not None:
+                return _items(node, kind, rows)
+            if type(node) is not dict and (name := survey.row_attribute(node)):
+                items = [cut(child, axis, rows) for child in tree.children(node, kind)]
+                node = tree.rebuild(node, kind, items)
+                vars(node)[name] = vars(node)[name][rows]
+                return node
+            return tree.OPEN
+        column = None if survey.is_single(node, kind) else columns.kind_of(node)
+        if column is not None and (shape := column.shape(node)):
+            return column.take(node, columns.axis_of(shape, axis) or 0, rows)
+        return node
 
     return tree.walk(value, visit, path=[])
 
 
+def _items(node: Any, kind: str, rows: slice) -> Any:
+    """A slice of a list or tuple, of the same class. Python's own would be a plain one."""
+    cls = type(node)
+    base: Any = list if kind is LIST else tuple
+    if cls is base or hasattr(cls, "n_sequence_fields"):
+        return node[rows]
+    items = base.__getitem__(node, rows)
+    piece = base.__new__(cls, items)
+    if kind is LIST:
+        list.extend(piece, items)
+    for name, value in tree.attributes(node).items():
+        object.__setattr__(piece, name, value)
+    return piece
+
+
 def check_result(result: Any, axis: int, rows: int, name: str) -> None:
     """Raise unless `result` could be concatenated with those of other pieces."""
+    if rows == UNCOUNTED:
+        return
     path: list[Any] = []
     #: For each container on the path, whether it is a list with an item for each row.
     is_column: list[bool] = []
@@ -85,6 +100,8 @@ def check_result(result: Any, axis: int, rows: int, name: str) -> None:
             return node
         else:
             found = f"is a single {type(node).__name__}"
+            if kind is tree.OPAQUE and columns.kind_of(node) is not None:
+                found, advice = f"is a {type(node).__name__}", _JOIN_OTHERS
         raise UsageError(
             f"{name}() was given {rows} rows along axis {axis}, but {_place('the result', path)}"
             f" {found}, so the results of pieces could not be concatenated. {advice}"
@@ -112,19 +129,6 @@ def check_addable(result: Any, combine: str, name: str) -> None:
     tree.walk(result, visit, path=path)
 
 
-def may_be_samples(value: Any) -> bool:
-    """Whether it holds a list of like arrays. Cut along an axis, each would be in every piece."""
-    found = []
-
-    def visit(node: Any, kind: str) -> Any:
-        if kind is LIST and node and all(arrays.is_array(tree.kind_of(item)) for item in node):
-            found.append(len({(item.dtype, item.ndim) for item in node}) == 1)
-        return tree.OPEN if kind in CONTAINERS else node
-
-    tree.walk(value, visit)
-    return any(found)
-
-
 def _place(name: str, path: list[Any]) -> str:
     return name + "".join(f"[{key!r}]" for key in path)
 
@@ -141,21 +145,9 @@ def explain_mismatch(
         )
 
 
-def _is_rows(value: Any, kind: str) -> bool:
-    """A list of texts or of token lists is a column of rows. One that holds arrays is not."""
-    if kind is TUPLE:
-        is_flat = all(tree.kind_of(item) not in CONTAINERS for item in value)
-        return is_flat and not hasattr(value, "_fields") and _has_no_arrays(value)
-    return isinstance(value, range) or (kind is LIST and _has_no_arrays(value))
-
-
 def is_result_rows(value: Any, kind: str) -> bool:
     # A tuple is how a function returns several things.
-    return kind is LIST and _has_no_arrays(value)
-
-
-def _has_no_arrays(value: Any) -> bool:
-    return not Contents(value).loose
+    return kind is LIST and survey.rows_contents(value, kind) is not None
 
 
 def forget_pages(piece: Any) -> None:
