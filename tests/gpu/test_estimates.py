@@ -2,6 +2,7 @@
 
 import copy
 import itertools
+import threading
 import types
 
 import pytest
@@ -200,3 +201,38 @@ def test_a_call_in_pieces_gets_the_place_and_time_of_its_pieces():
     # The CPU is far faster, but a call that does not fit whole is not compared with it.
     assert (estimate.fits, estimate.device) == (False, "cuda:0")
     assert estimate.seconds >= 0.15
+
+
+def test_what_another_thread_writes_meanwhile_is_not_undone():
+    def worker():
+        started.set()
+        asked.wait()
+        log.append("written")
+        written.set()
+
+    @tt.task
+    def work(x):
+        asked.set()
+        written.wait()
+        return x * len(log)
+
+    log, (started, asked, written) = [], (threading.Event() for _ in range(3))
+    thread = threading.Thread(target=worker)
+    thread.start()
+    started.wait()
+    work.estimate(floats(1))
+    asked.set()
+    thread.join()
+    assert log == ["written"]
+    assert work.estimate(floats(1)).source == "traced"
+
+
+def test_a_call_that_waits_is_no_other_thread(capsys):
+    def body(x):
+        print(type(x).__name__)
+        return x.repeat(10).sum()
+
+    cards.occupy(0, CARD - 5 * UNIT)
+    counters = Counters()
+    tt.task(body, page=False, wait=0)(floats(1))
+    assert counters.ooms and "Fake" not in capsys.readouterr().out

@@ -1,6 +1,8 @@
 """Traced peaks against true ones, and a trace's lack of effects."""
 
 import copy
+import cProfile
+import ctypes
 import functools
 import logging
 import random
@@ -8,14 +10,18 @@ import sys
 import threading
 import warnings
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager, suppress
 from random import shuffle
 
 import numpy as np
 import pytest
 import torch
+import torch.utils.cpp_extension
 from cards import TRACED_AT_LEAST, UNIT, cards
+from numpy.random import rand
 from support import CARD, Counters, MiB, busy, floats
 from torch import nn
+from torch.utils.dlpack import to_dlpack
 
 from trimtab.backends.torch.buffers import Buffers
 from trimtab.backends.torch.peak import working_bytes
@@ -336,3 +342,202 @@ def test_traces_run_beside_each_other_and_real_steps(device):
     assert results == [pytest.approx(expected)] * 6
     assert (random.random, torch.manual_seed, nn.Module.__setattr__) == functions
     assert not torch.utils._python_dispatch.is_in_torch_dispatch_mode()
+
+
+@contextmanager
+def another_thread():
+    """One that is in the middle of the program's code."""
+    started, done = threading.Event(), threading.Event()
+    thread = threading.Thread(target=lambda: (started.set(), done.wait()), daemon=True)
+    thread.start()
+    started.wait()
+    try:
+        yield
+    finally:
+        done.set()
+        thread.join()
+
+
+def process_state():
+    generators = random, random._inst, sys.modules["numpy.random"], torch.random
+    owners = (*generators, torch.cuda, nn.Module, logging.Logger)
+    owners += (sys.stdout, sys.stderr, torch._subclasses.fake_tensor)
+    functions = [{k: v for k, v in vars(owner).items() if callable(v)} for owner in owners]
+    lists = warnings.filters, torch.utils._foreach_utils._foreach_supported_types
+    return functions, torch.manual_seed, list(map(list, lists))
+
+
+class TestBesideOtherThreads:
+    @on_both
+    def test_nothing_is_patched_and_the_peak_is_the_same(self, device, caplog):
+        def body(model, batch, optimizer):
+            seen.append(process_state())
+            logging.getLogger("program").warning("traced")
+            step(model.to(device), batch, optimizer)
+
+        model, batch, seen = mlp()[0], {"input": torch.randn(2, 256)}, []
+        values = model, batch, torch.optim.Adam(model.parameters())
+        alone = trace(body, *values, device=device)
+        before = process_state()
+        with another_thread():
+            assert trace(body, *values, device=device) == alone > MiB
+        assert seen[0] != before == seen[1] and not caplog.messages
+
+    @pytest.mark.parametrize(
+        "draw",
+        [
+            lambda: random.random(),
+            lambda: random.seed(1),
+            lambda: shuffle([1, 2, 3]),
+            lambda: np.random.rand(),
+            lambda: np.random.seed(1),
+            lambda: rand(),
+            lambda: (lambda generator: generator.rand())(np.random),
+            lambda: torch.manual_seed(1),
+            lambda: torch.default_generator.manual_seed(1),
+        ],
+    )
+    def test_a_body_that_uses_a_global_generator_is_not_traced(self, draw):
+        def states():
+            return random.getstate(), str(np.random.get_state()), torch.get_rng_state().tolist()
+
+        def body():
+            for _ in range(2):
+                with suppress(Exception):
+                    draw()
+
+        before = states()
+        with another_thread():
+            assert trace(body) is None
+        assert states() == before
+
+    def test_generators_of_its_own_and_dropout_are_traced(self):
+        def body(x):
+            scale = np.random.default_rng(0).random() + random.Random(0).random()
+            return nn.functional.dropout(x) * scale
+
+        with another_thread():
+            assert trace(body, floats(1)) >= 2 * UNIT
+
+    def test_a_compiled_function_is_traced(self):
+        double = torch.compile(lambda x: x * 2, backend="eager")
+        with another_thread():
+            assert trace(lambda x: double(x), floats(1)) == UNIT
+        assert double(torch.ones(1)) == 2
+
+
+def test_a_refusal_that_is_caught_protects_what_follows():
+    def body():
+        for _ in range(2):
+            with suppress(Exception):
+                model.eval()
+
+    model, tracer = nn.Dropout(), sys.gettrace()
+    assert trace(body) is None
+    assert model.training and sys.gettrace() is tracer and sys.getprofile() is None
+
+
+def test_a_profiler_goes_on_afterwards():
+    with cProfile.Profile() as profile:
+        assert trace(lambda x: x + 1, torch.ones(1)) == 512
+        tokens()
+    assert tokens.__code__ in [entry.code for entry in profile.getstats()]
+
+
+def test_a_model_may_be_copied():
+    model = nn.Linear(256, 256, bias=False)
+    assert trace(lambda model: copy.deepcopy(model).requires_grad_(False), model) == 256 << 10
+
+
+@on_both
+@pytest.mark.parametrize("when", ["forward", "backward", "operator"])
+@pytest.mark.parametrize(
+    "address",
+    [
+        lambda x: x.data_ptr(),
+        lambda x: x.const_data_ptr(),
+        lambda x: x.untyped_storage().data_ptr(),
+        lambda x: ctypes.c_void_p(x[1:].data_ptr()),
+        to_dlpack,
+        lambda x: x.__dlpack__(),
+    ],
+)
+def test_no_address_is_handed_out(address, when, device):
+    class Kernel(torch.autograd.Function):
+        @staticmethod
+        def forward(context, x):
+            return x.clone()
+
+        @staticmethod
+        def backward(context, grad):
+            return launch(grad)
+
+    def launch(x):
+        given.append(address(x.detach()))
+        return x.clone()
+
+    given = []
+    with torch.library._scoped_library("fakes_test", "FRAGMENT") as library:
+        library.define("launch(Tensor x) -> Tensor")
+        library.impl("launch", launch, "CompositeExplicitAutograd")
+        body = {
+            "forward": launch,
+            "backward": lambda x: Kernel.apply(x).sum().backward(),
+            "operator": lambda x: torch.ops.fakes_test.launch(x),
+        }[when]
+        assert trace(body, torch.ones(4, requires_grad=True), device=device) is None
+    assert given == []
+
+
+def test_a_custom_operator_that_needs_no_data_is_traced():
+    with torch.library._scoped_library("fakes_test", "FRAGMENT") as library:
+        library.define("twice(Tensor x) -> Tensor")
+        library.impl("twice", lambda x: x * 2, "CompositeExplicitAutograd")
+        library.define("kernel(Tensor x) -> Tensor")
+        library.impl("kernel", lambda x: x + x.data_ptr(), "CompositeExplicitAutograd")
+        torch.library.register_fake("fakes_test::kernel", torch.empty_like, lib=library)
+        assert trace(lambda x: torch.ops.fakes_test.twice(x), floats(1)) == UNIT
+        assert trace(lambda x: torch.ops.fakes_test.kernel(x), floats(1)) == UNIT
+
+
+EXTENSION = """
+#include <torch/csrc/utils/pybind.h>
+#include <torch/library.h>
+
+static int nulls = 0;
+static at::Tensor use(const at::Tensor& x, const void* address) {
+  nulls += address == nullptr;
+  return x.clone();
+}
+#ifdef ADDRESSES
+static at::Tensor read_only(const at::Tensor& x) { return use(x, x.const_data_ptr()); }
+TORCH_LIBRARY(fakes_extension, library) {
+  library.def("read_only(Tensor x) -> Tensor");
+  library.impl("read_only", c10::DispatchKey::CompositeExplicitAutograd, read_only);
+}
+#endif
+PYBIND11_MODULE(TORCH_EXTENSION_NAME, module) {
+  module.def("nulls", [] { return nulls; });
+  module.def("typed", [](at::Tensor x) { return use(x, x.const_data_ptr<float>()); });
+  module.def("copy", [](at::Tensor x) { return x.clone(); });
+#ifdef ADDRESSES
+  module.def("untyped", [](at::Tensor x) { return use(x, x.data_ptr()); });
+  module.def_submodule("inner").def("read_only", read_only);
+#endif
+}
+"""
+
+
+def test_an_extension_gets_no_null_pointer(tmp_path):
+    def build(name, *flags):
+        (tmp_path / name).mkdir()
+        options = {"extra_cflags": ["-O0", *flags], "build_directory": str(tmp_path / name)}
+        load = torch.utils.cpp_extension.load_inline
+        return load(name, EXTENSION, no_implicit_headers=True, **options)
+
+    raw, plain = build("fakes_raw", "-DADDRESSES"), build("fakes_plain")
+    operator = torch.ops.fakes_extension.read_only
+    for function in (raw.typed, raw.untyped, raw.inner.read_only, operator, plain.typed):
+        assert trace(lambda x, call=function: call(x), floats(1)) is None
+    assert (raw.nulls(), plain.nulls()) == (0, 0)
+    assert trace(lambda x: plain.copy(x), floats(1)) == UNIT

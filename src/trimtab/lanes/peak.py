@@ -8,6 +8,7 @@ from trimtab.backends import registry
 from trimtab.calls.call import Call
 from trimtab.calls.context import RUNNING
 from trimtab.core.model import HOST
+from trimtab.devices import activity
 from trimtab.values import introspect, reachable, tree
 from trimtab.values.saved import Saved
 
@@ -26,15 +27,16 @@ def trace(call: Call, device: int, *, is_alone: bool) -> int | None:
     hooks = [f for contents in parts for f in contents.functions if type(f) is types.FunctionType]
     outside: list[Any] = [value for f in (body, *hooks) for _, value in introspect.captured(f)]
     outside += [part for contents in parts for part in contents.foreign]
-    # What the body writes outside its arguments is put back. That could undo another task's work.
+    # What the body writes outside its arguments is put back. That could undo another thread's work.
     roots = (value for value in outside if tree.kind_of(value) not in (tree.STATEFUL, tree.TENSOR))
     saved = Saved.of(reachable.reach(roots))
-    if saved and not is_alone:
+    if saved and not (is_alone and activity.is_alone()):
         return None
     values = [argument.unwrapped() for argument in call.arguments]
     RUNNING.tracing = device
     try:
-        with nullcontext() if call.modes is None else call.modes.applied():
+        modes = nullcontext() if call.modes is None else call.modes.applied()
+        with modes, nullcontext() if is_alone else activity.others_expected():
             return registry.gpu().peak(
                 lambda twins: call.invoke(body, twins), values, device, arrays=variant is not None
             )

@@ -10,6 +10,7 @@ import copy
 import functools
 import logging
 import math
+import sys
 import types
 import weakref
 from collections.abc import Callable
@@ -22,10 +23,11 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
 
 from trimtab.backends import numpy
-from trimtab.backends.torch import copies
+from trimtab.backends.torch import copies, extensions
 from trimtab.backends.torch.arrays import is_dense
 from trimtab.backends.torch.copier import Copier
 from trimtab.backends.torch.sandbox import GENERATORS, Sandbox, evict, is_tracing, isolated, refuse
+from trimtab.backends.torch.watcher import Watcher
 from trimtab.logs import log
 from trimtab.values import tree
 
@@ -62,7 +64,7 @@ def _measure(
         twins = _FakeCopier(trace, arrays_move=arrays_move).copy_all(values)
         start = trace.peak = trace.held
         trace.made.clear()
-        with _Reads(trace):
+        with _Reads(trace), Watcher(trace.sandbox):
             body(twins)
     # The body may have caught a refusal, and gone a way that a real run would not.
     return None if trace.sandbox.refused else trace.peak - start
@@ -73,10 +75,13 @@ class _Trace(FakeTensorMode):
 
     def __init__(self, device: torch.device, made: list[weakref.ref[FakeTensor]]) -> None:
         super().__init__(allow_fallback_kernels=False)  # A fallback runs the real kernel.
+        # Asking for an address then raises, in C++ too, where it would give a null pointer.
+        self._allow_unsafe_data_ptr_access = False
         if device.type == "cuda":
             torch.cuda.init()  # Without it, a backward pass can abort the process.
             if device.index is None:
                 device = torch.device("cuda", torch.cuda.current_device())
+            _skip_context(self, device)
         self.device, self.made = device, made
         self.held = self.peak = 0
         self.sandbox = Sandbox()
@@ -112,10 +117,15 @@ class _Trace(FakeTensorMode):
         if func not in self.lift_fns:
             # Even a strict mode really runs `add_` and the like, if no argument is fake.
             _refuse_real(args, kwargs)
+        if extensions.runs_compiled_kernel(func):
+            refuse(f"{func} has no kernel for fake tensors")
         if _is_composite(func):
             with self:
                 return func._op_dk(_COMPOSITE, *args, **kwargs)
-        self._in_operator = True
+        self._in_operator, hook = True, sys.getprofile()
+        is_watched = isinstance(getattr(hook, "__self__", None), Watcher)
+        if pauses := is_watched and func.namespace in ("aten", "prims"):
+            sys.setprofile(None)
         try:
             result: Any = super().dispatch(func, types, args, kwargs)
             for leaf in tree_leaves(result):
@@ -129,6 +139,8 @@ class _Trace(FakeTensorMode):
             raise
         finally:
             self._in_operator = False
+            if pauses:
+                sys.setprofile(hook)
         return result
 
     def _count(self, tensor: FakeTensor) -> None:
@@ -159,6 +171,19 @@ def _is_composite(func: Any) -> bool:
     return torch._C._dispatch_has_kernel(func.name()) and has(_COMPOSITE) and not has("CPU")
 
 
+class _NoAllocation(TorchFunctionMode):
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return None if func in (torch.empty, torch.zeros) else func(*args, **(kwargs or {}))
+
+
+def _skip_context(mode: FakeTensorMode, device: torch.device) -> None:
+    """A card's first fake tensor may make a real one, and so a context, even if it is full."""
+    like = torch.empty(0, device="meta")
+    with _NoAllocation():
+        for each in (device, torch.device("cuda")):
+            FakeTensor(mode, like, each)
+
+
 def _refuse_real(args: Any, kwargs: Any) -> None:
     for value in (*args, *kwargs.values()):
         for leaf in value if isinstance(value, list | tuple) else (value,):
@@ -180,8 +205,10 @@ class _Reads(TorchFunctionMode):
             return func(*args, **kwargs)
         _refuse_real(args, kwargs)
         name = getattr(func, "__name__", "")
-        if name in ("numpy", "__array__", "__dlpack__", "data_ptr"):
-            refuse("it needs a tensor's data")  # Foreign code would follow a null pointer.
+        if name in ("numpy", "__array__", "__dlpack__"):
+            refuse("it needs a tensor's data")
+        if name == "__deepcopy__":
+            return _deep_copy(*args)
         if name in ("item", "tolist", "__float__", "__format__") and args[0].constant is None:
             self._reads += 1
             if self._reads > _MOST_READS:
@@ -190,6 +217,16 @@ class _Reads(TorchFunctionMode):
                 return _unknowns(args[0].shape)
             return {"item": _Unknown(), "__float__": math.nan, "__format__": "nan"}[name]
         return func(*args, **kwargs)
+
+
+def _deep_copy(tensor: Any, memo: dict[int, Any]) -> Any:
+    """PyTorch's own asks for the address."""
+    if id(tensor) not in memo:
+        twin = memo[id(tensor)] = tensor.detach().clone().requires_grad_(tensor.requires_grad)
+        twin._is_param = isinstance(tensor, torch.nn.Parameter)
+        if not twin._is_param and tensor.grad is not None:
+            twin.grad = _deep_copy(tensor.grad, memo)
+    return memo[id(tensor)]
 
 
 class _Unknown(float):

@@ -1,13 +1,12 @@
 """Keeps a body that runs on fake tensors from changing anything real.
 
-PyTorch's own mode switches keep their state in globals. All that is changed here applies to the
-tracing thread alone, since other threads run real tasks meanwhile.
+Output and the global generators belong to the process, so they can be diverted only by patching it.
+That is done only while no other thread runs. `watcher.py` does the rest, on the tracing thread.
 """
 
 import contextlib
 import functools
 import gc
-import logging
 import random
 import sys
 import threading
@@ -19,8 +18,8 @@ from typing import Any, NoReturn
 import numpy as np
 import torch
 import torch._dynamo  # Fake tensors load it, and it must not load amid `_divert`'s changes.
-from torch._subclasses import fake_tensor
-from torch._subclasses.fake_tensor import FakeTensor
+
+from trimtab.devices import activity
 
 GENERATORS = (random.Random, np.random.Generator, np.random.RandomState)
 _LRU_CACHE = type(functools.cache(len))
@@ -34,6 +33,8 @@ class Sandbox:
         self.refused = False
         #: The modules that the body may change, by id: twins, and those that it made.
         self.modules: set[int] = set()
+        #: Whether the process is patched for it, so that the body may draw and seed.
+        self.is_diverted = False
         self.python_random, self.numpy_random = random.Random(0), np.random.RandomState(0)
 
 
@@ -94,36 +95,31 @@ class _TraceWarning(Warning, metaclass=_IfTracing):
     """Matches every warning of a tracing thread. `catch_warnings` would affect all threads."""
 
 
+#: Held while the process is patched.
 _lock = threading.Lock()
 _changes = contextlib.ExitStack()
-_running: set[Sandbox] = set()
 
 
 @contextlib.contextmanager
 def isolated(sandbox: Sandbox) -> Iterator[None]:
-    """Keep this thread from the process's output, random generators and streams."""
-    try:
-        with _lock:
-            _running.add(sandbox)
-            if len(_running) == 1:
-                _make_changes()
+    """Keep this thread from the process's output, random generators and streams, if it is alone."""
+    with contextlib.ExitStack() as undo:
+        if activity.is_alone() and _lock.acquire(blocking=False):
+            undo.callback(_lock.release)
+            undo.callback(_changes.close)
+            _make_changes()
+            sandbox.is_diverted = True
+        undo.callback(setattr, _thread, "sandbox", None)
         _thread.sandbox = sandbox
         # Otherwise a GPU's backward pass runs on a thread that real tasks share.
         with torch.autograd.set_multithreading_enabled(False):
             yield
-    finally:
-        _thread.sandbox = None
-        with _lock:
-            _running.discard(sandbox)
-            if not _running:
-                _changes.close()
 
 
 def _make_changes() -> None:
     for stream in (sys.stdout, sys.stderr):
         with contextlib.suppress(AttributeError):  # It may be None, or take no attributes.
             _divert(stream, "write", lambda sandbox, real, text: len(text))
-    _divert(logging.Logger, "handle", _skip)
     _insert(warnings.filters, ("ignore", None, _TraceWarning, None, 0))
 
     # Draws come from other generators, since restoring a state would undo other threads' draws.
@@ -139,18 +135,10 @@ def _make_changes() -> None:
             _divert(owner, name, _skip)
     for name in ("manual_seed_all", "_sleep", "synchronize", "empty_cache"):
         _divert(torch.cuda, name, _skip)
-    _divert(fake_tensor, "init_gpu_context", _skip)  # It makes a real tensor for each fake one.
-
-    _divert(torch.nn.Module, "__init__", _make_module)
-    _divert(torch.nn.Module, "__setattr__", _change_module)
-    _divert(torch.nn.Module, "to", _move_module)
-    # The kernels for lists of tensors need more memory, and are chosen by the tensors' class.
-    for name in ("torch.optim.optimizer", "torch.utils._foreach_utils"):
-        _insert(sys.modules[name]._foreach_supported_types, FakeTensor)
 
 
 def _divert(owner: Any, name: str, instead: Callable[..., Any]) -> None:
-    """Have tracing threads call `instead(sandbox, real, ...)`, until the last trace ends."""
+    """Have the tracing thread call `instead(sandbox, real, ...)`, until the trace ends."""
     real, was_own = getattr(owner, name), name in getattr(owner, "__dict__", ())
 
     @functools.wraps(real)
@@ -178,22 +166,3 @@ def _skip(*args: Any, **kwargs: Any) -> None:
 def _draw(owner: Any, name: str, sandbox: Sandbox, real: Any, /, *args: Any, **kwargs: Any) -> Any:
     generator = sandbox.python_random if owner is random else sandbox.numpy_random
     return getattr(generator, name)(*args, **kwargs)
-
-
-def _make_module(sandbox: Sandbox, real: Any, module: Any, /, *args: Any, **kwargs: Any) -> None:
-    sandbox.modules.add(id(module))
-    real(module, *args, **kwargs)
-
-
-def _change_module(sandbox: Sandbox, real: Any, module: Any, name: str, value: Any) -> None:
-    if id(module) not in sandbox.modules and getattr(module, name, _skip) is not value:
-        refuse("it changes a module that is not among its arguments")
-    real(module, name, value)
-
-
-def _move_module(sandbox: Sandbox, real: Any, module: Any, /, *args: Any, **kwargs: Any) -> Any:
-    """PyTorch cannot move fake weights, but `model.to(device)` seldom has any to move."""
-    tensors = (*module.parameters(), *module.buffers())
-    if all(tensor.to(*args, **kwargs) is tensor for tensor in tensors):
-        return module
-    return real(module, *args, **kwargs)

@@ -1,0 +1,52 @@
+"""Whether other threads are running the program's code, or soon may."""
+
+import contextlib
+import sys
+import sysconfig
+import threading
+from collections.abc import Iterator
+from types import FrameType
+
+_LIBRARIES = tuple(map(sysconfig.get_path, ("purelib", "platlib")))
+
+
+class _Thread(threading.local):
+    expects_others = False
+
+
+_thread = _Thread()
+
+
+@contextlib.contextmanager
+def others_expected() -> Iterator[None]:
+    """For a thread that knows of work which others may start at any time."""
+    before, _thread.expects_others = _thread.expects_others, True
+    try:
+        yield
+    finally:
+        _thread.expects_others = before
+
+
+def is_alone() -> bool:
+    """Idle pools do not count, nor do libraries' daemon threads, such as a notebook's."""
+    if _thread.expects_others:
+        return False
+    frames = sys._current_frames()
+    del frames[threading.get_ident()]
+    lasting = {thread.ident for thread in threading.enumerate() if not thread.daemon}
+    return not any(_is_at_work(frame, ident in lasting) for ident, frame in frames.items())
+
+
+def _is_at_work(frame: FrameType | None, is_lasting: bool) -> bool:
+    is_waiting = frame is not None and frame.f_globals is vars(threading)
+    while frame is not None:
+        package = str(frame.f_globals.get("__name__")).partition(".")[0]
+        if package == "trimtab":
+            if is_waiting:
+                return False  # For a call, which the runtime knows of.
+        elif package not in sys.stdlib_module_names:
+            is_library = frame.f_code.co_filename.startswith(_LIBRARIES)
+            if is_lasting or package == "torch" or not is_library:
+                return True
+        frame = frame.f_back
+    return False
