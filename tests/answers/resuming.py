@@ -94,12 +94,9 @@ def draw(seed: int) -> Program:
     )
     # A loader that no resumable loop is given must be listed, like any other state.
     must_list = shape == "plain inner loop"
-    if must_list and iterable == "reshuffling":
+    if must_list and iterable in ("reshuffling", "stream_through_a_pair"):
         shape = "nested"
     wrapper = rng.choice(["bare"] * 4 + list(kinds.WRAPPERS))
-    # With no outer loop around it, nothing could restore a loader before `iter` is called on it.
-    if shape == "plain outer loop" and wrapper in ("enumerate", "zip", "islice"):
-        wrapper = "bare"
     return Program(
         seed=seed,
         states=tuple(rng.sample(list(kinds.STATES), rng.choice([1, 1, 1, 2]))),

@@ -181,6 +181,25 @@ def attributes():
     return model, model, look
 
 
+class Ring(list):
+    position = 0
+
+    def add(self, value):
+        self[self.position], self.position = value, (self.position + 1) % len(self)
+
+
+@among(STATES)
+def attributes_of_containers_and_parameters():
+    ring, model = Ring([0] * 3), nn.Linear(1, 1)
+    model.ring = Ring([0] * 4)
+
+    def step(n):
+        ring.add(n), model.ring.add(n)
+        model.bias.visits = getattr(model.bias, "visits", 0) + 1
+
+    return [ring, model], step, lambda: (ring, model.ring, model.bias.visits)
+
+
 class Stopper:
     def __init__(self):
         self.best, self.waited, self.history = 0, 0, []
@@ -429,6 +448,12 @@ def stream_in_a_loader(workers):
     source = _stream()
     loader = StatefulDataLoader(source, 1, num_workers=workers)
     return loader, loader, source.set_epoch
+
+
+@among(ITERABLES)
+def stream_through_a_pair(workers):
+    source = _stream()
+    return source, (source.state_dict, source.load_state_dict), _nothing
 
 
 class Reshuffling:

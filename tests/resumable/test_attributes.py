@@ -205,3 +205,10 @@ def test_attributes_and_views_go_on_on_another_device(folder, second, caplog):
 
     run("cuda:1")
     assert run(second) == [[0, 1, 2, 3], [0, 4, 4], [0, 4]] and not caplog.records
+
+
+def test_a_tensor_over_a_read_only_file_is_not_written_to(folder, tmp_path):
+    np.save(tmp_path / "table.npy", np.arange(4.0))
+    for expected in ([0], [1]):
+        model = holding(table=torch.from_numpy(np.load(tmp_path / "table.npy", mmap_mode="r")))
+        assert run_until(1, folder, {"model": model}) == expected

@@ -24,16 +24,17 @@ def resumable(
 
     Between iterations it saves the position, `state` and the global random generators: on a timer,
     when the process is asked to stop, and at the end. It restores them as the loop begins. A loop
-    that has finished restores its final state, and runs no iteration.
+    that has finished restores its final state, and runs no iteration. A save that has to leave
+    out something that the loop has changed logs a warning.
 
     Args:
         iterable: It must give the same items on each run, given the same random numbers.
         folder: Where this loop's checkpoints are kept.
         every: The time between saves, in seconds or as text such as "5min". With 0, every
             iteration is saved.
-        state: A dict of what the loop changes: objects with `state_dict`, arrays, tensors, handles,
-            random generators, plain values, and `(get, set)` pairs for anything else. It is
-            restored in place.
+        state: A dict of what the loop changes: objects with `state_dict` and their other
+            attributes, data loaders, arrays, tensors, handles, random generators, plain values, and
+            `(get, set)` pairs for anything else. It is restored in place.
     """
     if not (isinstance(iterable, Iterable) or hasattr(iterable, "__getitem__")):
         raise UsageError(f"{iterable!r} is not iterable; for a number of steps, pass range(steps)")

@@ -1,9 +1,8 @@
 """Turns values into a snapshot: nodes for the header, and a list of arrays to copy."""
 
-import weakref
 from collections import Counter, OrderedDict, defaultdict, deque
 from collections.abc import Callable, Hashable, Iterable, Mapping
-from typing import Any, Final, TypeAlias
+from typing import TYPE_CHECKING, Any, Final, TypeAlias
 
 import numpy as np
 
@@ -12,6 +11,9 @@ from trimtab.checkpoints.arrays import Unsupported
 from trimtab.checkpoints.file import ALIGNMENT, Bytes, Node
 from trimtab.errors import UsageError
 from trimtab.values import tree
+
+if TYPE_CHECKING:
+    from trimtab.checkpoints.start import Start
 
 #: The only classes that a checkpoint can name.
 SEQUENCES: Final = {cls.__name__: cls for cls in (list, tuple, set, frozenset, deque)}
@@ -314,63 +316,3 @@ class Snapshot:
         else:
             self._loose.append((node, value))
         return node
-
-
-class Start:
-    """What the state held when the loop began, which is what a resumed run will have."""
-
-    def __init__(self, snapshot: Snapshot) -> None:
-        self._kinds = {place: access.kind for place, access in snapshot.objects.items()}
-        self._fixed = snapshot.fixed
-        self._generators = {place: value for _, place, value in snapshot.generators}
-        self.arrays = weakref.WeakValueDictionary({id(a): a for _, _, a in snapshot.exposed})
-        self.places = {id(a): place for _, place, a in snapshot.exposed}
-        self.origins = {
-            id(array): memory.origin(place_text(place), array)
-            for kind, place, array in snapshot.exposed
-            if kind in ("array", "tensor")
-        }
-        dense = [a for kind, _, a in snapshot.exposed if kind in ("array", "tensor")]
-        self.windows = memory.Windows([(self.origins[id(array)], array) for array in dense])
-
-    def check(self, name: str, access: objects.Access, place: Place) -> None:
-        """Refuse an object that a resumed run could not load, while that costs little work."""
-        if self._kinds.get(place) != access.kind or self._fixed[place][0] != name:
-            raise UsageError(
-                f"{place_text(place)} is {access.kind} that was not there when the loop began, so a"
-                " resumed run would have nothing to load it into; create it before the loop, or"
-                " keep its contents as plain values"
-            )
-
-    def check_parameters(self, snapshot: Snapshot) -> None:
-        """An optimiser's parameter may change its shape only if restoring gives it that shape."""
-        for place, access in snapshot.objects.items():
-            if not access.signature or (first := self._fixed[place][1]) == access.signature:
-                continue
-            if first.keys() == access.signature.keys():
-                pairs = zip(first, objects.parameters(access.owner), strict=True)
-                if all(
-                    snapshot.covers(p) for key, p in pairs if first[key] != access.signature[key]
-                ):
-                    continue
-            raise UsageError(
-                f"{place_text(place)} has other parameters than when the loop began, so a resumed"
-                " run could not load it; give it all of them before the loop, and hold some back"
-                " with requires_grad_(False)"
-            )
-
-    def trace(self, generators: list[tuple[Node, Place, Any]]) -> None:
-        """Note which generators the loop has moved, and which have none to be restored into."""
-        places = {id(value): place for place, value in self._generators.items()}
-        held = {id(value) for _, _, value in generators}
-        for node, place, value in generators:
-            old = self._generators.get(place)
-            if id(value) in places:
-                if old is not value:
-                    node["from"] = place_text(places[id(value)])
-            elif (
-                type(old) is not type(value)
-                or self._kinds[place] != node["kind"]
-                or id(old) in held
-            ):
-                node["new"] = True

@@ -95,6 +95,8 @@ class Changes:
                 self._container(new, old)
             elif new.kind is Kind.ARRAY:
                 self._array(new, old)
+                if new.slots or old.slots:
+                    self._object(new, old)
             elif new.kind is Kind.GENERATOR:
                 self.any |= digests.of_anything(new.value) != old.digest
                 self._record(new, "generator", self._plain(new, _state_of(new.value)))
@@ -221,7 +223,7 @@ class Changes:
                     self._lost.append((new, f"the place of {new.name()}{_OWN_PASS}", None))
             if loaders.loses_workers(obj):
                 self._lost.append((new, f"the persistent workers of {new.name()}", None))
-            saved = {} if is_replayed else loaders.position(obj, under_way=under_way)
+            saved = loaders.position(obj, under_way=under_way, is_replayed=is_replayed)
             self._record(new, "loader", self._plain(new, saved))
         if loaders.is_known(obj) or not objects.has_state_dict(obj) or is_a(obj, MODULE):
             return

@@ -118,6 +118,8 @@ def _open(value: Any) -> tuple[str, list[Any]]:
         step = len(value) // _SAMPLED_ITEMS + 1
         last = [value[-1]] if isinstance(value, list | deque) and value else []
         return f"{name}{len(value)}", [*itertools.islice(items, 0, None, step), *last]
+    if libraries.is_a(value, libraries.FRAME):  # Its attributes have caches, which reading fills.
+        return f"{name}{value.shape}", [block.values for block in value._mgr.blocks]
     if generator := generators.of(value):
         return name, [zlib.crc32(ascii(generator.get()).encode())]
     if isinstance(value, types.FunctionType):

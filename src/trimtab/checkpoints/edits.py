@@ -12,11 +12,13 @@ from trimtab.checkpoints.parts import Kind, Part
 from trimtab.checkpoints.restore import Restorer
 from trimtab.logs import log
 
+#: The kinds of part that each action is for.
 _KINDS = {
-    **dict.fromkeys(("set", "drop", "loader", "exact", "unloaded", "state_dict"), Kind.OBJECT),
-    **dict.fromkeys(("array", "rebind", "digest"), Kind.ARRAY),
-    "contents": Kind.CONTAINER,
-    "generator": Kind.GENERATOR,
+    **dict.fromkeys(("set", "drop"), (Kind.OBJECT, Kind.ARRAY)),
+    **dict.fromkeys(("loader", "exact", "unloaded", "state_dict"), (Kind.OBJECT,)),
+    **dict.fromkeys(("array", "rebind", "digest"), (Kind.ARRAY,)),
+    "contents": (Kind.CONTAINER,),
+    "generator": (Kind.GENERATOR,),
 }
 
 
@@ -28,7 +30,7 @@ class Edits:
         self._records: list[tuple[Part, str, Any]] = []
         for record in records:
             part, action = self._survey.find(record["path"]), record["do"]
-            if part is not None and part.kind is _KINDS[action]:
+            if part is not None and part.kind in _KINDS[action]:
                 self._records.append((part, action, record["value"]))
             elif action in ("set", "contents", "rebind", "generator"):
                 log.warning("%s is gone, so it is not restored", "".join(record["path"]))
@@ -39,6 +41,8 @@ class Edits:
 
     def reshape(self) -> None:
         """Give modules the parameters, buffers and children that their `state_dict` has."""
+        for handle in self._survey.handles:
+            handle.get()  # Its copies on the cards would be out of date.
         for part, action, value in self._records:
             if action == "rebind":
                 self._restorer.rebind(part.value, value)
@@ -81,7 +85,7 @@ class Edits:
                 case "loader":
                     saved = dict(self._restorer.value(value))
                     self._first.append(partial(loaders.prepare, obj, saved))
-                    if saved:
+                    if saved.keys() - {"loaded"}:
                         self._first.append(partial(self._revert, part))
                     inside = [each.value for each in self._inside(part)]
                     self._seeks.append(partial(loaders.seek, obj, saved, inside))

@@ -82,7 +82,7 @@ def _text(item: Any) -> str | None:
 def length(iterable: Any) -> int | None:
     try:
         return len(iterable)
-    except (TypeError, OverflowError):
+    except (TypeError, OverflowError, RuntimeError):  # Lightning's loaders raise the last.
         return None
 
 

@@ -27,13 +27,14 @@ ACCELERATE_LOADER: Final = "accelerate.data_loader.DataLoaderAdapter"
 NODES_LOADER: Final = "torchdata.nodes.loader.Loader"
 NODES_ITERATOR: Final = "torchdata.nodes.loader.LoaderIterator"
 STREAM: Final = "datasets.iterable_dataset.IterableDataset"
+FRAME: Final = "pandas.core.generic.NDFrame"
 LOADERS: Final = frozenset({LOADER, ACCELERATE_LOADER, NODES_LOADER, STREAM})
 DATA: Final = LOADERS | {"torch.utils.data.dataset.Dataset", "torch.utils.data.sampler.Sampler"}
 
 #: The dicts in which a module keeps the attributes that `state_dict` goes through.
 REGISTRIES: Final = ("_parameters", "_buffers", "_modules")
 #: The hooks that change what a module computes.
-HOOKS: Final = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
+_HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
 
 _CONSTANTS = (*tree.SCALAR_TYPES, np.generic, enum.Enum, range, PurePath)
 #: Their objects belong to one process or one machine, or never change.
@@ -67,6 +68,7 @@ _FILTERS: dict[str, Callable[[str], bool]] = {
     "torch.nn.modules.rnn.RNNBase": _all_but("_flat_weights", "_flat_weight_refs"),
     "lightning.pytorch.core.module.LightningModule": _all_but("_trainer", "_fabric"),
     "pytorch_lightning.core.module.LightningModule": _all_but("_trainer", "_fabric"),
+    "transformers.modeling_utils.PreTrainedModel": _all_but("_output_capturing_hooks_installed"),
     LOADER: _all_but(
         "_iterator",
         "_IterableDataset_len_called",
@@ -86,7 +88,7 @@ _FILTERS: dict[str, Callable[[str], bool]] = {
 
 def attributes(obj: Any) -> dict[str, Any]:
     """Those that may be state, apart from a module's `REGISTRIES`."""
-    found = tree.attributes(obj)
+    found = dict(tree.attributes(obj))  # Another thread may be changing it.
     cls: Any = type(obj)
     return {name: found[name] for name in _state_names(cls, tree.base_names(obj), tuple(found))}
 
@@ -97,8 +99,16 @@ def _state_names(cls: Any, bases: tuple[str, ...], names: tuple[str, ...]) -> li
         if cls.__module__.startswith(_WRAPPER_PACKAGES):
             return []
         names = tuple(name for name in names if name not in REGISTRIES)
+    names = tuple(n for n in names if isinstance(n, str) and not n.startswith("_trimtab"))
     filters = [_FILTERS[base] for base in bases if base in _FILTERS]
-    return [name for name in names if isinstance(name, str) and all(f(name) for f in filters)]
+    return [name for name in names if all(f(name) for f in filters)]
+
+
+def count_hooks(module: Any) -> int:
+    """Without those that a library adds by itself whenever it needs them."""
+    found = [hook for name in _HOOKS if (d := vars(module).get(name)) for hook in d.values()]
+    packages = (str(getattr(hook, "__module__", "")).partition(".")[0] for hook in found)
+    return sum(package not in ("transformers", "trimtab") for package in packages)
 
 
 def is_a(obj: Any, *names: str) -> bool:

@@ -10,7 +10,8 @@ import gc
 import inspect
 import sys
 import types
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 from trimtab.checkpoints.libraries import (
@@ -117,9 +118,12 @@ def has_other_holders(holder: Any, key: str, besides: int = 0) -> bool:
     return sys.getrefcount(holder[key]) > sys.getrefcount(alone[key]) + besides
 
 
-def position(loader: Any, *, under_way: bool) -> dict[str, Any]:
-    """What its attributes do not tell, between the passes of resumable loops."""
-    saved: dict[str, Any] = {}
+def position(loader: Any, *, under_way: bool, is_replayed: bool) -> dict[str, Any]:
+    """What its attributes do not tell."""
+    # The program has itself loaded a position, for a pass that is yet to start.
+    saved: dict[str, Any] = {"loaded": True} if vars(loader).get(_next_start(loader)) else {}
+    if is_replayed:
+        return saved
     if is_a(loader, NODES_LOADER):
         return (
             {} if loader._it is None else {"state": loader.state_dict(), "resting": not under_way}
@@ -158,8 +162,8 @@ def loses_workers(loader: Any) -> bool:
 
 def prepare(loader: Any, saved: dict[str, Any]) -> None:
     """The step before its attributes are restored, since it changes them."""
-    if is_a(loader, _STATEFUL):
-        loader.next_iter_state = None  # As left by a `load_state_dict` of the program's own.
+    if _next_start(loader) in vars(loader) and not saved.get("loaded"):
+        setattr(loader, _next_start(loader), None)  # As a (get, set) pair may just have set it.
     if "resting" in saved:  # Only a loader of nodes has it.
         if loader._it is None:
             loader._it = sys.modules["torchdata.nodes.loader"].LoaderIterator(loader)
@@ -170,7 +174,7 @@ def prepare(loader: Any, saved: dict[str, Any]) -> None:
     # Starting the workers draws a seed for them, which later passes do not.
     if loader._iterator is None and (saved.get("primed") or saved.get("persistent")):
         loader._iterator = loader._get_iterator()
-    if is_a(loader, _STATEFUL) and saved:
+    if is_a(loader, _STATEFUL) and "primed" in saved:
         loader._initial_iter_for_state_dict = saved["primed"]
 
 
@@ -193,6 +197,16 @@ def seek(loader: Any, saved: dict[str, Any], inside: Iterable[Any]) -> None:
             each._starting_state_dict = _Once(each._starting_state_dict)
 
 
+@contextmanager
+def next_pass_kept(replayed: Iterable[Any]) -> Iterator[None]:
+    """Around loading a state. A (get, set) pair in it would move the start of the pass after."""
+    starts = [(each, vars(each).get(_next_start(each))) for each in filter(is_loader, replayed)]
+    yield
+    for loader, start in starts:
+        if _next_start(loader) in vars(loader):
+            setattr(loader, _next_start(loader), start)
+
+
 def shuffles_up_front(iterable: Any) -> bool:
     """Whether its order is settled by its first item, whatever is drawn after that."""
     if not is_a(iterable, LOADER, ACCELERATE_LOADER):
@@ -201,6 +215,11 @@ def shuffles_up_front(iterable: Any) -> bool:
         return False
     samplers = iterable.sampler, iterable.batch_sampler
     return all(s is None or type(s).__module__.startswith(_LIBRARIES) for s in samplers)
+
+
+def _next_start(loader: Any) -> str:
+    """The attribute in which `load_state_dict` leaves a position."""
+    return "_starting_state_dict" if is_a(loader, STREAM) else "next_iter_state"
 
 
 def _is_unfinished(iterator: Any) -> bool:

@@ -12,12 +12,13 @@ from typing import Any, Generic, TypeVar
 
 from trimtab import reporting
 from trimtab.checkpoints import compare, items, resuming, rng, scope, signals
-from trimtab.checkpoints.capture import Snapshot, Start
+from trimtab.checkpoints.capture import Snapshot
 from trimtab.checkpoints.draws import Draws
 from trimtab.checkpoints.file import Checkpoint
 from trimtab.checkpoints.folder import Folder
 from trimtab.checkpoints.restore import Restorer
 from trimtab.checkpoints.signals import GUARD
+from trimtab.checkpoints.start import Start
 from trimtab.checkpoints.watch import Watch
 from trimtab.checkpoints.writer import Writer
 from trimtab.errors import UsageError

@@ -98,7 +98,9 @@ def plan(
         if isinstance(array, np.ndarray) and not array.flags.writeable:
             node["view"]["frozen"] = True
 
-    spans = [(node, array, span(array)) for node, array in loose if _can_share(array)]
+    spans = [(node, array, span(array)) for node, array in _candidates(loose)]
+    if not spans:
+        return []
     homes = [(each.span.device, *each.allocation, each) for each in kept]
     members = [(at.device, *at.bounds(), (node, array, at)) for node, array, at in spans]
     for number, group in enumerate(_overlapping([*homes, *members])):
@@ -165,7 +167,18 @@ class Blocks:
         if (tensor := tensors.over(raw, start, strides, stored)) is None:
             return None
         part = tensor.detach()[once]
-        return tensor, lambda: tensors.copy(part, stored[once])
+        return tensor, lambda: tensors.update(part, stored[once])
+
+
+def _candidates(loose: list[tuple[Node, Any]]) -> list[tuple[Node, Any]]:
+    """Without NumPy's arrays that own their memory and have no view, as in a long history."""
+    others = [pair for pair in loose if type(pair[1]) is not np.ndarray or pair[1].base is not None]
+    # A tensor over NumPy's memory does not say whose it is, but cannot be resized.
+    tensors = (array for node, array in others if node["type"] == "tensor")
+    if all(tensor.untyped_storage().resizable() for tensor in tensors):
+        viewed = {id(array) for _, array in others} | {id(_owner(array)) for _, array in others}
+        loose = [pair for pair in loose if id(pair[1]) in viewed]
+    return [pair for pair in loose if _can_share(pair[1])]
 
 
 def _can_share(array: Any) -> bool:

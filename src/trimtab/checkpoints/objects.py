@@ -2,7 +2,7 @@
 
 import inspect
 import types
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
@@ -70,9 +70,19 @@ def _read(_: Any) -> None:
 def is_iterable(obj: Any) -> bool:
     """A source of items, as far as its class tells. A module or a record is not one."""
     cls = type(obj)
-    if libraries.is_a(obj, libraries.MODULE) or tree.kind_of(obj) is not tree.OPAQUE:
-        return libraries.is_a(obj, *libraries.DATA) and not libraries.is_a(obj, libraries.MODULE)
+    if libraries.is_a(obj, libraries.MODULE):
+        return False
+    if libraries.is_a(obj, *libraries.DATA):
+        return True
+    if issubclass(cls, Mapping) or tree.kind_of(obj) is not tree.OPAQUE:
+        return False
     return hasattr(cls, "__iter__") or hasattr(cls, "__next__") or hasattr(cls, "__getitem__")
+
+
+def attribute_dict(container: Any) -> dict[str, Any] | None:
+    """The attributes of a subclass of list, dict or the like, such as a ring buffer's position."""
+    own = None if libraries.is_standard(container) else getattr(container, "__dict__", None)
+    return None if own is container else own
 
 
 def has_passes(obj: Any) -> bool:
@@ -178,4 +188,5 @@ def _container(obj: Any) -> Access | None:
         tree.refill(obj, kind, list(parts), list(parts.values()))
 
     is_record = kind is tree.DATACLASS
-    return Access(f"a {type(obj).__name__}", get, put, checked=is_record, is_container=True)
+    name, owner = f"a {type(obj).__name__}", None if is_record else attribute_dict(obj)
+    return Access(name, get, put, checked=is_record, is_container=True, owner=owner)

@@ -17,17 +17,17 @@ import numpy as np
 
 from trimtab.calls.handles import Handle
 from trimtab.checkpoints import digests, generators, libraries, memory, objects
-from trimtab.checkpoints.libraries import MODULE, OPTIMIZER
+from trimtab.checkpoints.libraries import FRAME, MODULE, OPTIMIZER
 from trimtab.values import tree
 
 #: An array up to this size is saved whether it has changed or not, since a random one may differ
 #: on the next run. A larger one is saved only if it has changed.
 SMALL: Final = 1 << 20
 #: A container with more items is compared as a whole, without going into them: in state, in data.
+#: In data, one with more than the first is only sampled.
 _LONG, _LONG_DATA = 10_000, 100
 _MOST_OF_DATA = 5_000
 _IMMUTABLE_TYPE = 1 << 8
-_FRAME = "pandas.core.generic.NDFrame"
 HOOKS: Final = " hooks"
 
 #: An attribute's name, a registry and a name in it, or a position or key in a container.
@@ -88,6 +88,8 @@ class Survey:
         self._listed = listed
         #: By id, with each part after its parent.
         self.parts: dict[int, Part] = {}
+        #: Those whose objects stand in their places.
+        self.handles: list[Handle[Any]] = []
         self._queue: deque[Part] = deque()
         self._data_left = _MOST_OF_DATA
         #: The `state` of each optimiser among the roots, which its `state_dict` has.
@@ -98,7 +100,7 @@ class Survey:
         }
         while self._queue:
             part = self._queue.popleft()
-            held = self._attributes(part) if part.kind is Kind.OBJECT else self._items(part)
+            held = self._items(part) if part.kind is Kind.CONTAINER else self._attributes(part)
             part.slots = held
             for key, value in held.items():
                 if type(value) not in tree.SCALAR_TYPES and not libraries.is_constant(value):
@@ -122,9 +124,11 @@ class Survey:
                 with suppress(TypeError):
                     part.weak = weakref.ref(part.value)
             part.value = None
+        self.handles.clear()
 
     def _part(self, value: Any, parent: Part | None, key: Key, is_data: bool) -> Part:
-        if isinstance(value, Handle):
+        if issubclass(type(value), Handle) and not (is_data or (parent and parent.is_data)):
+            self.handles.append(value)
             value = objects.peek(value)
         if (part := self.parts.get(id(value))) is not None:
             return part
@@ -135,7 +139,7 @@ class Survey:
             self._data_left -= 1
             kind = kind if self._data_left > 0 else Kind.INERT
         part = self.parts[id(value)] = Part(value, type(value), kind, parent, key, is_data)
-        if kind in (Kind.OBJECT, Kind.CONTAINER):
+        if kind in (Kind.OBJECT, Kind.CONTAINER) or (kind is Kind.ARRAY and tree.attributes(value)):
             self._queue.append(part)
         elif kind is Kind.OPAQUE:
             part.digest = digests.of_anything(value)
@@ -152,36 +156,37 @@ class Survey:
                     found.update({f".{name}/{key}": value for key, value in registry.items()})
             if "._non_persistent_buffers_set" in found:
                 found["._non_persistent_buffers_set"] = frozenset(obj._non_persistent_buffers_set)
-            found[HOOKS] = sum([len(own.get(name, ())) for name in libraries.HOOKS])
+            found[HOOKS] = libraries.count_hooks(obj)
         elif OPTIMIZER in bases and id(getattr(obj, "state", None)) in self._moments:
             for name in (".state", ".param_groups", ".defaults"):
                 found.pop(name, None)
         return found
 
     def _items(self, part: Part) -> dict[Key, Any]:
-        keys, values = contents(part.value)
-        if part.is_data and len(part.value) > _LONG_DATA:
-            step = len(part.value) // _LONG_DATA
-            some = list(itertools.islice(values, 0, None, step))
-            part.digest = len(part.value), [v if libraries.is_constant(v) else id(v) for v in some]
-        elif tree.only_scalars(keys) and tree.only_scalars(values):
-            part.digest = list(keys), list(values)
-        elif len(part.value) > _LONG:
-            ids = hash(tuple(map(id, values)))
-            part.digest = ids, digests.of_anything(part.value)
-        elif isinstance(part.value, dict):
-            found = {}
-            for index, (key, value) in enumerate(zip(keys, values, strict=True)):
+        container, count = part.value, len(part.value)
+        own = objects.attribute_dict(container)
+        found: dict[Key, Any] = {} if own is None else {".__dict__": own}
+        if part.is_data and count > _LONG:
+            some = list(itertools.islice(contents(container)[1], 0, None, count // _LONG_DATA))
+            part.digest = count, [v if libraries.is_constant(v) else id(v) for v in some]
+            return found
+        keys, values = map(list, contents(container))  # Another thread may be changing it.
+        if tree.only_scalars(keys) and tree.only_scalars(values):
+            part.digest = keys, values
+        elif count > (_LONG_DATA if part.is_data else _LONG):
+            sample = None if part.is_data else digests.of_anything(container)
+            part.digest = hash(tuple(map(id, values))), sample
+        elif isinstance(container, dict):
+            for index, (key, value) in enumerate(zip(keys, values, strict=False)):
                 if libraries.is_constant(key):
                     found[f"[{key!r}]"] = value
                 else:
                     found[f"[key {index}]"], found[f"[value {index}]"] = key, value
-            return found
         else:
-            if isinstance(part.value, tuple | frozenset):
+            if isinstance(container, tuple | frozenset):
                 part.digest = [v if libraries.is_constant(v) else id(v) for v in values]
-            return {f"[{index}]": value for index, value in enumerate(values)}
-        return {}
+            found.update({f"[{index}]": value for index, value in enumerate(values)})
+        return found
 
 
 def kind_of(value: Any) -> Kind:
@@ -200,7 +205,7 @@ def _kind_of_class(value: Any) -> Kind:
     cls = type(value)
     if cls is np.memmap:
         return Kind.INERT  # Its contents are in a file of their own.
-    if tree.kind_of(value) in (tree.TENSOR, tree.ARRAY):
+    if not issubclass(cls, Mapping) and tree.kind_of(value) in (tree.TENSOR, tree.ARRAY):
         return Kind.ARRAY
     if issubclass(cls, list | tuple | dict | set | frozenset | deque):
         return Kind.CONTAINER
@@ -208,7 +213,7 @@ def _kind_of_class(value: Any) -> Kind:
         return Kind.GENERATOR
     if cls is types.SimpleNamespace or libraries.is_a(value, MODULE, "argparse.Namespace"):
         return Kind.OBJECT
-    if libraries.is_standard(value) or libraries.is_inert(value) or libraries.is_a(value, _FRAME):
+    if libraries.is_standard(value) or libraries.is_inert(value) or libraries.is_a(value, FRAME):
         return Kind.OPAQUE
     # A class written in C has more than attributes. It is immutable, or has its own `__new__`.
     for base in cls.__mro__[:-1]:

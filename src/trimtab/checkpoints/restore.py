@@ -67,7 +67,7 @@ class Restorer:
         if not tensors.can_take(live, node):
             return []
         edits: list[Callable[[], object]] = [
-            partial(tensors.copy, live, tensors.view(node, self._data)),
+            partial(tensors.update, live, tensors.view(node, self._data)),
             partial(tensors.set_learning, live, node["requires_grad"]),
         ]
         if "grad" in node:

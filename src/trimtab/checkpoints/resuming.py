@@ -90,7 +90,8 @@ def resume(
         try:
             for each in edits:
                 each.reshape()
-            restorer.load_objects(header["state"], state)
+            with loaders.next_pass_kept(part.value for part in watch.shufflers()):
+                restorer.load_objects(header["state"], state)
             for each in edits:
                 each.build()
         except Exception as error:

@@ -11,10 +11,10 @@ import sys
 import types
 from collections import deque
 from collections.abc import Iterator
+from contextlib import suppress
 from typing import Any
 
 from trimtab.checkpoints import generators, libraries, loaders, objects, parts
-from trimtab.values import tree
 
 #: As in `self.loaders["train"]`.
 _DEPTH = 3
@@ -44,13 +44,17 @@ def search(found: dict[str, Any]) -> Iterator[tuple[str, Any]]:
         if not queue:
             return
         name, value, depth = queue.popleft()
-        if id(value) in seen or libraries.is_constant(value) or libraries.is_inert(value):
+        if id(value) in seen:
             continue
         seen.add(id(value))
-        if is_source(value) or is_iterator(value):
-            yield name, value
-        if depth > 1 and not libraries.is_a(value, *libraries.DATA):
-            queue.extend((name + key, each, depth - 1) for key, each in _inside(value))
+        # Most have nothing to do with the loop, and a proxy may raise at any look.
+        with suppress(Exception):
+            if libraries.is_constant(value) or libraries.is_inert(value):
+                continue
+            if is_source(value) or is_iterator(value):
+                yield name, value
+            if depth > 1 and not libraries.is_a(value, *libraries.DATA):
+                queue.extend((name + key, each, depth - 1) for key, each in _inside(value))
 
 
 def is_source(value: Any) -> bool:
@@ -75,7 +79,7 @@ def _inside(value: Any) -> list[tuple[str, Any]]:
         pairs = zip(keys or itertools.count(), values, strict=False)
         some = itertools.islice(pairs, _MOST_ITEMS)
         return [(f"[{key!r}]", each) for key, each in some if libraries.is_constant(key)]
-    if parts.kind_of(value) is parts.Kind.OBJECT and tree.kind_of(value) is not tree.HANDLE:
+    if parts.kind_of(value) is parts.Kind.OBJECT:
         return [(f".{name}", each) for name, each in libraries.attributes(value).items()]
     return []
 

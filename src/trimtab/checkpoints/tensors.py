@@ -79,6 +79,15 @@ def copy(target: torch.Tensor, source: torch.Tensor) -> None:
         target.copy_(source)
 
 
+def update(target: torch.Tensor, source: torch.Tensor) -> None:
+    """Copy, unless it has those values already and its memory may be a read-only map of a file."""
+    if target.is_cpu and not target.untyped_storage().resizable():
+        pair = (bytes_of(each.contiguous()) for each in (target, source))
+        if torch.equal(*pair):
+            return
+    copy(target, source)
+
+
 def rebind(tensor: torch.Tensor, data: torch.Tensor) -> None:
     """Give it other memory, of any shape and dtype, and no gradient."""
     set_learning(tensor, False)

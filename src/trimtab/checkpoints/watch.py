@@ -43,8 +43,9 @@ class Watch:
             if scope.is_iterator(value):
                 self._lasting[name] = _reference(value)
             elif id(value) not in self._in_state and id(value) not in self.graph:
-                self._variables[_VARIABLE + name] = _reference(value)
-                self.baselines[_VARIABLE + name] = Baseline({name: value}, now, is_data=True)
+                with suppress(Exception):  # It is then like one that no variable leads to.
+                    self.baselines[_VARIABLE + name] = Baseline({name: value}, now, is_data=True)
+                    self._variables[_VARIABLE + name] = _reference(value)
         #: Inner loops' iterables that no variable leads to, and that their passes have changed.
         self._unknown: list[Callable[[], Any]] = []
         self._unsaved: set[str] = set()
