@@ -1,10 +1,12 @@
 """Totals in half precision, and losses that change when they are cut."""
 
+import collections
 import copy
 import functools
 import logging
 
 import numpy as np
+import pandas as pd
 import pytest
 import torch
 from answers import sums
@@ -44,6 +46,21 @@ def test_a_total_of_many_parts_is_exact_and_has_their_type(how, expected):
         assert type(ours) is type(theirs) and ours.dtype == theirs.dtype
         assert (ours == expected).all()
     assert total["i"] == expected
+
+
+@pytest.mark.parametrize(
+    ("first", "second"),
+    [
+        (np.bincount([0]), np.bincount([2])),
+        (pd.Series(["a"]).value_counts(), pd.Series(["b"]).value_counts()),
+        (collections.deque([1]), collections.deque([2])),
+    ],
+)
+def test_parts_that_plus_would_not_add_are_refused(first, second):
+    joiner = Joiner("sum", 0, 2)
+    joiner.add(0, 1, first)
+    with pytest.raises(tt.TrimtabError, match="the pieces"):
+        joiner.add(1, 1, second)
 
 
 def hungry(loss, units=0.1):

@@ -99,10 +99,7 @@ class _Runner:
             memo = dict(shared)
             values = [_own(argument, memo) for argument in arguments]
             if stop - start < self._rows:
-                values = [
-                    v if a.role.axis is None else split.cut(v, a.role.axis, slice(start, stop))
-                    for a, v in zip(arguments, values, strict=True)
-                ]
+                values = split.cut_all(values, (a.role.axis for a in arguments), slice(start, stop))
             result = self._invoke(values)
             if options.combine == "concat":
                 split.check_result(result, axis, stop - start, name)

@@ -87,6 +87,8 @@ class Attempt:
         #: The models that it only reads, each with what shows whether it has changed them.
         self._read: list[tuple[Contents, Tracked, object]] = []
         self._made = NOTHING
+        #: Its rows of memory-mapped files.
+        self._mapped: list[Any] = []
 
     def stage(self) -> None:
         """Cut the plain arguments, and copy their arrays to the run's device."""
@@ -98,10 +100,14 @@ class Attempt:
         for store in self.layout.stores:
             if store.is_away and store not in self.resident:
                 self._open(store, HOST)  # Another run is still reading it on a GPU.
-        for argument in self.arguments:
-            value = self._plain(argument)
-            self._values.append(value)
+        self._values = list(map(self._plain, self.arguments))
+        if self._rows:
+            axes = [argument.role.axis for argument in self.arguments]
+            self._values = split.cut_all(self._values, axes, self._rows)
+        for argument, value in zip(self.arguments, self._values, strict=True):
             self._contents.append(argument.contents if value is argument.value else Contents(value))
+            if self._rows and argument.role.axis is not None:
+                self._mapped += split.mapped(self._contents[-1].arrays)
         if self._moves:
             self._copy()
 
@@ -264,11 +270,10 @@ class Attempt:
         self.opened[store] = store.on_gpus().open(device, in_place=in_place, order=order)
 
     def _plain(self, argument: Argument) -> Any:
-        axis, value = argument.role.axis, argument.value
-        rows = None if axis is None else self._rows
-        if argument.contents.handles and (rows or self._moves):
-            value = tree.substitute(value, self._unless_resident)
-        return split.cut(value, axis or 0, rows) if rows else value
+        is_cut = self._rows and argument.role.axis is not None
+        if argument.contents.handles and (is_cut or self._moves):
+            return tree.substitute(argument.value, self._unless_resident)
+        return argument.value
 
     def _unless_resident(self, leaf: Any, kind: str) -> Any:
         if kind is not tree.HANDLE or leaf._store in self.resident:
@@ -486,6 +491,4 @@ class Attempt:
                     f"the result of {name}() does not fit where it goes: {error}"
                 ) from error
             raise
-        for argument in self.arguments:
-            if argument.role.axis is not None:
-                split.forget_pages(self._plain(argument))
+        split.forget_pages(self._mapped)

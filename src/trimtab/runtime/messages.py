@@ -3,7 +3,7 @@
 from trimtab.backends.base import device_name
 from trimtab.calls.call import Call
 from trimtab.core.commands import Detour, Refuse
-from trimtab.devices.errors import hidden_cause
+from trimtab.devices.errors import allocator_error, hidden_cause
 from trimtab.errors import DoesNotFit
 from trimtab.logs import log
 from trimtab.runtime.lease import Lease
@@ -71,7 +71,7 @@ def refusal(refuse: Refuse, call: Call, lease: Lease) -> BaseException:
     sentences += _unpaged(call)
     sentences.append(f"on={options.on!r} rules out the CPU.")
     if progress.first_error is not None:
-        if cause := hidden_cause(str(progress.first_error)):
+        if cause := hidden_cause(str(allocator_error(progress.first_error))):
             sentences.append(f"The card was not full: {cause}.")
         sentences.append(f"The first error: {progress.first_error}")
     error = DoesNotFit(" ".join(sentences))

@@ -2,7 +2,7 @@
 
 import threading
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -75,7 +75,7 @@ class Joiner:
                 node = self._widened(node, kind, tuple(path), is_first=is_first)
                 if self._how == "mean":
                     node = node * ((rows.stop - rows.start) / self.rows)
-                return node if is_first else total + node
+                return node if is_first else _add(total, node)
             if isinstance(node, Counter) and self._how == "sum":
                 total = type(node)() if is_first else total
                 total.update(node)  # A key that a piece lacks counts as zero.
@@ -119,3 +119,26 @@ class Joiner:
             total = arrays.of(total).promote(total, part.dtype)
         total[(slice(None),) * axis + (rows,)] = part
         return total
+
+
+def _add(total: Any, part: Any) -> Any:
+    """`+` would broadcast other shapes, leave out or blank other labels, and chain sequences."""
+    if isinstance(part, Sequence):
+        raise UsageError(f"the pieces' {type(part).__name__}s cannot be added up. {OTHER_WAYS}")
+    shapes = [tuple(getattr(each, "shape", ())) for each in (total, part)]
+    if all(shapes) and shapes[0] != shapes[1]:
+        raise UsageError(f"the pieces returned shapes {shapes[0]} and {shapes[1]}. {OTHER_WAYS}")
+    if not all(a.equals(b) for a, b in zip(_labels(total), _labels(part), strict=False)):
+        raise UsageError(
+            "the pieces returned different labels. Reindex them inside the task, or return a"
+            f" Counter. {OTHER_WAYS}"
+        )
+    return total + part
+
+
+def _labels(value: Any) -> list[Any]:
+    """Those of pandas and of xarray."""
+    package = type(value).__module__.partition(".")[0]
+    if package == "xarray":
+        return list(getattr(value, "indexes", {}).values())
+    return list(getattr(value, "axes", ())) if package == "pandas" else []

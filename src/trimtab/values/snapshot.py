@@ -30,8 +30,8 @@ class State:
         for node in nodes:
             self._add(node)
         self._slotted = [node for node in self._objects if tree.slots(type(node))]  # type: ignore[arg-type]
-        self._empty = [table for table in self._tables if not table]
-        self._filled = list(filter(None, self._tables))
+        self._empty = [table for table in self._tables if not len(table)]
+        self._filled = list(filter(len, self._tables))
         views = [dict.values(t) if isinstance(t, dict) else t for t in self._filled]
         self._views = [v for v in views if len(v) <= _LONG or not tree.only_scalars(v)]
         self._lengths = list(map(len, self._filled))
@@ -44,7 +44,7 @@ class State:
 
     def changes(self) -> Changes | None:
         """Each (old, new) value since it was last asked; None if items have come or gone."""
-        if any(self._empty) or list(map(len, self._filled)) != self._lengths:
+        if any(map(len, self._empty)) or list(map(len, self._filled)) != self._lengths:
             return None
         for now, before in self._new_lists.values():
             if _identities(now) != _identities(before):
@@ -97,7 +97,7 @@ class State:
 class Snapshot:
     def __init__(self, tables: list[Any], objects: list[Any], slotted: list[Any]) -> None:
         self._tables, self._objects = tables, objects
-        self._filled = list(filter(None, tables))
+        self._filled = list(filter(len, tables))
         self._copies = [t.copy() if type(t) is dict else _copy(t) for t in self._filled]
         self._classes = list(map(type, objects))
         self._slots = [(node, dict(tree.attributes(node))) for node in slotted]

@@ -3,6 +3,7 @@
 import mmap
 import re
 import sys
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
@@ -30,19 +31,33 @@ _JOIN_LISTS = (
 )
 
 
-def cut(value: Any, axis: int, rows: slice) -> Any:
-    """Some rows of a value in which a `Survey` has found no obstacle."""
+def cut_all(values: Iterable[Any], axes: Iterable[int | None], rows: slice) -> list[Any]:
+    """Some rows of those that have an axis, in which a `Survey` has found no obstacle.
+
+    An array that is there twice gets one view, since copies of two would not share their memory.
+    """
+    views: dict[tuple[int, int], Any] = {}
+    pairs = zip(values, axes, strict=True)
+    return [value if axis is None else cut(value, axis, rows, views) for value, axis in pairs]
+
+
+def cut(value: Any, axis: int, rows: slice, known: dict[tuple[int, int], Any] | None = None) -> Any:
+    views = {} if known is None else known
 
     def visit(node: Any, kind: str) -> Any:
         if arrays.is_array(kind):
-            return arrays.of(node).rows(node, axis % node.ndim, rows) if node.ndim else node
+            if not node.ndim:
+                return node
+            if (key := (id(node), axis % node.ndim)) not in views:
+                views[key] = arrays.of(node).rows(node, key[1], rows)
+            return views[key]
         if isinstance(node, range):
             return node[rows]
         if survey.seen_as(node, kind) in CONTAINERS:
             if survey.rows_contents(node, kind) is not None:
                 return _items(node, kind, rows)
             if type(node) is not dict and (name := survey.row_attribute(node)):
-                items = [cut(child, axis, rows) for child in tree.children(node, kind)]
+                items = [cut(child, axis, rows, views) for child in tree.children(node, kind)]
                 node = tree.rebuild(node, kind, items)
                 vars(node)[name] = vars(node)[name][rows]
                 return node
@@ -150,11 +165,16 @@ def is_result_rows(value: Any, kind: str) -> bool:
     return kind is LIST and survey.rows_contents(value, kind) is not None
 
 
+def mapped(values: Any) -> list[Any]:
+    """The arrays among them that are memory-mapped files."""
+    return [array for array in Contents(values).arrays if isinstance(array, np.memmap)]
+
+
 def forget_pages(piece: Any) -> None:
     """Keep the finished rows of a memory-mapped file from adding up in this process's memory."""
-    for array in Contents(piece).arrays:
+    for array in mapped(piece):
         # Copy-on-write pages are the only place where their changes are kept.
-        if isinstance(array, np.memmap) and array.mode != "c" and (where := extent(array)):
+        if array.mode != "c" and (where := extent(array)):
             mapping: Any = array
             while isinstance(mapping, np.ndarray):
                 mapping = mapping.base

@@ -11,6 +11,7 @@ from trimtab import pager
 from trimtab.backends.base import Paged
 from trimtab.backends.torch import copies
 from trimtab.backends.torch.staging import Array, copy_on_host
+from trimtab.devices.errors import causes
 
 _META = torch.device("meta")
 
@@ -55,7 +56,7 @@ def release() -> None:
 
 
 def is_too_big(error: BaseException) -> bool:
-    return isinstance(error, pager.TooBig)
+    return any(isinstance(each, pager.TooBig) for each in causes(error))
 
 
 def totals() -> Paged:

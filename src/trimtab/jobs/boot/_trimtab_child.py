@@ -160,6 +160,20 @@ def _own_bytes(torch: Any, device: int, guess: int) -> int:
     return int(own[0]) if own and own[0] >= 0 else guess
 
 
+def _in_words(error: BaseException) -> str:
+    """With the errors that it wraps, as `devices/errors.py` finds them."""
+    chain = [error]
+    for each in chain:  # It grows on the way.
+        if isinstance(each, Exception) and type(each).__module__ != "trimtab.errors":
+            members = getattr(each, "exceptions", None)
+            members = members if isinstance(members, tuple) else ()
+            for other in (each.__cause__, each.__context__, *members):
+                if isinstance(other, BaseException) and all(other is not seen for seen in chain):
+                    chain.append(other)
+    shown = chain[:1] + chain[1:][-4:]  # The innermost say the most.
+    return "\n".join(f"{type(each).__name__}: {str(each)[-4000:]}" for each in shown)
+
+
 def _report(pid: int) -> None:
     error = getattr(sys, "last_value", None)
     if pid != os.getpid() or not (_contexts or error):
@@ -177,7 +191,7 @@ def _report(pid: int) -> None:
             _contexts[device] = max(context, grown)
             peak = max(peak, _contexts[device] + stats.get("reserved_bytes.all.peak", 0))
             ooms += stats.get("num_ooms", 0)
-    text = "" if error is None else f"{type(error).__name__}: {str(error)[-4000:]}"
+    text = "" if error is None else _in_words(error)
     path = os.path.join(_folder, f"{REPORT_PREFIX}{pid}")
     if _paging.finish():
         ooms = 0  # PyTorch counts those that the pager recovered from.
