@@ -307,6 +307,36 @@ def test_a_loop_of_inline_calls():
     assert threading.main_thread() in threads
 
 
+@pytest.mark.gpu
+@pytest.mark.two_gpus
+def test_trials_that_are_paged():
+    def trial(seed, device, meet):
+        torch.manual_seed(seed)
+        meet()
+        blocks = [F.dropout(torch.rand(2 * UNIT, device=device)) for _ in range(10)]
+        meet()
+        return [torch.bernoulli(block / 2)[:99].tolist() for block in blocks]
+
+    with tt.paging():
+        in_step(trial, on="gpu")
+
+
+@pytest.mark.gpu
+def test_threads_that_draw_on_one_card_under_the_pager():
+    """Its lock comes first for an operator that draws through another, and second for the other."""
+
+    def trial(seed, device, meet):
+        torch.manual_seed(seed)
+        x = torch.full((8,), 0.5, device="cuda:0")
+        meet()
+        return [(torch.bernoulli(x).tolist(), x.clone().normal_().tolist()) for _ in range(200)]
+
+    with tt.paging():
+        blocks = [torch.ones(2 * UNIT, device="cuda:0") for _ in range(10)]
+        in_step(trial)
+        del blocks
+
+
 def noisy(x, seed=None):
     if seed is not None:
         torch.manual_seed(seed)
@@ -320,6 +350,18 @@ def test_a_task_that_seeds_is_not_cut():
     with tt.Runtime(gpus=[0]):
         task = tt.task(noisy, split="x", on="gpu", gpu_memory=200 * UNIT)
         assert torch.equal(task(x, 1), expected)
+
+
+@pytest.mark.gpu
+def test_a_seed_that_shows_only_in_a_later_piece():
+    @tt.task(split="x", on="gpu", gpu_memory=200 * UNIT)
+    def late(x):
+        return noisy(x, 1 if x[-1, 0] == 1 else None)
+
+    x = torch.zeros(64, 8)
+    x[-1] = 1
+    with tt.Runtime(gpus=[0]):
+        assert torch.equal(late(x), noisy(x.cuda(), 1).cpu())
 
 
 @pytest.mark.gpu
@@ -422,11 +464,13 @@ def test_libraries_that_are_first_imported_in_the_body():
     """)
 
 
-def test_a_replaced_bit_generator_is_left_alone_with_a_warning():
-    done = run_program("""
+@pytest.mark.parametrize("before", ["pass", "tt.task(np.random.rand)()"])
+def test_a_replaced_bit_generator_is_left_alone_with_a_warning(before):
+    done = run_program(f"""
         import numpy as np
         import trimtab as tt
 
+        {before}
         np.random.set_bit_generator(own := np.random.PCG64(1))
         assert tt.task(np.random.rand)() == np.random.RandomState(np.random.PCG64(1)).rand()
         assert np.random.get_bit_generator() is own

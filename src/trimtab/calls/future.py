@@ -10,7 +10,7 @@ from concurrent.futures._base import RUNNING as STARTED
 from typing import Any, Protocol
 
 from trimtab.backends.generators import scopes
-from trimtab.backends.generators.scopes import HERE, Scope, tick
+from trimtab.backends.generators.scopes import HERE, MAIN, Scope, tick
 from trimtab.calls.failures import Noticed
 from trimtab.core.model import Task
 
@@ -63,7 +63,7 @@ class Future(Noticed):
         self._task = task
         #: Whose random streams the call starts from, and when it was made.
         here = HERE.__dict__  # Faster than two attributes.
-        self._origin: Scope = here["origin"] if here["run"] is None else scopes.opened()
+        self._origin: Scope = here["origin"] if here["run"] is None else scopes.opened() or MAIN
         self._number = tick()
 
     @property

@@ -49,7 +49,9 @@ def run_body(call: Call, run: Run, function: Function, values: Any) -> Any:
         finally:
             running["call"] = running["run"] = here["run"] = None
             BODIES.pop(run, None)  # It is not there in a forked child.
-            registry.reset_grad_mode(not run.plan.inline or call.modes is None or call.modes.grad)
+            if registry.GPU_LIBRARY in sys.modules:
+                modes = call.modes
+                registry.reset_grad_mode(not run.plan.inline or modes is None or modes.grad)
             if here["scope"] is not None or MAIN.pending:
                 draws.end(call, run, ending)
 

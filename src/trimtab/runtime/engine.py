@@ -148,6 +148,7 @@ class Engine:
         self.ring()
         if self._thread.is_alive():
             self._thread.join()
+        watching.check()
         self._timers.close()
         self.tickets.clear()
         if self.broken is None:
@@ -227,6 +228,7 @@ class Engine:
                 self.core.abort(task, CancelledError())
 
     def tidy(self) -> None:
+        watching.check()
         self.tickets.clear()
         if rows := self.costs.unsaved():
             self._helpers.run(self.costs.history.save, rows)

@@ -1,6 +1,7 @@
 """What is needed of a library's global generator."""
 
 import abc
+import functools
 import os
 import threading
 from collections.abc import Callable, Hashable
@@ -8,6 +9,7 @@ from contextlib import AbstractContextManager
 from typing import Any, TypeVar
 
 from trimtab.core.model import HOST
+from trimtab.logs import log
 
 _F = TypeVar("_F", bound=Callable[..., Any])
 
@@ -45,6 +47,9 @@ class Source(abc.ABC):
     def vacate(self) -> None:  # noqa: B027
         """A body has ended on its device."""
 
+    def check(self) -> None:  # noqa: B027
+        """Warn if the program has taken its hooks away."""
+
     def after_fork(self) -> None:
         self.lock = threading.RLock()
 
@@ -54,6 +59,16 @@ def hook(function: _F) -> _F:
     for hide in HIDERS:
         hide(function)
     return function
+
+
+@functools.cache
+def warn_unhooked(library: str, reason: str) -> None:
+    log.warning(
+        "Tasks that run at once share the global generator of %s, even if they seed it, because"
+        " %s. Give each task a generator of its own.",
+        library,
+        reason,
+    )
 
 
 def fresh_seed() -> int:

@@ -15,7 +15,7 @@ from typing import Any
 from numpy.random import MT19937, RandomState, mtrand
 
 from trimtab.backends.generators import scopes
-from trimtab.backends.generators.base import Source, hook
+from trimtab.backends.generators.base import Source, hook, warn_unhooked
 from trimtab.backends.generators.scopes import HERE
 
 _C: Any = MT19937
@@ -24,6 +24,7 @@ _SHARED: Any = vars(mtrand)["_rand"]
 #: The twister's words and its position; and the spare normal deviate, after whether there is one.
 _TWISTER_BYTES = struct.calcsize("624Ii")
 _GAUSS = struct.Struct("id")
+_REPLACED = "the program has called set_bit_generator"
 
 
 class _Lock(_RLock):  # type: ignore[misc]
@@ -150,6 +151,10 @@ class _NumPy(Source):
     def route(self, on: bool) -> None:
         _lock.__class__ = _RoutedLock if on else _Lock
 
+    def check(self) -> None:
+        if _SHARED._bit_generator is not self.bits:
+            warn_unhooked("numpy.random", _REPLACED)
+
     def after_fork(self) -> None:
         _lock._at_fork_reinit()
         self.outer.clear()
@@ -183,7 +188,7 @@ _SOURCE = _NumPy()
 def install() -> None:
     plain = _SHARED._bit_generator
     if type(plain) is not MT19937:
-        raise RuntimeError(f"the program has made it a {type(plain).__name__}")
+        raise RuntimeError(_REPLACED)
     _SOURCE.gauss = _view(id(_SHARED) + _gauss_offset(), _GAUSS.size)
     bits = _SOURCE.bits = _C.__new__(_Watched)
     bits.__init__(0)

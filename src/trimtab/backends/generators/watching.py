@@ -11,7 +11,7 @@ from types import ModuleType
 from typing import Any
 
 from trimtab.backends.generators import scopes
-from trimtab.logs import log
+from trimtab.backends.generators.base import SOURCES, warn_unhooked
 
 _HOOKS = {
     "random": "trimtab.backends.generators.python",
@@ -36,6 +36,12 @@ def start() -> None:
             _install(library)
 
 
+def check() -> None:
+    """Call now and then, once tasks have run."""
+    for source in list(SOURCES):
+        source.check()
+
+
 def _install(library: str) -> None:
     with _lock:
         if library in _tried:
@@ -43,12 +49,7 @@ def _install(library: str) -> None:
         try:
             importlib.import_module(_HOOKS[library]).install()
         except Exception as error:
-            log.warning(
-                "Tasks that run at once share the global generator of %s, even if they seed it,"
-                " because %s. Give each task a generator of its own.",
-                library,
-                error,
-            )
+            warn_unhooked(library, str(error))
         _tried.add(library)
 
 

@@ -10,10 +10,12 @@ import functools
 import operator
 import threading
 from collections.abc import Callable, Iterator
+from contextlib import nullcontext
 from typing import Any
 
 import torch
 
+from trimtab import pager
 from trimtab.backends.generators import scopes
 from trimtab.backends.generators.base import Source, hook
 from trimtab.backends.generators.scopes import HERE, PROCESS
@@ -97,7 +99,8 @@ class Card(Default):
             self._admit(None)
 
     def draw(self, launch: Callable[[], Any]) -> Any:
-        with self.lock:
+        # The pager comes here with its lock held, from an operator that draws through another.
+        with pager._get().lock if pager.has_started() else nullcontext(), self.lock:
             before = self._admit(scopes.find(self))
             _thread.is_drawing = True
             try:
