@@ -497,6 +497,58 @@ def positioned(workers):
     return source, source, _nothing
 
 
+class Endless:
+    """Each pass takes some more from one iterator, which `load_state_dict` makes again."""
+
+    def __init__(self):
+        self.numbers, self.begin, self.done = None, 0, 0
+
+    def __iter__(self):
+        self.numbers = self.numbers or itertools.count(self.begin)
+        for _ in range(3):
+            self.done += 1
+            yield next(self.numbers)
+
+    def state_dict(self):
+        return {"done": self.done}
+
+    def load_state_dict(self, state):
+        self.numbers, self.begin, self.done = None, state["done"], state["done"]
+
+
+@among(ITERABLES)
+def endless(workers):
+    source = Endless()
+    return source, source, _nothing
+
+
+@among(ITERABLES)
+def state_in_a_closure(workers):
+    hidden = {"epoch": 0}
+
+    class Source:
+        state_dict, load_state_dict = hidden.copy, hidden.update
+
+        def __iter__(self):
+            hidden["epoch"] += 1
+            yield from [hidden["epoch"]] * 3
+
+    return (source := Source()), source, _nothing
+
+
+@among(ITERABLES)
+def record(workers):
+    @dataclasses.dataclass
+    class Source:
+        epoch: int = 0
+
+        def __iter__(self):
+            self.epoch += 1
+            return iter([self.epoch] * 3)
+
+    return (source := Source()), source, _nothing
+
+
 def _twice(source):
     for _ in range(2):
         yield from source

@@ -7,6 +7,7 @@ left alone, such as a device's name or a path, stays as the new run has it.
 import enum
 import operator
 from collections.abc import Collection, Iterator, Mapping
+from contextlib import suppress
 from typing import Any
 
 from trimtab.checkpoints import digests, generators, libraries, loaders, memory, objects, parts
@@ -59,7 +60,7 @@ class Baseline:
     def has_changed(self, roots: Mapping[str, Any]) -> bool:
         now = Survey(roots, self._listed, is_data=self._is_data)
         try:
-            return Changes(self.survey, now, Snapshot({}), now.parts, ()).any
+            return bool(Changes(self.survey, now, Snapshot({}), now.parts, ()).changed)
         finally:
             now.release()
 
@@ -79,8 +80,8 @@ class Changes:
         self._snapshot, self._replayed, self._resting = snapshot, replayed, resting
         #: For the header: each has the "path" of a part, and what to do to it.
         self.records: list[dict[str, Any]] = []
-        #: Whether anything differs from the baseline. Some parts are saved all the same.
-        self.any = False
+        #: The parts that differ from the baseline. Some others are saved all the same.
+        self.changed: set[Part] = set()
         self._lost: list[tuple[Part, str, Any]] = []
         #: The parts that have made something for themselves which a resumed run will lack.
         self._set_up: set[Part] = set()
@@ -98,7 +99,8 @@ class Changes:
                 if new.slots or old.slots:
                     self._object(new, old)
             elif new.kind is Kind.GENERATOR:
-                self.any |= digests.of_anything(new.value) != old.digest
+                if digests.of_anything(new.value) != old.digest:
+                    self.changed.add(new)
                 self._record(new, "generator", self._plain(new, _state_of(new.value)))
         self._clear_flags()
         for new in self._old:
@@ -152,7 +154,7 @@ class Changes:
             if type(slot) is Part and slot.kind is Kind.INERT:
                 self._set_up.update(new.lineage() if is_first else ())
                 continue
-            self.any = True
+            self.changed.add(new)
             node = _MISSING if key == parts.HOOKS else self._node(new, value)
             if node is not _MISSING:
                 changed[key] = node
@@ -165,7 +167,7 @@ class Changes:
         if changed:
             self._record(new, "set", changed)
         if dropped := [key for key in old.slots if key not in new.slots]:
-            self.any = True
+            self.changed.add(new)
             self._record(new, "drop", dropped)
 
     def _clear_flags(self) -> None:
@@ -181,7 +183,7 @@ class Changes:
         is_like = new.digest == old.digest and list(new.slots) == list(old.slots)
         if is_like and all(map(self._is_unchanged, new.slots.values(), old.slots.values())):
             return
-        self.any = True
+        self.changed.add(new)
         keys, values = map(list, parts.contents(new.value))
         if (node := self._node(new, [keys, values])) is _MISSING:
             self._lost.append((new, new.name(), None))
@@ -200,7 +202,8 @@ class Changes:
                 if not new.is_data:
                     self._record(new, "digest", digest)
                 return
-        self.any |= new.is_data or not is_kept
+        if new.is_data or not is_kept:
+            self.changed.add(new)
         try:
             node = snapshot.attempt(lambda: snapshot.placed(array, is_kept), self._limit(new))
         except Unsupported:
@@ -227,16 +230,29 @@ class Changes:
             self._record(new, "loader", self._plain(new, saved))
         if loaders.is_known(obj) or not objects.has_state_dict(obj) or is_a(obj, MODULE):
             return
-        # One of the program's own. It is loaded as it asks, but not twice, and not into a new pass.
-        if lost := [each for each in self._lost if new in each[0].lineage()]:
-            if is_replayed:
-                self._record(new, "unloaded", True)
-                return
-            if new.parent is not None or not self._snapshot.holds(obj):
+        self._own_position(new, is_replayed=is_replayed, is_ours=is_ours)
+
+    def _own_position(self, new: Part, *, is_replayed: bool, is_ours: bool) -> None:
+        """For an iterable with a `state_dict` of the program's own.
+
+        Its attributes have the last word if they tell all, since loading may move the next pass.
+        """
+        obj = new.value
+        lost = [each for each in self._lost if new in each[0].lineage()]
+        if lost and is_replayed:
+            self._record(new, "unloaded", True)
+            return
+        is_listed = new.parent is None and self._snapshot.holds(obj)
+        # With no change to be seen, its state may be in a closure or the like.
+        is_hidden = not any(new in part.lineage() for part in self.changed)
+        if not (is_listed or is_replayed) and (lost or (is_hidden and new.parent is None)):
+            with suppress(Exception):  # The program never asked for it to be saved.
                 self._record(new, "state_dict", self._plain(new, obj.state_dict()))
-            self._lost = [e for e in self._lost if e not in lost or not objects.is_iterable(e[2])]
-        elif is_ours or (objects.has_passes(obj) and not loaders.is_under_way(obj)):
-            self._record(new, "exact", True)
+        self._lost = [
+            e for e in self._lost if new not in e[0].lineage() or not objects.is_iterable(e[2])
+        ]
+        is_resting = is_ours or (objects.has_passes(obj) and not loaders.is_under_way(obj))
+        self._record(new, "exact" if is_resting and not lost else "loaded last", True)
 
     def _inside(self, outer: Part) -> Iterator[Part]:
         return (part for part in self._now.parts.values() if outer in part.lineage())

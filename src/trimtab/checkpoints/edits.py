@@ -1,7 +1,7 @@
 """Makes the changes that `changes.py` recorded to the objects of a resumed run."""
 
 import enum
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Iterable
 from functools import partial
 from typing import Any
 
@@ -15,7 +15,7 @@ from trimtab.logs import log
 #: The kinds of part that each action is for.
 _KINDS = {
     **dict.fromkeys(("set", "drop"), (Kind.OBJECT, Kind.ARRAY)),
-    **dict.fromkeys(("loader", "exact", "unloaded", "state_dict"), (Kind.OBJECT,)),
+    **dict.fromkeys(("loader", "exact", "unloaded", "state_dict", "loaded last"), (Kind.OBJECT,)),
     **dict.fromkeys(("array", "rebind", "digest"), (Kind.ARRAY,)),
     "contents": (Kind.CONTAINER,),
     "generator": (Kind.GENERATOR,),
@@ -35,18 +35,19 @@ class Edits:
             elif action in ("set", "contents", "rebind", "generator"):
                 log.warning("%s is gone, so it is not restored", "".join(record["path"]))
         restorer.unloaded.update(id(p.value) for p, do, _ in self._records if do == "unloaded")
+        self._loaded_last = {part for part, do, _ in self._records if do == "loaded last"}
         self._first: list[Callable[[], object]] = []
         self._then: list[Callable[[], object]] = []
         self._seeks: list[Callable[[], object]] = []
 
     def reshape(self) -> None:
-        """Give modules the parameters, buffers and children that their `state_dict` has."""
+        """Give modules what their `state_dict` has, and set what loading is to overrule."""
         for handle in self._survey.handles:
             handle.get()  # Its copies on the cards would be out of date.
         for part, action, value in self._records:
             if action == "rebind":
                 self._restorer.rebind(part.value, value)
-            for key in filter(parts.is_registered, value if action in ("set", "drop") else ()):
+            for key in self._early(part, value) if action in ("set", "drop") else ():
                 old = _value(part.slots.get(key))
                 undo = partial(parts.put, part.value, key, old)
                 self._restorer.undo.append(
@@ -63,11 +64,11 @@ class Edits:
             obj = part.value
             match action:
                 case "set":
-                    for key in (key for key in value if not parts.is_registered(key)):
+                    for key in self._late(part, value):
                         new = self._new(value[key], _value(part.slots.get(key)))
                         self._then.append(partial(parts.put, obj, key, new))
                 case "drop":
-                    self._then += [partial(parts.drop, obj, str(key)) for key in value]
+                    self._then += [partial(parts.drop, obj, key) for key in self._late(part, value)]
                 case "contents":
                     keys, values = self._new(value, [[], list(parts.contents(obj)[1])])
                     self._then.append(partial(parts.refill, obj, keys, values))
@@ -99,6 +100,14 @@ class Edits:
             for step in steps:
                 step()
             steps.clear()  # A loader that is left to the collector is slow to stop its workers.
+
+    def _early(self, part: Part, keys: Iterable[str]) -> list[str]:
+        is_overruled = not self._loaded_last.isdisjoint(part.lineage())
+        return [key for key in keys if is_overruled or parts.is_registered(key)]
+
+    def _late(self, part: Part, keys: Collection[str]) -> list[str]:
+        early = self._early(part, keys)
+        return [key for key in keys if key not in early]
 
     def _revert(self, iterable: Part) -> None:
         """Undo what loading did to its attributes. The saved changes are made afterwards."""

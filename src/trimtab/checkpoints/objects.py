@@ -68,14 +68,17 @@ def _read(_: Any) -> None:
 
 
 def is_iterable(obj: Any) -> bool:
-    """A source of items, as far as its class tells. A module or a record is not one."""
+    """A source of items, as far as its class tells. A module or a plain container is not one."""
     cls = type(obj)
     if libraries.is_a(obj, libraries.MODULE):
         return False
     if libraries.is_a(obj, *libraries.DATA):
         return True
-    if issubclass(cls, Mapping) or tree.kind_of(obj) is not tree.OPAQUE:
+    if issubclass(cls, Mapping):
         return False
+    if (kind := tree.kind_of(obj)) is not tree.OPAQUE:
+        has_own = inspect.isfunction(getattr(cls, "__iter__", None))
+        return has_own and kind in (tree.DATACLASS, tree.LIST)
     return hasattr(cls, "__iter__") or hasattr(cls, "__next__") or hasattr(cls, "__getitem__")
 
 
@@ -182,7 +185,8 @@ def _container(obj: Any) -> Access | None:
         return None
 
     def get() -> dict[Any, Any]:
-        return dict(zip(tree.keys(obj, kind), tree.children(obj, kind), strict=True))
+        values = list.copy(obj) if kind is tree.LIST else tree.children(obj, kind)
+        return dict(zip(tree.keys(obj, kind), values, strict=True))
 
     def put(parts: dict[Any, Any]) -> None:
         tree.refill(obj, kind, list(parts), list(parts.values()))

@@ -9,7 +9,7 @@ import itertools
 import types
 import weakref
 from collections import OrderedDict, deque
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import suppress
 from typing import Any, Final, Generic, TypeAlias
 
@@ -223,12 +223,13 @@ def _kind_of_class(value: Any) -> Kind:
     return Kind.OBJECT
 
 
-def contents(container: Any) -> tuple[Collection[Any], Collection[Any]]:
+def contents(container: Any) -> tuple[Collection[Any], Iterable[Any]]:
     """Its keys, if it has any, and its values, past the methods of a subclass."""
     if isinstance(container, dict):
         cls: Any = OrderedDict if isinstance(container, OrderedDict) else dict
         return cls.keys(container), cls.values(container)
-    return (), container
+    bases: tuple[Any, ...] = list, tuple, set, frozenset, deque
+    return (), next(base for base in bases if isinstance(container, base)).__iter__(container)
 
 
 def refill(container: Any, keys: list[Any], values: list[Any]) -> None:

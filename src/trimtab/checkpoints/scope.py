@@ -15,6 +15,7 @@ from contextlib import suppress
 from typing import Any
 
 from trimtab.checkpoints import generators, libraries, loaders, objects, parts
+from trimtab.checkpoints.parts import Kind
 
 #: As in `self.loaders["train"]`.
 _DEPTH = 3
@@ -61,7 +62,7 @@ def is_source(value: Any) -> bool:
     """Something whose attributes may decide a loop's items."""
     if loaders.is_loader(value) or generators.of(value):
         return True
-    return objects.is_iterable(value) and parts.kind_of(value) is parts.Kind.OBJECT
+    return objects.is_iterable(value) and parts.kind_of(value) in (Kind.OBJECT, Kind.CONTAINER)
 
 
 def is_iterator(value: Any) -> bool:
@@ -79,7 +80,7 @@ def _inside(value: Any) -> list[tuple[str, Any]]:
         pairs = zip(keys or itertools.count(), values, strict=False)
         some = itertools.islice(pairs, _MOST_ITEMS)
         return [(f"[{key!r}]", each) for key, each in some if libraries.is_constant(key)]
-    if parts.kind_of(value) is parts.Kind.OBJECT:
+    if parts.kind_of(value) is Kind.OBJECT:
         return [(f".{name}", each) for name, each in libraries.attributes(value).items()]
     return []
 
