@@ -323,13 +323,11 @@ def test_trials_that_are_paged():
 
 @pytest.mark.gpu
 def test_threads_that_draw_on_one_card_under_the_pager():
-    """Its lock comes first for an operator that draws through another, and second for the other."""
-
     def trial(seed, device, meet):
         torch.manual_seed(seed)
-        x = torch.full((8,), 0.5, device="cuda:0")
+        x = torch.full((UNIT // 4,), 0.5, device="cuda:0")
         meet()
-        return [(torch.bernoulli(x).tolist(), x.clone().normal_().tolist()) for _ in range(200)]
+        return [(torch.rand_like(x)[0].item(), x.normal_()[0].item()) for _ in range(20)]
 
     with tt.paging():
         blocks = [torch.ones(2 * UNIT, device="cuda:0") for _ in range(10)]

@@ -37,13 +37,13 @@ def begin(call: Call, run: Run) -> None:
     # A thread may outlive the body that started it.
     origin = future._origin if future._number < future._origin.closed_at else OTHER
     scope = HERE.scope = Scope(run, origin)
-    if PROCESS.carrier is not None:
-        PROCESS.carrier.carry(scope)
     lineage = list(scope.lineage())
     with PROCESS.lock:
         for watcher in PROCESS.watchers.difference(lineage):
             watcher.before = []
         scope.is_apart = PROCESS.holder is not None and PROCESS.holder not in lineage
+    if PROCESS.carrier is not None and (scope.parent is not None or scope.is_apart):
+        PROCESS.carrier.carry(scope)
     inherited = [
         source
         for each in lineage
@@ -120,6 +120,8 @@ def _undo(scope: Scope) -> None:
 def _hand_back(scope: Scope, caller: Scope, call: Call) -> None:
     """The caller goes on from where the body ended, as after a plain call."""
     caller.repeats |= scope.repeats
+    if not (scope.streams or scope.deferred):
+        return
     number = call.future._number
     # Its caller has asked for the seed there and then, whatever other tasks are running.
     is_direct = call.task.awaited and (scope.is_mains or scope.parent is caller)

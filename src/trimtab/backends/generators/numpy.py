@@ -139,7 +139,9 @@ class _NumPy(Source):
         return [(bytes(_view(bits.ctypes.state_address, _TWISTER_BYTES)), bytes(_GAUSS.size))]
 
     def get(self, own: Any) -> Any:
-        with self.lock, self.loaded_with(own):
+        with self.lock:
+            if own is not self._loaded:
+                return (own or self._shared)[0]
             return self.twister.tobytes(), self.gauss.tobytes()
 
     def exchange(self, own: Any, state: Any) -> Any:
