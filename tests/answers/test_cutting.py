@@ -132,6 +132,16 @@ class TestPandas:
 
         assert_not_cut(pd.Series(NUMBERS), read, "for positions")
 
+    def test_a_change_to_the_frame_reaches_the_caller(self):
+        @tt.task(split=("x", "frame"), page=False)
+        def label(x, frame):
+            crowd(len(x))
+            frame["twice"] = 2 * frame["n"].to_numpy()
+            return x
+
+        label(torch.zeros(ROWS), frame := pd.DataFrame({"n": NUMBERS}))
+        assert frame["twice"].tolist() == (2 * NUMBERS).tolist()
+
     def test_a_result_names_the_way_to_join_it(self):
         with pytest.raises(tt.TrimtabError, match=r"is a Series.*pandas\.concat"):
             tt.task(lambda rows: rows * 2, split="rows")(pd.Series(NUMBERS))
@@ -285,6 +295,22 @@ class TestStructureOrSamples:
         with pytest.raises(tt.DoesNotFit, match="may be samples"):
             task(batch)
         assert task(batch, torch.ones(ROWS)).sum() == NUMBERS.sum()
+
+    def test_or_the_body_takes_it_apart(self):
+        def unpacking(batch):
+            a, b = batch
+            crowd(len(a))
+            return (a * b).sum()
+
+        def naming(batch):
+            crowd(len(batch["view1"]))
+            return (batch["view1"] * batch["view2"]).sum()
+
+        views = {"view1": self.A, "view2": self.B}
+        wide = views | {"k" * n: self.B for n in range(1, 20)}
+        for body, batch in [(unpacking, (self.A, self.B)), (naming, views), (naming, wide)]:
+            task = tt.task(body, split="batch", combine="sum", on="gpu", page=False)
+            assert task(batch) == NUMBERS.sum()
 
 
 @pytest.mark.parametrize("name", ["deque", "array", "Series", "hdf5", "zarr"])

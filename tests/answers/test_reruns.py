@@ -1,11 +1,13 @@
 """A body that runs again finds what it would have found, or is not run again."""
 
+import argparse
 import array
 import collections
 import io
 import itertools
 import queue
 import random
+import signal
 import threading
 import types
 
@@ -14,7 +16,7 @@ import pytest
 import torch
 from answers import reruns
 from cards import UNIT
-from support import home, plain_or_handle, scratch
+from support import eventually, home, plain_or_handle, scratch
 from torch import nn
 from torch.utils.data import DataLoader
 
@@ -276,3 +278,70 @@ def test_nor_is_it_cut_or_traced(caplog):
 @pytest.mark.parametrize("seed", range(60))
 def test_seeded_programs(seed):
     reruns.check(seed)
+
+
+class TestWhatOthersWriteMeanwhileIsKept:
+    def repeat(self, held, meanwhile):
+        @tt.task(page=False)
+        def step(x, held):
+            if x.is_cuda:
+                meanwhile()
+                eventually(lambda: held.stop)
+            scratch(20, tt.device())
+
+        step(torch.ones(1), held)
+
+    def test_by_a_thread(self, caplog):
+        held, started = types.SimpleNamespace(stop=False), threading.Event()
+        thread = threading.Thread(target=lambda: started.wait(10) and setattr(held, "stop", True))
+        thread.start()
+        self.repeat(held, started.set)
+        thread.join()
+        assert held.stop and "may have changed an object in its arguments" in caplog.text
+
+    def test_by_a_signals_handler(self):
+        held = argparse.Namespace(stop=False)
+        before = signal.signal(signal.SIGUSR1, lambda *_: setattr(held, "stop", True))
+        try:
+            self.repeat(
+                held, lambda: signal.pthread_kill(threading.main_thread().ident, signal.SIGUSR1)
+            )
+        finally:
+            signal.signal(signal.SIGUSR1, before)
+        assert held.stop
+
+    def test_by_a_caller_that_draws(self):
+        rng, started, drawn = random.Random(0), threading.Event(), threading.Event()
+
+        @tt.task(page=False)
+        def step(x, rng):
+            started.set()
+            assert drawn.wait(10)
+            scratch(20, tt.device())
+
+        future = step.submit(torch.ones(1), rng)
+        assert started.wait(10)
+        first = rng.random()
+        drawn.set()
+        future.result()
+        assert rng.random() != first
+
+
+def test_changes_beyond_the_search_are_reported(caplog):
+    @tt.task(page=False)
+    def step(x, records):
+        for record in records:
+            record.visits += 1
+        scratch(20, tt.device())
+
+    step(torch.ones(1), [types.SimpleNamespace(visits=0) for _ in range(6000)])
+    assert "may have changed an object in its arguments twice" in caplog.text
+
+
+def test_a_models_trainer_keeps_no_call_from_being_cut(caplog):
+    model, x = nn.Linear(4, 4), torch.randn(1000, 4)
+    model.loader = DataLoader(SIZES)
+    model.trainer = torch.profiler.profile()  # An object of a library's.
+    model.loader._iterator = model.trainer.batches = iter(SIZES)
+    torch.testing.assert_close(tt.task(hungry, split="x")(model, x), hungry(model, x))
+    assert "split its" in caplog.text

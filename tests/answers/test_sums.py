@@ -3,7 +3,9 @@
 import collections
 import copy
 import functools
+import io
 import logging
+import types
 
 import numpy as np
 import pandas as pd
@@ -192,6 +194,80 @@ def test_a_setting_that_changes_the_loss_is_judged_anew():
         torch.testing.assert_close(task(model, x, y, weight=weight), expected)
 
 
+@on_small_card
+@pytest.mark.parametrize("way", ["config", "partial", "model", "captured"])
+def test_wherever_that_setting_is(way):
+    def mixed(model, x, y, weight):
+        return plain_mean(model, x, y) + weight * contrastive(model, x, y)
+
+    (model, x, y), captured = problem(), {}
+    loss = {
+        "config": lambda m, x, y, given: mixed(m, x, y, given.terms["weight"]),
+        "partial": lambda m, x, y, given: given(m, x, y),
+        "model": lambda m, x, y, given: mixed(m, x, y, m[0].weight_of_term),
+        "captured": lambda m, x, y, given: mixed(m, x, y, captured["weight"]),
+    }[way]
+    task = as_task(body := hungry(loss), on="gpu")
+    for weight in (0.0, 0.5):
+        given = {
+            "config": types.SimpleNamespace(terms={"weight": weight}),
+            "partial": functools.partial(mixed, weight=weight),
+        }.get(way)
+        model[0].weight_of_term, captured["weight"] = weight * (way == "model"), weight
+        expected = body(copy.deepcopy(model), x, y, given=given)
+        torch.testing.assert_close(task(model, x, y, given=given), expected)
+
+
+@on_small_card
+@pytest.mark.parametrize("combine", ["sum", "mean"])
+def test_a_captured_head_gets_the_gradients_of_the_whole(combine):
+    (model, x, y), head = problem(), nn.Linear(4, 4).cuda()
+    body = hungry(lambda m, x, y: F.cross_entropy(head(m(x)), y, reduction=combine))
+    body(copy.deepcopy(model).cuda(), x.cuda(), y.cuda())
+    expected = gradients(head)
+    head.zero_grad()
+    as_task(body, combine, on="gpu")(model, x, y)
+    torch.testing.assert_close(gradients(head), expected)
+
+
+@on_small_card
+def test_a_captured_teacher_and_metric_leave_it_cut_and_see_each_row_once(caplog):
+    (model, x, y), teacher, metric = problem(), nn.Linear(6, 4).cuda(), nn.Module()
+    metric.register_buffer("rows", torch.zeros(()))
+
+    def loss(model, x, y):
+        metric.rows += len(x)
+        return F.mse_loss(model(x), teacher(x).detach())
+
+    as_task(hungry(loss), on="gpu")(model, x, y)
+    assert metric.rows == ROWS and "split its" in caplog.text and "not split" not in caplog.text
+
+
+@on_small_card
+def test_a_file_that_it_writes_to_gets_a_warning(caplog):
+    log = io.StringIO()
+    as_task(hungry(lambda m, x, y: log.write("a") * plain_mean(m, x, y)), on="gpu")(*problem())
+    assert "ran on a sample of its rows too" in caplog.text
+
+
+@on_small_card
+def test_a_sample_of_many_rows_does_not_underflow(caplog):
+    model, x = nn.Linear(6, 4).half(), torch.randn(40_000, 6).half()
+    body = hungry(lambda m, x, y: (m(x).float() - y).square().mean() * 0.02, units=0.0005)
+    as_task(body, on="gpu")(model, x, torch.zeros(len(x), 4))
+    assert "split its" in caplog.text and "not split" not in caplog.text
+
+
+@on_small_card
+def test_compiled_code_that_a_sample_meets_first_is_still_compiled():
+    graphs = []
+    double = torch.compile(lambda x: x * 2, backend=lambda g, _: graphs.append(g) or g.forward)
+    as_task(hungry(lambda m, x, y: plain_mean(m, double(x), y)), on="gpu")(*problem())
+    before = len(graphs)
+    double(torch.ones(1, 1, 1))
+    assert len(graphs) > before
+
+
 class Noisy(nn.Module):
     def __init__(self):
         super().__init__()
@@ -261,6 +337,7 @@ def test_padded_labels(head, is_cut, caplog):
     cls = getattr(transformers, head)
     sizes = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
     model = cls(cls.config_class(vocab_size=9, max_position_embeddings=8, **sizes)).eval()
+    model.gradient_checkpointing_enable()
     x = torch.randint(2, (ROWS, 8))
     y = x.masked_fill(torch.arange(8) > torch.randint(2, 8, (ROWS, 1)), -100)
     body = hungry(lambda model, x, y, n: model(x, labels=y, num_items_in_batch=n).loss)
@@ -300,6 +377,12 @@ class TestCheck:
             tt.task(lambda x: {"sums": x.cumsum(0)}, split="x").check(x)
         tt.task(double, split="x", updates="x").check(x)
         assert x.tolist() == list(range(10))
+
+    def test_missing_values_and_pieces_that_overflow_are_no_difference(self):
+        tt.task(lambda x: x.copy(), split="x").check(np.array(["a", np.nan, "c"], dtype=object))
+        body = hungry(lambda model, x, y: (model(x).float() * y).mean() * 2**15, 0)
+        model, x = nn.Linear(1, 1, bias=False).half(), torch.full((5, 1), 0.01).half()
+        as_task(body, on="cpu").check(model, x, torch.full((5, 1), 4.0))
 
     def test_texts_and_a_function_to_combine(self):
         numbered = tt.task(lambda texts: [f"{i} {t}" for i, t in enumerate(texts)], split="texts")

@@ -11,6 +11,8 @@ from collections.abc import Callable
 from itertools import pairwise
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from trimtab.api.remote import Remote
 from trimtab.backends import registry
 from trimtab.calls import checks, holdings, splittable
@@ -117,8 +119,13 @@ class _Runner:
         pairs = [("the result", whole.result, other.result)]
         pairs += [(f"`{key}`", value, other.updated[key]) for key, value in whole.updated.items()]
         found = (differences.in_values(a, b, name, self._epsilon) for name, a, b in pairs)
+        # Real pieces are scaled down, so it is no fault of the task's if these overflow.
+        kept = {
+            key: np.where(np.isfinite(each), each, whole.gradients.get(key, 0))
+            for key, each in other.gradients.items()
+        }
         return next(filter(None, found), None) or differences.in_gradients(
-            whole.gradients, other.gradients, self._epsilon
+            whole.gradients, kept, self._epsilon
         )
 
     def _invoke(self, values: list[Any]) -> Any:

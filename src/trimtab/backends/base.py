@@ -229,8 +229,11 @@ class Gradients(Protocol):
     def piece(self, rows: int, replica: Any, twins: list[Any], model: Contents) -> "Piece": ...
     def apply(self, handoff: Any) -> None: ...
 
-    def sample(self, rows: int) -> "Gradients":
-        """Another sum, for that many of the call's rows, which keeps only `sketches`."""
+    def sample(self, rows: int, scaled_for: int) -> "Gradients":
+        """Another sum, for that many of the call's rows, which keeps only `sketches`.
+
+        Its backward passes are scaled as those of a call of `scaled_for` rows.
+        """
 
     def sketches(self) -> dict[int, Any]:
         """A small linear digest of each gradient, by its weight's id."""

@@ -128,6 +128,11 @@ class Layout:
     traced_bytes: int | None = None
 
     @property
+    def takes_turns(self) -> bool:
+        """Whether its pieces run one at a time: for a model's state, or to collect in order."""
+        return bool(self.in_place) or self.holdings.collects
+
+    @property
     def home(self) -> Home:
         return Home(self.destination, False, self.handoff)
 
@@ -149,6 +154,7 @@ class Call:
         "modes",
         "number",
         "task",
+        "thread",
         "ticket_key",
         "values",
     )
@@ -172,6 +178,7 @@ class Call:
         self.values = values
         self.keywords = keywords
         self.modes = modes
+        self.thread = threading.get_ident()
         #: None if it is empty. Each object that a waiting task holds slows the garbage collector.
         self.context = contextvars.copy_context() or None
         #: Its place in the program. If a task submitted it, `ancestry` has it and the calls that it

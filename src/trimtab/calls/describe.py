@@ -16,6 +16,7 @@ from trimtab.calls.store import Store
 from trimtab.calls.verdicts import Verdict
 from trimtab.core.costs import Family
 from trimtab.core.model import HOST, ON_HOST, Datum, Use, Work
+from trimtab.devices import activity
 from trimtab.errors import DoesNotFit, UsageError
 from trimtab.values import arrays, reachable, tree
 from trimtab.values.contents import Contents
@@ -245,11 +246,13 @@ class Description:
         accumulates = splittable.accumulating(self.arguments)
         if accumulates and layout.unsplittable is None:
             layout.verdict = self._verdict()
-            layout.unsplittable = layout.verdict.veto
+            layout.unsplittable = layout.verdict.earlier_veto()
         if layout.unsplittable is None:
             self.work.rows = rows
-            # So that a hook collects the rows in order.
-            self.work.serial |= layout.holdings.collects
+            # What a sample changes can be put back only if no other piece runs beside it.
+            self.work.serial = layout.takes_turns or bool(
+                layout.verdict and layout.verdict.is_first
+            )
             layout.parts = Joiner(options.combine, next(iter(options.split.values())), rows)
             layout.accumulates, layout.bodies = accumulates, Bodies()
             if accumulates:
@@ -259,13 +262,16 @@ class Description:
         assert self.work.family is not None
         cut = [a.unwrapped() for a in self.arguments if a.role.axis is not None]
         rest = [a.unwrapped() for a in self.arguments if a.role.axis is None]
-        return Verdict(self.work.family, self._options.combine, cut, rest)
+        bodies = [self._call.function, self._call.definition.code.cuda]
+        return Verdict(self.work.family, self._options.combine, cut, [*bodies, *rest])
 
     def _allow_paging(self) -> None:
         work, options = self.work, self._options
         work.pages, held, task = self._pages(), self.layout.holdings, self._call.task
         # Beside a caller that runs on, or other calls, such state cannot be put back.
-        is_shared = (held.collects or held.draws) and not (task.awaited and task.parent is None)
+        is_shared = (held.collects or held.draws) and not (
+            task.awaited and task.parent is None and activity.is_alone(self._call.thread)
+        )
         work.has_effects = is_shared or held.unseen is not None
         work.updates, work.irreversible = bool(options.updates), bool(self.layout.irreversible)
         for argument, contents in self._parts:

@@ -9,8 +9,8 @@ import io
 import itertools
 import logging
 import types
-from collections import deque
-from collections.abc import Iterable, Iterator, Sequence
+from collections import defaultdict, deque
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 from trimtab.calls.call import Argument, Call, Holdings
@@ -23,6 +23,9 @@ _ONLY_COMPUTE = ("torch", "numpy", "math", "einops", "functools", "itertools", "
 _BOUND = (types.MethodType, types.BuiltinMethodType, types.MethodWrapperType, functools.partial)
 #: The names through which a body puts tensors on a device.
 _PLACING = frozenset({"device", "cuda", "to"})
+#: Every call is surveyed, so of many like objects, such as records, these stand for the rest.
+_FIRST_FEW = 32
+_LOADER = "torch.utils.data.dataloader.DataLoader"
 
 
 def survey(call: Call, arguments: Sequence[Argument]) -> Holdings:
@@ -33,7 +36,8 @@ def survey(call: Call, arguments: Sequence[Argument]) -> Holdings:
     used_up = unseen = None
     collects = draws = False
     for name, each in parts:
-        for node in behind(objects_in(each), contents):
+        inner = _parts_of_own if each.modules else _some_parts
+        for node in behind(_first_few(objects_in(each)), contents, inner):
             draws |= rewinding.is_generator(node)
             # Objects such as images keep a file open, and read it again as they need.
             if rewinding.is_iterator(node) or (
@@ -41,8 +45,8 @@ def survey(call: Call, arguments: Sequence[Argument]) -> Holdings:
             ):
                 used_up = used_up or f"`{name}` holds {_a(node)}, which a run uses up"
         for hook in hooks_in(each):
-            found = list(behind([hook], contents, calls=True))
-            collects |= any(map(_may_collect, found))
+            found = list(behind([hook], contents, called))
+            collects |= any(map(may_collect, found))
             captured += introspect.captured(hook)
             if any(map(_acts_outside, found)):
                 unseen = f"the hook {introspect.name_of(hook)}() may have had its effects twice"
@@ -73,14 +77,42 @@ def hooks_in(contents: Contents) -> list[Any]:
 
 
 def behind(
-    roots: Iterable[Any], contents: Sequence[Contents], *, calls: bool = False
+    roots: Iterable[Any],
+    contents: Sequence[Contents],
+    inner: Callable[[Any], Any],
+    most: int = reachable.MOST_NODES,
 ) -> Iterator[Any]:
-    """What `roots` lead to beyond those arguments. With `calls`, through functions too."""
+    """What `roots` lead to beyond those arguments. `inner` gives what an object leads to."""
 
     def is_argument(node: Any) -> bool:
         return any(each.holds(node) for each in contents) or REGISTRY.is_held(node)
 
-    return reachable.state_of(roots, stop=is_argument, calls=calls)
+    return reachable.state_of(roots, inner, is_argument, most)
+
+
+def called(node: Any) -> Any:
+    """What a hook reaches through it, short of the insides of a model that it captures."""
+    return () if tree.kind_of(node) is tree.STATEFUL else reachable.references(node)
+
+
+def _some_parts(node: Any) -> Any:
+    # A loader starts again in each loop, whatever iterator it keeps for its workers.
+    return () if _LOADER in tree.base_names(node) else _first_few(reachable.parts(node))
+
+
+def _parts_of_own(node: Any) -> Any:
+    """A model may refer to its trainer, whose iterators no task uses. A progress bar is none."""
+    is_closed = reachable.is_library_object(node) and not hasattr(type(node), "__iter__")
+    return () if is_closed else _some_parts(node)
+
+
+def _first_few(nodes: Any) -> Any:
+    if len(nodes) <= _FIRST_FEW:
+        return nodes
+    by_class = defaultdict(list)
+    for node in nodes:
+        by_class[type(node)].append(node)
+    return [node for alike in by_class.values() for node in alike[:_FIRST_FEW]]
 
 
 def _is_object(node: Any) -> bool:
@@ -88,19 +120,24 @@ def _is_object(node: Any) -> bool:
 
 
 def _trained(call: Call, body: Any, captured: list[tuple[str, Any]]) -> str | None:
-    if call.definition.options.updates:
-        return None
-    found = (name for name, value in captured if models.is_module(value) and _learns(value))
+    """Beside a model that it updates, a captured one may be a teacher. The sample tells."""
+
+    def learns(value: Any) -> bool:
+        if models.is_module(value) and not call.definition.options.updates:
+            return any(map(arrays.wants_gradient, Contents(value).tensors))
+        return tree.kind_of(value) is tree.TENSOR and arrays.wants_gradient(value)
+
+    found = (name for name, value in captured if learns(value))
     return next(found, None) if "backward" in introspect.names(body) else None
 
 
-def _learns(module: Any) -> bool:
-    return any(map(arrays.wants_gradient, Contents(module).tensors))
-
-
-def _may_collect(node: Any) -> bool:
+def may_collect(node: Any) -> bool:
     is_table = isinstance(node, list | dict | set | deque)
     return is_table or reachable.is_plain_object(node) or rewinding.rebinds(node)
+
+
+def is_log(node: Any) -> bool:
+    return isinstance(node, io.IOBase) and not node.closed and node.writable()
 
 
 def _acts_outside(node: Any) -> bool:

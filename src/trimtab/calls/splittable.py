@@ -84,7 +84,8 @@ def _are_arrays(cut: list[Argument]) -> bool:
 
 
 def _survey(call: Call, cut: list[Argument]) -> survey.Survey:
-    found = survey.Survey(concatenates=call.definition.options.combine == "concat")
+    body = Usage(call.function, call.definition.code.cuda)
+    found = survey.Survey(body, concatenates=call.definition.options.combine == "concat")
     for argument in cut:
         value, role = argument.unwrapped(), argument.role
         contents = argument.contents if value is argument.value else None

@@ -19,7 +19,7 @@ import numpy as np
 from trimtab.backends.generators.scopes import MAIN
 from trimtab.calls.call import Call
 from trimtab.calls.definition import Definition, Function
-from trimtab.cluster.parcels import global_name, pack, unpack
+from trimtab.cluster.parcels import pack, unpack
 from trimtab.values import introspect, reachable, rewinding
 from trimtab.values.contents import Contents
 
@@ -134,7 +134,7 @@ def _captured(definition: Definition, function: Function) -> list[Any]:
 def _among(nodes: Iterable[Any]) -> list[Any]:
     """A NumPy `Generator` has no state but its bit generator's, which another may share."""
     nodes = (node.__self__ if type(node) in _METHODS else node for node in nodes)
-    found = (node for node in nodes if rewinding.is_generator(node) and not global_name(node))
+    found = (node for node in nodes if rewinding.is_generator(node))
     owners = (getattr(node, "bit_generator", node) for node in found)
     return list({id(owner): owner for owner in owners}.values())
 

@@ -5,8 +5,6 @@ import functools
 import io
 import pickle
 import pkgutil
-import random
-import sys
 import threading
 import traceback
 import types
@@ -24,11 +22,7 @@ from trimtab.calls.handles import Handle
 from trimtab.cluster import classes, variables
 from trimtab.errors import TrimtabError, UsageError
 from trimtab.values import introspect, tree
-
-_GLOBAL_GENERATORS = {
-    id(vars(random)["_inst"]): "random:_inst",
-    id(np.random.mtrand._rand): "numpy.random.mtrand:_rand",
-}
+from trimtab.values.rewinding import global_name
 
 
 class Parcel:
@@ -99,13 +93,6 @@ def pack_error(error: BaseException) -> bytes:
         text = "".join(traceback.format_exception(error))
         return pickle.dumps(TrimtabError(f"{obstacle}. The task failed with:\n{text}"))
     return data
-
-
-def global_name(obj: Any) -> str | None:
-    """If it is a library's global random generator."""
-    if obj is not None and obj is getattr(sys.modules.get("torch"), "default_generator", None):
-        return "torch:default_generator"
-    return _GLOBAL_GENERATORS.get(id(obj))
 
 
 class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]

@@ -27,13 +27,20 @@ def others_expected() -> Iterator[None]:
         _thread.expects_others = before
 
 
-def is_alone() -> bool:
-    """Idle pools do not count, nor do libraries' daemon threads, such as a notebook's."""
+def is_alone(but_for: int | None = None) -> bool:
+    """Idle pools do not count, nor do libraries' daemon threads, such as a notebook's.
+
+    `but_for` is a thread that is known to wait for this one.
+    """
     if _thread.expects_others:
         return False
     frames = sys._current_frames()
-    del frames[threading.get_ident()]
-    lasting = {thread.ident for thread in threading.enumerate() if not thread.daemon}
+    for ident in (threading.get_ident(), but_for or 0):
+        frames.pop(ident, None)
+    threads = threading.enumerate()
+    if any(isinstance(thread, threading.Timer) for thread in threads):
+        return False
+    lasting = {thread.ident for thread in threads if not thread.daemon}
     return not any(_is_at_work(frame, ident in lasting) for ident, frame in frames.items())
 
 

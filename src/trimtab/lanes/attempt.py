@@ -6,23 +6,33 @@ reads it gets a replica, unless a copy would not behave as the original does.
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 from trimtab.backends import registry
-from trimtab.backends.base import Buffers, Home, Move, Opened, Order, Piece, Replica, TiedToReplica
+from trimtab.backends.base import (
+    Buffers,
+    Home,
+    Move,
+    NotSplittable,
+    Opened,
+    Order,
+    Piece,
+    Replica,
+    TiedToReplica,
+)
 from trimtab.calls import stateful
 from trimtab.calls.call import Argument, Call, Layout
 from trimtab.calls.handles import Loan
 from trimtab.calls.store import Store
 from trimtab.core.model import HOST, Run
 from trimtab.devices.errors import is_gpu_out_of_memory, is_host_out_of_memory
-from trimtab.errors import DoesNotFit
+from trimtab.errors import DoesNotFit, UsageError
 from trimtab.lanes import body, guards, misplaced
 from trimtab.lanes.base import Outbox
 from trimtab.lanes.effects import Effects
-from trimtab.values import split, tree
+from trimtab.values import columns, split, tree
 from trimtab.values.contents import NOTHING, Contents
 from trimtab.values.tracked import Tracked
 
@@ -89,6 +99,8 @@ class Attempt:
         self._made = NOTHING
         #: Its rows of memory-mapped files.
         self._mapped: list[Any] = []
+        #: For its copies of columns: the parameter, and what tells whether the body changed one.
+        self._columns: list[tuple[str, Callable[[], bool]]] = []
 
     def stage(self) -> None:
         """Cut the plain arguments, and copy their arrays to the run's device."""
@@ -107,7 +119,10 @@ class Attempt:
         for argument, value in zip(self.arguments, self._values, strict=True):
             self._contents.append(argument.contents if value is argument.value else Contents(value))
             if self._rows and argument.role.axis is not None:
-                self._mapped += split.mapped(self._contents[-1].arrays)
+                contents = self._contents[-1]
+                self._mapped += split.mapped(contents.arrays)
+                made = (node for node in contents.foreign if id(node) not in argument.contents.seen)
+                self._columns += [(argument.role.name, each) for each in columns.watch(made)]
         if self._moves:
             self._copy()
 
@@ -135,11 +150,14 @@ class Attempt:
         if captured or shared or held.collects or held.draws or any(c.foreign for c in read):
             before = bodies.started if bodies else 0
 
-            def is_alone() -> bool:
+            def is_only_run() -> bool:
                 is_only_piece = not bodies or (not bodies.running and bodies.started <= before + 1)
                 return is_only_piece and outbox.is_alone(call)
 
-            self.effects = Effects(call, read, shared, is_alone, skip=skip, captured=captured)
+            risky = captured or self.run.plan.risky or self.run.device == HOST
+            self.effects = Effects(
+                call, read, shared, is_only_run, risky=risky, skip=skip, captured=captured
+            )
         return self.effects
 
     def undo_effects(self) -> str | None:
@@ -175,6 +193,13 @@ class Attempt:
         if written := guard.written():
             self.spoiled = [store for store in written if store is not None]
             raise guards.complaint(name, next(iter(written.values())))
+        for parameter, has_changed in self._columns:
+            if has_changed():
+                why = f"it changes `{parameter}`, of which a piece has only a copy"
+                if options.updates.isdisjoint(options.split):
+                    raise NotSplittable(why)
+                # Some rows may have been updated, so it cannot start again.
+                raise UsageError(f"{name}() was cut, but {why}; return the change instead")
         if self.piece is not None:
             self.piece.check()
         self.result = result = guard.release(result)

@@ -4,13 +4,14 @@ The caller and other runs may be changing the same objects, so they are put back
 else ran meanwhile. Otherwise a change is reported.
 """
 
-from collections import deque
+import signal
 from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 from trimtab.backends import registry
 from trimtab.calls import holdings
 from trimtab.calls.call import Call
+from trimtab.devices import activity
 from trimtab.values import arrays, introspect, reachable, rewinding, tree
 from trimtab.values.contents import Contents
 from trimtab.values.saved import MOST_ARRAY_BYTES, Saved
@@ -18,7 +19,11 @@ from trimtab.values.snapshot import State
 
 #: Of arrays, since each takes a copy of its own for each run.
 _MOST_SAVED = 32
-_OBJECTS = "it has changed an object in its arguments twice"
+#: Of objects, for a run that is expected to fit.
+_FEW_NODES = 200
+#: Of the items of a container that is copied, for one that is not.
+_MOST_ITEMS = 1 << 20
+_OBJECTS = "it may have changed an object in its arguments twice"
 _HOOK = "what a hook collects outside the task may now be there twice"
 
 
@@ -30,8 +35,9 @@ class Effects:
         call: Call,
         read: Sequence[Contents],
         shared: Sequence[Contents],
-        is_alone: Callable[[], bool],
+        is_only_run: Callable[[], bool],
         *,
+        risky: bool,
         skip: Collection[int] = (),
         captured: bool = False,
     ) -> None:
@@ -40,38 +46,63 @@ class Effects:
         Others put back the objects with the ids `skip`. With `captured`, this also covers what
         the body itself captures.
         """
-        self._call, self._is_alone, self._was_alone = call, is_alone, is_alone()
+        self._call, self._is_only_run = call, is_only_run
+        self._was_alone = self._is_alone()
+        most = reachable.MOST_NODES if risky else _FEW_NODES
         given = [c for argument in call.arguments for c in argument.all_contents()]
         hooks = [hook for contents in given for hook in holdings.hooks_in(contents)]
         if captured:
             body = call.definition.code.cuda or call.function
             hooks += [body, *(value for _, value in introspect.captured(body))]
-        hooked = {id(node): node for node in holdings.behind(hooks, given, calls=True)}
-        held = holdings.behind((n for c in read for n in holdings.objects_in(c)), [*given, *read])
+        inner = reachable.references if captured else holdings.called
+        hooked = {id(node): node for node in holdings.behind(hooks, given, inner, most)}
+        objects = [node for contents in read for node in holdings.objects_in(contents)]
+        held = list(holdings.behind(objects[:most], [*given, *read], reachable.parts, most))
         own = [n for c in shared for n in c.seen.values() if tree.kind_of(n) in tree.CONTAINERS]
-        self._hooked = _Before([node for key, node in hooked.items() if key not in skip])
-        self._held = _Before(
-            [n for n in (*own, *held) if id(n) not in hooked and id(n) not in skip]
-        )
+        self._is_partial = max(len(hooked), len(held), len(own)) >= most
+        held = [node for node in (*own[:most], *held) if id(node) not in hooked]
+        self._ids = {*hooked, *map(id, held)}
+        self._hooked = _Before([node for key, node in hooked.items() if key not in skip], risky)
+        self._held = _Before([node for node in held if id(node) not in skip], risky)
+        self.has_log = any(map(holdings.is_log, hooked.values()))
 
     def has_collected(self) -> bool:
         return self._hooked.has_changed(draws=False)
 
     def undo(self, *, whole: bool) -> str | None:
         """Returns words for what stays changed. Pieces draw other numbers anyway."""
-        if self._was_alone and self._is_alone():
-            self._held.restore(only_draws=not self._call.task.awaited)
-            self._hooked.restore(only_draws=not self._call.task.awaited)
-        if self._hooked.has_changed(draws=whole):
+        if not (changed := self._changed(draws=True)):
+            return None
+        if self._was_alone and self._is_alone() and not self._is_shared_with_a_handler():
+            self._held.restore()
+            self._hooked.restore()
+        # What changed some of the objects has likely changed those beyond the search too.
+        return changed if self._is_partial else self._changed(draws=whole)
+
+    def _changed(self, *, draws: bool) -> str | None:
+        if self._hooked.has_changed(draws=draws):
             return _HOOK
-        return _OBJECTS if self._held.has_changed(draws=whole) else None
+        return _OBJECTS if self._held.has_changed(draws=draws) else None
+
+    def _is_alone(self) -> bool:
+        call = self._call
+        return call.task.awaited and self._is_only_run() and activity.is_alone(call.thread)
+
+    def _is_shared_with_a_handler(self) -> bool:
+        """A signal's handler runs while the caller waits, and may set a flag to stop."""
+        handlers = filter(callable, map(signal.getsignal, signal.valid_signals()))
+        own = [handler for handler in handlers if not reachable.is_from_library(handler)]
+        found = holdings.behind(own, (), holdings.called)
+        return any(id(node) in self._ids and holdings.may_collect(node) for node in found)
 
 
 class _Before:
-    def __init__(self, nodes: list[Any]) -> None:
-        #: Such a container is most likely one that has been collecting, so it is only cut back.
-        self._long = [(node, len(node)) for node in nodes if reachable.is_long(node)]
-        nodes = [node for node in nodes if not reachable.is_long(node)]
+    def __init__(self, nodes: list[Any], risky: bool) -> None:
+        def is_copied(node: Any) -> bool:
+            return not reachable.is_long(node) or (risky and len(node) <= _MOST_ITEMS)
+
+        self._long = [(node, len(node)) for node in nodes if not is_copied(node)]
+        nodes = list(filter(is_copied, nodes))
         small: dict[str, list[Any]] = {tree.ARRAY: [], tree.TENSOR: []}
         big, room = [], MOST_ARRAY_BYTES
         for node in nodes:
@@ -90,32 +121,29 @@ class _Before:
             small[tree.TENSOR], None, to_host=False, reuse=None
         )
         self._small, self._big = _Writes(small[tree.TENSOR]), _Writes(big)
-        self._is_restored = False
+        self._has_changed = self._is_restored = False
 
     def has_changed(self, *, draws: bool) -> bool:
         if self._big.have_happened() or (draws and self._generators.have_changed()):
             return True
+        if any(len(node) != length for node, length in self._long):
+            return True
+        # `State` tells of a change once.
+        self._has_changed = self._has_changed or self._state.changes() != []
         return not self._is_restored and (
-            self._state.changes() != []
-            or any(len(node) != length for node, length in self._long)
+            self._has_changed
             or self._positions.have_changed()
             or self._small.have_happened()
             or self._saved.have_arrays_changed()
         )
 
-    def restore(self, *, only_draws: bool) -> None:
-        """A caller that does not wait may be using the rest, as a tally or a list of results."""
+    def restore(self) -> None:
         self._generators.restore()
-        if only_draws:
-            return
         self._saved.restore()
         self._positions.restore()
         if self._tensors and self._small.have_happened():
             self._tensors.restore()
-        for node, length in self._long:
-            while len(node) > length and isinstance(node, list | dict | deque):
-                (node.popitem if isinstance(node, dict) else node.pop)()
-        self._is_restored = all(len(node) == length for node, length in self._long)
+        self._is_restored = True
 
 
 class _Writes:

@@ -5,6 +5,7 @@ when it is cut. Agreement on a sample proves nothing, so this can only veto.
 """
 
 import dataclasses
+import functools
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from itertools import pairwise
@@ -48,6 +49,7 @@ def check(outbox: Outbox, call: Call, run: Run) -> None:
     if veto is not None:
         outbox.post(Warn(call, "veto", f"is not split, because {veto}."))
         raise NotSplittable(veto)
+    run.task.work.serial = call.layout.takes_turns
 
 
 def _veto(outbox: Outbox, call: Call, run: Run) -> tuple[str | None, bool]:
@@ -74,13 +76,17 @@ def _veto(outbox: Outbox, call: Call, run: Run) -> tuple[str | None, bool]:
 
 
 def _compare(outbox: Outbox, call: Call, run: Run, rows: int) -> tuple[str | None, bool]:
-    whole = _add_up(outbox, call, run, [0, rows])
-    if not differences.are_finite(whole.gradients):
+    # Scaled as a part of the call, a few rows may underflow; and by themselves, overflow.
+    for scaled_for in (rows, run.task.work.rows):
+        add_up = functools.partial(_add_up, outbox, call, run, scaled_for)
+        if differences.are_finite((whole := add_up([0, rows])).gradients):
+            break
+    else:
         return f"{_UNKNOWN}: its gradients are not finite", False
-    difference = _difference(whole, _add_up(outbox, call, run, [0, rows // 2, rows]))
+    difference = _difference(whole, add_up([0, rows // 2, rows]))
     if difference is None:
         return None, True
-    if _difference(whole, _add_up(outbox, call, run, [0, rows])):
+    if _difference(whole, add_up([0, rows])):
         return f"{_UNKNOWN}: two runs on the same rows differ, even without PyTorch's draws", True
     combine = call.definition.options.combine
     return (
@@ -95,10 +101,10 @@ def _difference(whole: _Found, other: _Found) -> str | None:
     ) or differences.in_gradients(whole.gradients, other.gradients, whole.epsilon)
 
 
-def _add_up(outbox: Outbox, call: Call, run: Run, edges: list[int]) -> _Found:
+def _add_up(outbox: Outbox, call: Call, run: Run, scaled_for: int, edges: list[int]) -> _Found:
     assert call.layout.gradients is not None
     parts = Joiner(call.definition.options.combine, 0, edges[-1])
-    gradients = call.layout.gradients.sample(edges[-1])
+    gradients = call.layout.gradients.sample(edges[-1], scaled_for)
     layout = dataclasses.replace(call.layout, gradients=gradients)
     neutral = registry.gpu().neutral()
     for start, stop in pairwise(edges):
@@ -131,8 +137,8 @@ class _Sample(Attempt):
             return backend.fetch(self.result, Home(HOST), "wait", alias=False, known={})
         finally:
             self._put_back(saved)
-            if effects is not None and effects.undo(whole=False) and self.layout.holdings.collects:
-                text = "ran on a sample of its rows too, and a hook may have collected those."
+            if effects is not None and (effects.undo(whole=False) or effects.has_log):
+                text = "ran on a sample of its rows too, which it or a hook may have recorded."
                 outbox.post(Warn(self.call, "repeated", text))
 
     def _keep_state(self) -> None:

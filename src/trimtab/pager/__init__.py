@@ -9,9 +9,9 @@ import sys
 import threading
 import time
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import torch
 
@@ -129,6 +129,11 @@ def evict(storages: Iterable[torch.UntypedStorage]) -> None:
 def has_started() -> bool:
     """Whether any storage of this process may have changed its address."""
     return _pager is not None
+
+
+def lock() -> AbstractContextManager[Any]:
+    """To take before any lock that an operator may wait for while it holds this one."""
+    return nullcontext() if _pager is None else _pager.lock
 
 
 def pages_process() -> bool:

@@ -196,7 +196,7 @@ class Engine:
         return None if run is None else (run, self.calls[run.task])
 
     def is_alone(self, call: Call) -> bool:
-        return all(task is call.task for task in list(self.calls))
+        return len(self.calls) <= (call.task in self.calls)
 
     def crash(self, error: BaseException) -> None:
         """Fail every call, rather than leave the program waiting."""

@@ -8,7 +8,7 @@ import io
 import operator
 import sys
 from collections import UserList, deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import islice
 from typing import Any, NamedTuple
 
@@ -23,6 +23,7 @@ _NUMERIC_LABELS = frozenset({"integer", "floating", "mixed-integer", "mixed-inte
 _BY_LABEL = frozenset(
     {"loc", "at", "get", "xs", "reindex", "reset_index", "Series", "DataFrame"}
     | {"from_dict", "from_records", "json_normalize", "get_dummies", "merge", "to_pandas"}
+    | {"concat", "join", "align", "combine_first"}
 )
 
 
@@ -34,11 +35,19 @@ class Kind(NamedTuple):
     obstacle: Callable[[Any, int, Usage], str | None] = lambda node, axis, usage: None
     #: Its items, if they are Python objects that it holds, and so may be arrays.
     items: Callable[[Any], Any] | None = None
+    #: Given a piece that is a copy, makes a test of whether it has been changed since.
+    watch: Callable[[Any], Callable[[], bool]] | None = None
 
 
 def kind_of(node: Any) -> Kind | None:
     cls: Any = type(node)
     return _kind(cls, tree.base_names(node))
+
+
+def watch(pieces: Iterable[Any]) -> list[Callable[[], bool]]:
+    """A change to the whole reaches the caller, and one to such a piece would be lost."""
+    kinds = ((piece, kind_of(piece)) for piece in pieces)
+    return [kind.watch(piece) for piece, kind in kinds if kind and kind.watch]
 
 
 def axis_of(shape: tuple[int, ...], axis: int) -> int | None:
@@ -106,7 +115,27 @@ def _some(items: Any, rows: slice) -> Iterator[Any]:
 
 
 def _labelled(node: Any, axis: int, rows: slice) -> Any:
-    return _slice(node.iloc, axis, rows)
+    return _slice(node.iloc, axis, rows).copy()  # Before pandas 3, some writes reach the whole.
+
+
+def _watch_labelled(piece: Any) -> Callable[[], bool]:
+    before = piece.copy()
+    return lambda: not piece.equals(before)
+
+
+def _watch_bytes(piece: Any) -> Callable[[], bool]:
+    before = bytes(piece)
+    return lambda: bytes(piece) != before
+
+
+def _watch_items(piece: Any) -> Callable[[], bool]:
+    before = list(piece)
+    return lambda: len(piece) != len(before) or any(map(operator.is_not, piece, before))
+
+
+def _watch_variables(piece: Any) -> Callable[[], bool]:
+    """Their elements are views."""
+    return _watch_items(piece.variables.values())
 
 
 def _why_no_labels(node: Any, axis: int, usage: Usage) -> str | None:
@@ -259,16 +288,21 @@ _SEQUENCE = Kind(Window, obstacle=_why_no_window)
 _KEYS = Kind(lambda node, _, rows: dict.fromkeys(_some(node, rows)).keys())
 _VALUES = Kind(lambda node, _, rows: dict(enumerate(_some(node, rows))).values(), items=_itself)
 _ITEMS = Kind(lambda node, _, rows: dict(_some(node, rows)).items(), items=_itself)
+_PANDAS = Kind(_labelled, _shape, _why_no_labels, watch=_watch_labelled)
 _XARRAY = Kind(lambda node, axis, rows: node.isel({node.dims[axis]: rows}), _shape, _why_repeated)
 
 #: A subclass of one of these may hold more than a slice would keep.
 _EXACT = {
-    "builtins.bytearray": Kind(_slice),
-    "array.array": Kind(_slice),
+    "builtins.bytearray": Kind(_slice, watch=_watch_bytes),
+    "array.array": Kind(_slice, watch=_watch_bytes),
     "collections.deque": Kind(
-        lambda node, _, rows: deque(_some(node, rows), node.maxlen), items=_itself
+        lambda node, _, rows: deque(_some(node, rows), node.maxlen),
+        items=_itself,
+        watch=_watch_items,
     ),
-    "collections.UserList": Kind(lambda node, _, rows: UserList(node.data[rows]), items=_itself),
+    "collections.UserList": Kind(
+        lambda node, _, rows: UserList(node.data[rows]), items=_itself, watch=_watch_items
+    ),
     "builtins.memoryview": Kind(_slice, _shape, _why_only_rows),
     "torch.TensorDataset": Kind(lambda node, _, rows: type(node)(*node[rows])),
     "torch.Subset": Kind(lambda node, _, rows: type(node)(node.dataset, node.indices[rows])),
@@ -282,8 +316,8 @@ _INHERITED = {
     "builtins.dict_keys": _KEYS,
     "builtins.dict_values": _VALUES,
     "builtins.dict_items": _ITEMS,
-    "pandas.Series": Kind(_labelled, _shape, _why_no_labels),
-    "pandas.DataFrame": Kind(_labelled, _shape, _why_no_labels),
+    "pandas.Series": _PANDAS,
+    "pandas.DataFrame": _PANDAS,
     "pandas.Index": Kind(_slice),
     "pandas.ExtensionArray": Kind(_slice),
     "xarray.DataArray": _XARRAY,
@@ -292,6 +326,7 @@ _INHERITED = {
         lambda node, axis, rows: node.isel({_widest(node).dims[axis]: rows}),
         _variables_shape,
         _why_no_dimension,
+        watch=_watch_variables,
     ),
     "pyarrow.Array": Kind(_arrow),
     "pyarrow.ChunkedArray": Kind(_arrow),

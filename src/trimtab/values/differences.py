@@ -71,7 +71,7 @@ def _difference(whole: Any, pieces: Any, place: str, epsilon: float, floor: floa
     elif a.dtype.kind == "O" and not a.ndim and _lacks_equality(type(whole)):
         return None  # Such objects say nothing of their values.
     else:
-        differs = np.asarray(a != b)
+        differs = np.asarray((a != b) & ((a == a) | (b == b)))  # NaN is not itself.
     if not differs.any():
         return None
     index = tuple(map(int, np.argwhere(differs)[0]))

@@ -1,5 +1,6 @@
 """Searches behind functions and objects of unknown classes, which never move with a task."""
 
+import argparse
 import functools
 import sys
 import sysconfig
@@ -14,10 +15,13 @@ from trimtab.values.tree import CALLABLE, CONTAINERS, OPAQUE, SCALAR, STATEFUL, 
 
 #: Such an object can lead to all of a program, so the search has limits.
 _DEPTH = 6
-_MOST_NODES = 5000
+MOST_NODES = 5000
 #: A search for state does not look into a container with more items than this.
 _LONG = 1024
 _LIBRARIES = tuple(map(sysconfig.get_path, ("stdlib", "purelib", "platlib")))
+_NAMESPACES = (types.SimpleNamespace, argparse.Namespace)
+#: It refers to its module only to take a hook off it, which no run does.
+_HOOK_HANDLE = "torch.utils.hooks.RemovableHandle"
 
 Test = Callable[[Any], bool]
 
@@ -28,11 +32,12 @@ def reach(
     stop: Test | None = None,
     inner: Callable[[Any], Any] | None = None,
     any_depth: bool = False,
+    most: int = MOST_NODES,
 ) -> Iterator[Any]:
     """`roots` and what they lead to, nearest first, leaving out what `stop` is true of."""
     queue = deque((root, 0) for root in roots)
     seen: dict[int, Any] = {}
-    while queue and len(seen) < _MOST_NODES:
+    while queue and len(seen) < most:
         node, depth = queue.popleft()
         if id(node) in seen or tree.kind_of(node) is SCALAR or (stop is not None and stop(node)):
             continue
@@ -42,15 +47,15 @@ def reach(
             queue.extend((child, depth + 1) for child in held)
 
 
-def state_of(roots: Iterable[Any], *, stop: Test, calls: bool = False) -> Iterator[Any]:
-    """The same at any depth. With `calls`, through functions too, but not into captured models."""
+def state_of(
+    roots: Iterable[Any], inner: Callable[[Any], Any], stop: Test, most: int = MOST_NODES
+) -> Iterator[Any]:
+    """The same at any depth, but not into long containers."""
 
-    def inner(node: Any) -> Any:
-        if is_long(node) or (calls and tree.kind_of(node) is STATEFUL):
-            return ()
-        return references(node) if calls else parts(node)
+    def unless_long(node: Any) -> Any:
+        return () if is_long(node) else inner(node)
 
-    return reach(roots, stop=stop, inner=inner, any_depth=True)
+    return reach(roots, stop=stop, inner=unless_long, any_depth=True, most=most)
 
 
 def is_long(node: Any) -> bool:
@@ -65,6 +70,12 @@ def is_from_library(function: Any) -> bool:
         function = type(function).__call__
     code = getattr(function, "__code__", None)
     return code is None or code.co_filename.startswith(_LIBRARIES)
+
+
+def is_library_object(node: Any) -> bool:
+    module = sys.modules.get(type(node).__module__)
+    is_installed = str(getattr(module, "__file__", "")).startswith(_LIBRARIES)
+    return is_installed and tree.kind_of(node) is OPAQUE and type(node) not in _NAMESPACES
 
 
 def parts(node: Any) -> Any:
@@ -115,6 +126,8 @@ class BackReferences(NamedTuple):
 def back_references(roots: list[Any], is_part: Test) -> BackReferences:
     direct, shared, outside = None, [], []
     for root in roots:
+        if _HOOK_HANDLE in tree.base_names(root):
+            continue
         rebindable = [part for part in _rebindable(root) if is_part(part)]
         # A copy's methods are bound to the copy, which is all that they need.
         if type(root) is not types.MethodType and any(map(_needs_identity, rebindable)):
@@ -166,7 +179,7 @@ def tensors(roots: Iterable[Any]) -> list[Any]:
 def is_plain_object(node: Any) -> bool:
     """An instance whose state is its attributes, and is no lock, logger or file."""
     package = str(type(node).__module__).partition(".")[0]
-    is_own = package not in sys.stdlib_module_names or type(node) is types.SimpleNamespace
+    is_own = package not in sys.stdlib_module_names or type(node) in _NAMESPACES
     return (
         tree.kind_of(node) is OPAQUE and package != "trimtab" and (is_own or package == "__main__")
     )

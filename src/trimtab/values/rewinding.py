@@ -4,6 +4,7 @@ import dis
 import functools
 import io
 import queue
+import sys
 import types
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
@@ -40,14 +41,29 @@ _GENERATORS = {
     ),
     "torch._C.Generator": _Access(methodcaller("get_state"), lambda x, old: x.set_state(old)),
 }
+_GLOBAL_GENERATORS = {
+    "random": "_inst",
+    "numpy.random.mtrand": "_rand",
+    "torch": "default_generator",
+}
 _BUFFERS = dict.fromkeys(("builtins.bytearray", "array.array"), _Access(lambda x: x[:], _fill))
 _MOST_BUFFER_ITEMS = 1 << 20
 
 
 def is_generator(node: Any) -> bool:
-    """Of random numbers."""
+    """Of random numbers. A global one is none: it is every thread's, so is never put back."""
     names = tree.base_names(node)
-    return not _GENERATORS.keys().isdisjoint(names) and "random.SystemRandom" not in names
+    if _GENERATORS.keys().isdisjoint(names) or "random.SystemRandom" in names:
+        return False
+    return global_name(node) is None
+
+
+def global_name(node: Any) -> str | None:
+    """If it is a library's global random generator."""
+    for module, name in _GLOBAL_GENERATORS.items():
+        if node is not None and node is getattr(sys.modules.get(module), name, None):
+            return f"{module}:{name}"
+    return None
 
 
 def is_iterator(node: Any) -> bool:

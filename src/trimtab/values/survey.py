@@ -31,7 +31,7 @@ _NUMBERS_AND_TEXTS = tree.SCALAR_TYPES - {bytes}
 _DIGITS = re.compile(r"\d+")
 _PLAIN = frozenset({dict, list, tuple})
 _OWN_PARAMETER = "pass what is not to be cut in a parameter of its own"
-_SAY_WHICH = "stack samples, or pass columns in a dict, by their names"
+_SAY_WHICH = "stack samples, or pass each column in a parameter of its own"
 
 
 class Column(NamedTuple):
@@ -58,9 +58,9 @@ class _Doubt(NamedTuple):
 class Survey:
     """`add` each split argument, then ask. `concatenates`: the result must have the rows too."""
 
-    def __init__(self, *, concatenates: bool) -> None:
+    def __init__(self, body: Usage, *, concatenates: bool) -> None:
         self.columns: list[Column] = []
-        self._concatenates = concatenates
+        self._body, self._concatenates = body, concatenates
         self._obstacle: str | None = None
         self._doubts: list[_Doubt] = []
         #: What would go whole to each piece, with its length, which must not be the call's.
@@ -195,7 +195,8 @@ class Survey:
         if kind is TUPLE and _PACKED in tree.base_names(node):
             return self._object(place, node, "interleaves its rows; pack them inside the task")
         keys, children = tree.keys(node, kind), tree.children(node, kind)
-        is_named = kind is DATACLASS or hasattr(type(node), "_fields") or _are_names(keys, kind)
+        is_named = kind is DATACLASS or hasattr(type(node), "_fields")
+        is_named = is_named or self._are_fields(keys, kind, place)
         is_doubted = not is_named and (len(keys) > _MOST_FIELDS or _are_alike(children))
         before = len(self.columns)
         for key, child in zip(keys, children, strict=True):
@@ -223,6 +224,13 @@ class Survey:
         elif kind in (DICT, MAPPING) and not self._concatenates:
             self._named.append((place, node))
         return None
+
+    def _are_fields(self, keys: list[Any], kind: str, place: str) -> bool:
+        if kind is LIST or kind is TUPLE:
+            return self._body.unpacks(place, len(keys))
+        if _are_names(keys):
+            return len(keys) <= _MOST_FIELDS or self._body.looks_up(keys) > 0
+        return self._body.looks_up(keys) == len(keys)
 
     def _attributes(self, node: Any, kind: str, place: str) -> None:
         """A subclass of a container may keep more than its items, and a piece gets all of that."""
@@ -318,10 +326,8 @@ def _why_unknown(node: Any) -> str:
     return f"may hold rows, and cannot be cut; {_OWN_PARAMETER}"
 
 
-def _are_names(keys: list[Any], kind: str) -> bool:
+def _are_names(keys: list[Any]) -> bool:
     """Whether a mapping's keys look like those of fields, and not like 7, "a.png" or "img7"."""
-    if kind is LIST or kind is TUPLE or len(keys) > _MOST_FIELDS:
-        return False
     if not all(isinstance(key, str) and key.isidentifier() for key in keys):
         return False
     is_numbered = bool(keys) and _DIGITS.search(keys[-1]) is not None

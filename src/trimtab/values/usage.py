@@ -1,6 +1,6 @@
 """What a body's code could do with a column, as far as reading that code tells.
 
-It is only ever a reason not to cut. Libraries' code is not read.
+Libraries' code is not read.
 """
 
 import dis
@@ -38,9 +38,21 @@ class Usage:
 
     def loops_over(self, keys: list[Any]) -> bool:
         """Whether the functions themselves go through a mapping, and name none of these keys."""
+        return any(_loops(code) and _texts(code).isdisjoint(keys) for code in self._own)
+
+    def looks_up(self, keys: list[Any]) -> int:
+        """How many of these keys the functions themselves name, if they loop over no mapping."""
+        counts = (0 if _loops(code) else len(_texts(code) & {*keys}) for code in self._own)
+        return min(counts, default=0)
+
+    def unpacks(self, parameter: str, count: int) -> bool:
+        """Whether they do as `a, b = parameter` does, which no cut between its items survives."""
+        return bool(self._own) and all((parameter, count) in _unpacked(code) for code in self._own)
+
+    @functools.cached_property
+    def _own(self) -> list[types.CodeType]:
         roots = (inspect.unwrap(root) for root in self._roots if type(root) is types.FunctionType)
-        found = [_loop_texts(root.__code__) for root in roots if hasattr(root, "__code__")]
-        return any(texts is not None and texts.isdisjoint(keys) for texts in found)
+        return [root.__code__ for root in roots if hasattr(root, "__code__")]
 
     @functools.cached_property
     def _codes(self) -> list[types.CodeType]:
@@ -95,21 +107,39 @@ def _with_nested(code: types.CodeType) -> Iterator[types.CodeType]:
 
 
 @functools.lru_cache(maxsize=1024)
-def _loop_texts(code: types.CodeType) -> frozenset[str] | None:
-    """Its names and texts, if it may loop over a mapping, and passes none on as keywords."""
-    codes = list(_with_nested(code))
-    names = {name for each in codes for name in each.co_names}
-    steps = [step for each in codes for step in dis.get_instructions(each)]
+def _loops(code: types.CodeType) -> bool:
+    """Whether it may loop over a mapping, and passes none on as keywords."""
+    steps = [step for each in _with_nested(code) for step in dis.get_instructions(each)]
     parameters = code.co_varnames[: code.co_argcount + code.co_kwonlyargcount]
     loops = any(
         (step.argval in ("values", "items") and after.opname in ("PRECALL", "CALL"))
         or (step.argval in parameters and after.opname == "GET_ITER")
         for step, after in pairwise(steps)
     )
-    if not loops or any(step.opname == "DICT_MERGE" for step in steps):
-        return None
-    texts = {constant for each in codes for constant in each.co_consts if type(constant) is str}
-    return frozenset(names | texts)
+    return loops and not any(step.opname == "DICT_MERGE" for step in steps)
+
+
+@functools.lru_cache(maxsize=1024)
+def _texts(code: types.CodeType) -> frozenset[str]:
+    found = (text for each in _with_nested(code) for text in (*each.co_names, *each.co_consts))
+    return frozenset(text for text in found if type(text) is str)
+
+
+@functools.lru_cache(maxsize=1024)
+def _unpacked(code: types.CodeType) -> frozenset[tuple[str, int]]:
+    """The variables that it unpacks and never assigns to, each with the number of items."""
+    steps = list(dis.get_instructions(code))
+    assigned = [step.argval for step in steps if step.opname.startswith("STORE")]
+    # From Python 3.13, one step may name two variables.
+    names = {name for each in assigned for name in (each if type(each) is tuple else [each])}
+    return frozenset(
+        (step.argval, after.argval)
+        for step, after in pairwise(steps)
+        if step.opname.startswith(_VARIABLES)
+        and after.opname == "UNPACK_SEQUENCE"
+        and type(step.argval) is str
+        and step.argval not in names
+    )
 
 
 @functools.lru_cache(maxsize=1024)

@@ -10,7 +10,6 @@ import functools
 import operator
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -100,7 +99,7 @@ class Card(Default):
 
     def draw(self, launch: Callable[[], Any]) -> Any:
         # The pager comes here with its lock held, from an operator that draws through another.
-        with pager._get().lock if pager.has_started() else nullcontext(), self.lock:
+        with pager.lock(), self.lock:
             before = self._admit(scopes.find(self))
             _thread.is_drawing = True
             try:

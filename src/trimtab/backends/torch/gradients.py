@@ -10,6 +10,7 @@ import functools
 import inspect
 import math
 import threading
+from collections.abc import Iterator
 from fractions import Fraction
 from typing import Any, Literal
 
@@ -32,6 +33,7 @@ _CLASS_LOSSES = (torch.nn.functional.cross_entropy, torch.nn.functional.nll_loss
 _SKETCH = 1021
 _DOES_MORE = "it does more to its model than add to the gradients"
 _REACHES_AROUND = "it reaches its model's parameters other than through its arguments"
+_TRAINS_ANOTHER = "it adds to the gradients of a model that is not named in updates="
 _NO_MEAN = (
     "its loss ignores or weighs some targets, so it is no mean over rows; use reduction='sum' with"
     " combine='sum', and divide by a number that you pass in"
@@ -47,7 +49,7 @@ class Gradients:
     def __init__(self, rows: int, *, mean: bool, of: "Gradients | None" = None) -> None:
         """It may be for a sample `of` another's rows."""
         self.rows, self.is_mean = rows, mean
-        self._of = of
+        self.scaled_for, self._of = rows, of
         #: [parameter, its pieces' gradients, how they cleared its old one], by its id.
         self.totals: dict[int, list[Any]] = {}
         #: The settings that they filled in, as (object, attribute, text).
@@ -69,8 +71,10 @@ class Gradients:
                 call._hidden = Saved.of(model.hidden)
         return Piece(self, rows, replica, twins, call._hidden)
 
-    def sample(self, rows: int) -> "Gradients":
-        return Gradients(rows, mean=self.is_mean, of=self)
+    def sample(self, rows: int, scaled_for: int) -> "Gradients":
+        sample = Gradients(rows, mean=self.is_mean, of=self)
+        sample.scaled_for = scaled_for
+        return sample
 
     def sketches(self) -> dict[int, Any]:
         return {key: entry[1] for key, entry in self.totals.items() if entry[1] is not None}
@@ -113,7 +117,9 @@ class Piece(TorchFunctionMode):
         self._twins, self._hidden = twins, hidden
         # A mean over fewer rows gives each a larger gradient than in the whole call, which half
         # precision may not hold. So backward is scaled down, by a power of two, which is exact.
-        self._scale = 2.0 ** math.floor(math.log2(rows / total.call.rows)) if total.is_mean else 1.0
+        self._scale = (
+            2.0 ** math.floor(math.log2(rows / total.scaled_for)) if total.is_mean else 1.0
+        )
         self._weight = rows / total.rows / self._scale if total.is_mean else 1.0
         self._weighs_targets = False
         #: For each mean of class losses that ignores targets: its place, and those kept for a row.
@@ -162,11 +168,12 @@ class Piece(TorchFunctionMode):
     def __torch_function__(
         self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
-        if args and id(args[0]) in self._originals:
+        # Compiled code would be tied to that id, and be compiled again for every piece.
+        if args and not torch.compiler.is_compiling() and id(args[0]) in self._originals:
             raise NotSplittable(_REACHES_AROUND)
-        if self._scale != 1 and func in (torch.Tensor.backward, torch.autograd.backward):
+        if func in (torch.Tensor.backward, torch.autograd.backward):
             return self._backward(func, inspect.signature(func).bind(*args, **(kwargs or {})))
-        if self._total.is_mean and func in _CLASS_LOSSES:
+        if func in _CLASS_LOSSES and self._total.is_mean:
             bound = inspect.signature(func).bind(*args, **(kwargs or {}))
             bound.apply_defaults()
             given = bound.arguments
@@ -215,6 +222,12 @@ class Piece(TorchFunctionMode):
         given = bound.arguments
         name = "gradient" if func is torch.Tensor.backward else "grad_tensors"
         outputs, seeds = _several(bound.args[0]), given.get(name)
+        if self._total.call is not self._total:
+            own = {id(watch.twin) for watch in self._watches}
+            if any(id(weight) not in own for weight in _parameters(outputs)):
+                raise NotSplittable(_TRAINS_ANOTHER)
+        if self._scale == 1:
+            return func(*bound.args, **bound.kwargs)
         seeds = [None] * len(outputs) if seeds is None else _several(seeds)
         scaled = [_scaled_seed(*pair, self._scale) for pair in zip(outputs, seeds, strict=True)]
         given[name] = scaled[0] if name == "gradient" else scaled
@@ -291,6 +304,18 @@ class _Watch:
 
 def _several(tensors: Any) -> list[Any]:
     return [tensors] if isinstance(tensors, torch.Tensor) else list(tensors)
+
+
+def _parameters(outputs: list[torch.Tensor]) -> Iterator[torch.Tensor]:
+    """Those that a backward pass from there would reach."""
+    nodes = [output.grad_fn for output in outputs if output.grad_fn is not None]
+    seen = set(nodes)
+    for node in nodes:  # It grows on the way.
+        if isinstance(leaf := getattr(node, "variable", None), torch.nn.Parameter):
+            yield leaf
+        more = {earlier for earlier, _ in node.next_functions if earlier is not None} - seen
+        seen |= more
+        nodes += more
 
 
 def _scaled_seed(output: torch.Tensor, seed: torch.Tensor | None, scale: float) -> Any:

@@ -3,7 +3,10 @@
 Dropout keeps everything, and other draws give one typical value. No generator is touched.
 """
 
+import sys
+import threading
 from collections.abc import Callable
+from contextlib import ExitStack
 from typing import Any
 
 import torch
@@ -84,6 +87,31 @@ def _may_be_tf32(func: Any, result: torch.Tensor) -> bool:
     return is_cudnn or (matmul.allow_tf32 if precision is None else precision == "tf32")
 
 
+class _Eager:
+    """PyTorch's compiler gives up for good on code that it first meets under a dispatch mode.
+
+    Its stance is the whole process's, so the last thread to leave puts it back.
+    """
+
+    def __init__(self) -> None:
+        self._lock, self._users, self._stance = threading.Lock(), 0, ExitStack()
+
+    def enter(self) -> None:
+        with self._lock:
+            if not self._users and "torch._dynamo" in sys.modules:
+                self._stance.enter_context(torch.compiler.set_stance("force_eager"))
+            self._users += 1
+
+    def leave(self) -> None:
+        with self._lock:
+            self._users -= 1
+            if not self._users:
+                self._stance.close()
+
+
+_eager = _Eager()
+
+
 class Neutral(TorchDispatchMode):
     #: The rounding error of the least precise float that an operator has given.
     epsilon = 0.0
@@ -91,6 +119,15 @@ class Neutral(TorchDispatchMode):
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
         return False  # Or its first operator would load PyTorch's compiler, which takes seconds.
+
+    def __enter__(self) -> "Neutral":
+        _eager.enter()
+        super().__enter__()  # type: ignore[no-untyped-call]
+        return self
+
+    def __exit__(self, *error: Any) -> None:
+        super().__exit__(*error)  # type: ignore[no-untyped-call]
+        _eager.leave()
 
     def __torch_dispatch__(
         self, func: Any, types: Any, args: Any = (), kwargs: Given | None = None
