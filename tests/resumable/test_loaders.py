@@ -8,16 +8,18 @@ import weakref
 import numpy as np
 import pytest
 import torch
+from accelerate.data_loader import prepare_data_loader
 from answers import resuming
 from resumable import kinds
 from resumable.helpers import run_until
-from torch.utils.data import DataLoader
+from torch.utils.data import BatchSampler, DataLoader, RandomSampler, Sampler
 from torchdata.stateful_dataloader import StatefulDataLoader
 
 import trimtab as tt
 from trimtab.checkpoints import draws
 
 pytestmark = pytest.mark.filterwarnings("ignore")
+GLOBAL = torch.default_generator
 LOADERS = ["shuffled", "own_generator", "stateful_persistent", "accelerated", "stream_in_a_loader"]
 
 
@@ -179,3 +181,108 @@ def test_what_the_program_lets_go_of_is_freed(folder, resumed):
         assert all(run(stop) == [None] * 4 for stop in (1, 2)[: 1 + resumed])
     finally:
         gc.enable()
+
+
+class Drawing(Sampler):
+    """It picks each index only when it is asked for."""
+
+    def __len__(self):
+        return kinds.ROWS
+
+    def __iter__(self):
+        left = list(range(kinds.ROWS))
+        while left:
+            yield left.pop(random.randrange(len(left)))
+
+
+class Augmented(kinds.Noisy):
+    def __len__(self):
+        return 12
+
+
+def accelerated(loader):
+    return prepare_data_loader(loader, torch.device("cpu"), 1, 0)
+
+
+def with_drawing_body(make, steps, folder=None, stops=()):
+    """What a loop sees in its first steps, if its body draws from the global generators too."""
+    for stop in (*stops, steps):
+        random.seed(0), torch.manual_seed(0)
+        items, seen = make(), []
+        for item in tt.resumable(items, folder, 0, {"seen": seen}) if folder else items:
+            if len(seen) == stop:
+                break
+            seen.append((kinds.plain(item), random.random(), torch.rand(1).item()))
+    return seen
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: DataLoader(range(9), batch_sampler=BatchSampler(Drawing(), 1, False)),
+        lambda: DataLoader(range(9), 20, sampler=RandomSampler(range(9), True, 99, GLOBAL)),
+        lambda: accelerated(DataLoader(range(9), sampler=Drawing())),
+        lambda: accelerated(DataLoader(kinds.Noisy())),
+    ],
+    ids=["inner sampler", "shared generator", "sampler read ahead", "dataset read ahead"],
+)
+def test_a_loader_that_draws_ahead_of_the_body(folder, make, caplog):
+    assert with_drawing_body(make, 5, folder, [2, 3]) == with_drawing_body(make, 5)
+    assert not caplog.records
+
+
+@pytest.mark.parametrize(
+    "wrap",
+    [
+        enumerate,
+        forever,
+        lambda loader: forever(accelerated(loader)),
+        lambda loader: zip(forever(loader), forever(loader), strict=True),
+        lambda loader: forever(StatefulDataLoader(loader.dataset, shuffle=True)),
+    ],
+    ids=["enumerate", "forever", "accelerated", "zip", "stateful"],
+)
+def test_a_datasets_draws_do_not_use_up_the_notes(folder, wrap, caplog, monkeypatch):
+    monkeypatch.setattr(draws, "MOST_NOTES", 20)
+    monkeypatch.setattr(draws, "_MOST_AHEAD", 2)
+
+    def make():
+        return wrap(DataLoader(Augmented(), shuffle=True))
+
+    stops = [11] if wrap is enumerate else [11, 29]
+    assert with_drawing_body(make, 35, folder, stops) == with_drawing_body(make, 35)
+    assert not caplog.records
+
+
+def test_batches_that_are_kept_for_later_passes_are_made_as_they_were(folder, monkeypatch):
+    monkeypatch.setattr(draws, "_MOST_AHEAD", 2)
+
+    def make():
+        return itertools.cycle(DataLoader(Augmented()))
+
+    assert with_drawing_body(make, 24, folder, [13]) == with_drawing_body(make, 24)
+
+
+@pytest.mark.parametrize("module", [random, np.random])
+def test_the_spare_of_a_pair_of_normal_values_is_replayed(folder, module):
+    normal = random.gauss if module is random else np.random.normal
+
+    def walk(total=0):
+        while True:
+            yield (total := total + normal(0, 1))
+
+    def run(loop, stop):
+        module.seed(0)
+        for item in loop(walk(), {"seen": (seen := [])}):
+            if len(seen) == stop:
+                return seen
+            seen.append((item, normal(0, 1)))
+
+    for stop in (3, 6):
+        got = run(lambda items, state: tt.resumable(items, folder, 0, state), stop)
+    assert got == run(lambda items, _: items, 6)
+
+
+def test_iterators_that_cannot_draw_are_not_followed(folder, monkeypatch):
+    monkeypatch.delattr(draws.Draws, "follow")
+    assert len(run_until(9, folder, items=enumerate(zip(range(3), [4, 5, 6], strict=True)))) == 3

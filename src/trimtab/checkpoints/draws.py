@@ -2,123 +2,117 @@
 
 Replaying it skips the bodies, and their draws. So where it draws from a generator that a body has
 used since, that generator's state is noted, to be put back at the same item.
+
+What an indexed dataset draws, as for augmentation, settles only the batch that it is making. Such
+notes are needed only while that batch may be waiting in a queue, so the older ones are dropped.
 """
 
-import ctypes
 import itertools
 import operator
 import pickle
-import random
-import sys
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator
-from functools import partial
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, TypeAlias, TypeVar
 
-import numpy as np
-
-from trimtab.checkpoints import generators, rng
+from trimtab.checkpoints import loaders, probes
 
 T = TypeVar("T")
 
 #: A note takes up to 5 kB.
 MOST_NOTES = 1000
+#: The most batches that an iterable is taken to read ahead.
+_MOST_AHEAD = 32
 _MOST_GENERATORS = 16
-#: The bytes of a Mersenne Twister: its words, and its position in them.
-_Twister = ctypes.c_char * (4 * 624 + 4)
-
-
-class _Source(NamedTuple):
-    #: Called twice for each item, so it must be quick. `==` compares its results.
-    get: Callable[[], Any]
-    #: It keeps alive the generator whose memory `get` may read.
-    set: Callable[[Any], object]
+#: The index of an item, the name of a generator, and its state before that item was made.
+Note: TypeAlias = tuple[int, str, Any]
 
 
 class Draws:
     """`own` has the program's generators by name."""
 
     def __init__(self, own: dict[str, Any]) -> None:
-        sources = _global_sources()
+        found = probes.of_globals()
         for name, obj in list(own.items())[:_MOST_GENERATORS]:
-            if source := _source(obj):
-                sources[name] = source
-        self._names, self._sources = list(sources), list(sources.values())
-        #: The index of an item, the name of a generator, and its state before that item was made.
-        self.notes: list[tuple[int, str, Any]] = []
+            if probe := probes.of(obj):
+                found[name] = probe
+        self._names, self._probes = list(found), list(found.values())
+        self._getters = [probe.get for probe in self._probes]
+        self._lasting: list[Note] = []
+        #: For each of the latest items for which only a dataset drew, its notes.
+        self._recent: deque[list[Note]] = deque(maxlen=_MOST_AHEAD)
         self.overflowed = False
-        #: What each generator's state would be if no body had run.
+        #: What each generator's state would be if no body had run, or None if that is not known.
         self._alone: list[Any] = []
+        #: The states as this item began, or as the datasets have left them if nothing else drew.
+        self._fetched: list[Any] | None = None
+
+    def notes(self) -> list[Note]:
+        return sorted(itertools.chain(self._lasting, *self._recent), key=operator.itemgetter(0))
 
     def load(self, notes: Iterable[Any]) -> None:
-        self.notes = [(int(index), str(name), state) for index, name, state in notes]
+        self._lasting = [(int(index), str(name), state) for index, name, state in notes]
 
-    def follow(self, iterator: Iterator[T], replayed: int) -> Iterator[T]:
-        """The same items. Notes are put back for the first `replayed`, and taken for the rest."""
-        index, getters = 0, [source.get for source in self._sources]
-        self._alone = list(map(operator.call, getters))
-        notes = [note for note in self.notes[::-1] if note[0] < replayed]
-        self.notes = notes[::-1]
+    def follow(
+        self, iterator: Iterator[T], replayed: int, inside: Callable[[], list[Any]]
+    ) -> Iterator[T]:
+        """The same items. Notes are put back for the first `replayed`, and taken for the rest.
+
+        `inside` gives the iterators that `iterator` is reading from at the time.
+        """
+        index, self._alone = 0, self._states()
+        notes = [note for note in self._lasting[::-1] if note[0] < replayed]
+        self._lasting = notes[::-1]
         while not self.overflowed:
             while notes and notes[-1][0] == index:
                 _, name, state = notes.pop()
                 if name in self._names:
-                    self._sources[self._names.index(name)].set(state)
-            before = list(map(operator.call, getters))
+                    self._probes[self._names.index(name)].set(state)
+            before = self._fetched = self._states()
             try:
                 item = next(iterator)
             except StopIteration:
                 return
-            if not _are_equal(before, after := list(map(operator.call, getters))):
-                self._note(index, before, after, is_new=index >= replayed)
+            if not _are_equal(before, after := self._states()):
+                new = self._collisions(index, before, after)
+                if new and index >= replayed:
+                    self._keep(new, _are_equal(self._fetched, after), inside)
             yield item
             index += 1
         yield from rest_of(iterator)
 
-    def _note(self, index: int, before: list[Any], after: list[Any], *, is_new: bool) -> None:
+    def _states(self) -> list[Any]:
+        return list(map(operator.call, self._getters))
+
+    def _collisions(self, index: int, before: list[Any], after: list[Any]) -> list[Note]:
+        """Notes for the generators that this item drew from, and that a replay would miss."""
+        found = []
         for number, (old, new) in enumerate(zip(before, after, strict=True)):
             if _are_equal(old, new):
                 continue
-            if is_new and not _are_equal(old, self._alone[number]):
-                self.notes.append((index, self._names[number], old))
+            if not _are_equal(old, self._alone[number]):
+                found.append((index, self._names[number], old))
             self._alone[number] = new
-        self.overflowed = len(self.notes) > MOST_NOTES
+        return found
+
+    def _keep(self, notes: list[Note], is_fetched: bool, inside: Callable[[], list[Any]]) -> None:
+        if is_fetched:
+            self._recent.append(notes)
+            self._alone = [None] * len(self._alone)  # A replay without them goes another way.
+            return
+        self._lasting += notes
+        self.overflowed = len(self._lasting) > MOST_NOTES
+        loaders.wrap_fetching(inside(), self._fetch)
+
+    def _fetch(self, fetch: Callable[[], T]) -> T:
+        is_alone = _are_equal(self._fetched, self._states())
+        batch = fetch()
+        self._fetched = self._states() if is_alone else None
+        return batch
 
 
 def rest_of(iterator: Iterator[T]) -> Iterator[T]:
     """Its items, without calling its `__iter__`, which may start it again, or closing it."""
     return map(next, itertools.repeat(iterator))
-
-
-def _global_sources() -> dict[str, _Source]:
-    bits = np.random.get_bit_generator()  # type: ignore[attr-defined]
-    found = {"python": _source(random.getstate.__self__), "numpy": _source(bits)}  # type: ignore[attr-defined]
-    if torch := rng.imported_torch():
-        found["torch"] = _source(torch.default_generator)
-    return {name: source for name, source in found.items() if source}
-
-
-def _source(obj: Any) -> _Source | None:
-    """A Mersenne Twister is read from memory, since its own methods take fifty times as long."""
-    if type(obj) is np.random.MT19937:
-        raw = _Twister.from_address(obj.ctypes.state_address)
-        return _Source(partial(bytes, raw), partial(_put_numpy, obj))
-    if type(obj) is random.Random and sys.implementation.name == "cpython":
-        raw = _Twister.from_address(id(obj) + object.__basicsize__)
-        *words, position = obj.getstate()[1]
-        if np.frombuffer(bytes(raw), np.uint32).tolist() == [position, *words]:
-            return _Source(partial(bytes, raw), partial(_put_python, obj))
-    generator = generators.of(obj)
-    return generator and _Source(generator.get, generator.set)
-
-
-def _put_numpy(bits: Any, state: bytes) -> None:
-    *words, position = np.frombuffer(state, np.uint32).tolist()
-    bits.state = {"bit_generator": "MT19937", "state": {"key": words, "pos": min(position, 624)}}
-
-
-def _put_python(generator: random.Random, state: bytes) -> None:
-    position, *words = np.frombuffer(state, np.uint32).tolist()
-    generator.setstate((generator.VERSION, (*words, position), None))
 
 
 def _are_equal(a: Any, b: Any) -> bool:

@@ -19,6 +19,11 @@ from trimtab.values import tree
 _BY_INDEX = (list.__iter__, tuple.__iter__, np.ndarray.__iter__, Sequence.__iter__, None)
 #: Iterators whose `__reduce__` gives what they iterate over.
 _WRAPPERS: tuple[type, ...] = (enumerate, type(iter([])), type(iter(())), type(iter(set())))
+#: Iterators that call nothing but the iterators in them.
+_PLAIN = frozenset(
+    {enumerate, zip, itertools.islice, itertools.count, itertools.product, itertools.repeat}
+    | {type(iter(each)) for each in ([0], (0,), range(1), {0: 0}, {0: 0}.values(), {0: 0}.items())}
+)
 _LOADER = "torch.utils.data.dataloader."
 _SAMPLED = 1000
 #: A longer list or tuple is taken for data, and not for the arguments of a `zip` or a `chain`.
@@ -108,11 +113,9 @@ class Reader:
             if isinstance(iterable, range):
                 return iter(iterable[count:]), count
             return _by_index(iterable, count) if count else iter(iterable), count
-        iterator = iter(iterable)
-        inner = source(iterable)
-        is_settled = type(inner) in (list, tuple, range, dict) or loaders.shuffles_up_front(inner)
-        if not is_settled:
-            iterator = self.draws.follow(iterator, count)
+        iterator = raw = iter(iterable)
+        if not _is_settled(iterable):
+            iterator = self.draws.follow(raw, count, lambda: behind(raw)[1])
         iterator = self._noting_first(iterator)
         return iterator, sum(1 for _ in itertools.islice(iterator, count))
 
@@ -129,6 +132,15 @@ def comes_from_workers(iterable: Any) -> bool:
     if f"{_LOADER}DataLoader" in bases:
         return bool(inner.num_workers)
     return f"{_LOADER}_MultiProcessingDataLoaderIter" in bases
+
+
+def _is_settled(iterable: Any) -> bool:
+    """Whether a replay gives the same items from any point on, whatever the bodies have drawn."""
+    inner = source(iterable)
+    if type(inner) in (list, tuple, range, dict) or loaders.shuffles_up_front(inner):
+        return True
+    sources, iterators = behind(inner)
+    return not sources and type(inner) in _PLAIN and _PLAIN.issuperset(map(type, iterators))
 
 
 def _by_index(sequence: Any, index: int) -> Iterator[Any]:

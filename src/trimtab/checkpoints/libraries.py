@@ -28,8 +28,10 @@ NODES_LOADER: Final = "torchdata.nodes.loader.Loader"
 NODES_ITERATOR: Final = "torchdata.nodes.loader.LoaderIterator"
 STREAM: Final = "datasets.iterable_dataset.IterableDataset"
 FRAME: Final = "pandas.core.generic.NDFrame"
+DATASET: Final = "torch.utils.data.dataset.Dataset"
+ITERABLE_DATASET: Final = "torch.utils.data.dataset.IterableDataset"
 LOADERS: Final = frozenset({LOADER, ACCELERATE_LOADER, NODES_LOADER, STREAM})
-DATA: Final = LOADERS | {"torch.utils.data.dataset.Dataset", "torch.utils.data.sampler.Sampler"}
+DATA: Final = LOADERS | {DATASET, "torch.utils.data.sampler.Sampler"}
 
 #: The dicts in which a module keeps the attributes that `state_dict` goes through.
 REGISTRIES: Final = ("_parameters", "_buffers", "_modules")

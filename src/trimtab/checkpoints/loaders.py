@@ -8,14 +8,17 @@ in the middle of a pass of its own. A resumable loop's pass is replayed instead.
 
 import gc
 import inspect
+import itertools
 import sys
 import types
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 from trimtab.checkpoints.libraries import (
     ACCELERATE_LOADER,
+    ITERABLE_DATASET,
     LOADER,
     LOADER_ITERATOR,
     LOADERS,
@@ -28,7 +31,8 @@ from trimtab.checkpoints.libraries import (
 from trimtab.values import tree
 
 _STATEFUL = "torchdata.stateful_dataloader.stateful_dataloader.StatefulDataLoader"
-_LIBRARIES = ("torch.", "torchdata.", "accelerate.", "datasets.")
+_TORCH = ("torch.", "torchdata.")
+_LIBRARIES = (*_TORCH, "accelerate.", "datasets.")
 #: Loading a position in the middle of these gives other items.
 _INEXACT = (
     ACCELERATE_LOADER,
@@ -47,6 +51,19 @@ class _Once(dict[str, Any]):
         if key == "examples_iterable":
             self.clear()
         return value
+
+
+class _Fetcher:
+    """Stands in a loader's iterator for what makes a batch from its indices."""
+
+    def __init__(self, fetcher: Any, around: Callable[[Callable[[], Any]], Any]) -> None:
+        self._fetcher, self._around = fetcher, around
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._fetcher, name)
+
+    def fetch(self, indices: Any) -> Any:
+        return self._around(partial(self._fetcher.fetch, indices))
 
 
 def is_loader(obj: Any) -> bool:
@@ -208,13 +225,29 @@ def next_pass_kept(replayed: Iterable[Any]) -> Iterator[None]:
 
 
 def shuffles_up_front(iterable: Any) -> bool:
-    """Whether its order is settled by its first item, whatever is drawn after that."""
-    if not is_a(iterable, LOADER, ACCELERATE_LOADER):
+    """Whether its order is settled by its first item, and it makes no batch ahead of its turn."""
+    if not is_a(iterable, LOADER) or not type(iterable).__iter__.__module__.startswith(_TORCH):
         return False
-    if is_a(iterable.dataset, "torch.utils.data.dataset.IterableDataset"):
+    if is_a(iterable.dataset, ITERABLE_DATASET):
         return False
-    samplers = iterable.sampler, iterable.batch_sampler
-    return all(s is None or type(s).__module__.startswith(_LIBRARIES) for s in samplers)
+    sampler = iterable._index_sampler
+    while sampler is not None:
+        # With a generator that it was given, a sampler may draw from it as it goes.
+        is_lazy = getattr(sampler, "generator", None) is not None
+        if is_lazy or not type(sampler).__module__.startswith(_TORCH):
+            return False
+        sampler = getattr(sampler, "sampler", None)
+    return True
+
+
+def wrap_fetching(iterators: list[Any], around: Callable[[Callable[[], Any]], Any]) -> None:
+    """Have each of them that reads an indexed dataset make its batches by `around(fetch)`."""
+    if any(type(each) is itertools.cycle for each in iterators):
+        return  # It keeps every batch.
+    for each in iterators:
+        fetcher = vars(each).get("_dataset_fetcher") if is_a(each, LOADER_ITERATOR) else None
+        if is_a(fetcher, "torch.utils.data._utils.fetch._MapDatasetFetcher"):
+            each._dataset_fetcher = _Fetcher(fetcher, around)
 
 
 def _next_start(loader: Any) -> str:

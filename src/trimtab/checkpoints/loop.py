@@ -245,7 +245,7 @@ class Loop(Generic[T]):
             "random": snapshot.add(rng.get(snapshot.gpu)),
             "changes": changes,
             "unsaved": unsaved,
-            "draws": snapshot.add(draws.notes if is_replaying else None),
+            "draws": snapshot.add(draws.notes() if is_replaying else None),
             "first": self._reader.first,
             "memory": snapshot.blocks(),
         }
