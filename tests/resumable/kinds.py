@@ -6,8 +6,11 @@ look at them. It looks through its own variables, so that a copy put in `state` 
 
 import copy
 import dataclasses
+import datetime
 import enum
+import functools
 import itertools
+import pathlib
 import random
 import types
 from collections import deque
@@ -222,6 +225,106 @@ def partial_state_dict():
     return stopper, stopper.step, lambda: vars(stopper)
 
 
+class Copying:
+    """Loading gives it other lists and arrays, and some with less in them."""
+
+    def __init__(self, shared):
+        self.front, self.back, self.shared = [], [], shared
+        self.groups, self.history, self.total = {"kept": []}, [], np.zeros(1)
+
+    def state_dict(self):
+        whole = self.front, self.back, self.shared, self.groups["kept"]
+        return {"whole": whole, "history": self.history[-1:], "total": self.total.astype("f2")}
+
+    def load_state_dict(self, state):
+        self.front, self.back, self.shared, self.groups["kept"] = state["whole"]
+        self.history, self.total = state["history"], state["total"].astype(float)
+
+    def step(self, n):
+        for each in (self.front, self.shared, self.groups["kept"], self.history):
+            each.append(n)
+        self.front, self.back = self.back, self.front
+        self.groups["last"] = n
+        self.total += 0.1
+
+
+@among(STATES)
+def loaded_as_copies():
+    listed, between = [], []
+    owners = Copying(listed), Copying(between), Copying(between)
+
+    def look():
+        return listed, between, [vars(each) for each in owners]
+
+    return [listed, *owners], lambda n: [each.step(n) for each in owners], look
+
+
+class Wrapping(torch.optim.Optimizer):
+    def __init__(self, inner):
+        super().__init__(inner.param_groups, {})
+        self.inner, self.param_groups = inner, inner.param_groups
+
+
+@among(STATES)
+def wrapped_optimiser():
+    model = nn.Linear(2, 1)
+    optimizer = Wrapping(torch.optim.SGD(model.parameters(), 0.1, momentum=0.5))
+
+    def step(n):
+        accumulate(model.parameters(), 1)
+        optimizer.param_groups[0]["lr"] *= 0.9
+        optimizer.inner.step()
+
+    return [model, optimizer], step, model.state_dict
+
+
+@among(STATES)
+def scaler_in_a_module():
+    model = nn.Linear(1, 1)
+    model.scaler = torch.amp.GradScaler("cpu", growth_interval=3)
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+
+    def step(n):
+        accumulate(model.parameters(), model.scaler.scale(torch.ones(())))
+        model.scaler.step(optimizer), model.scaler.update(), optimizer.zero_grad()
+
+    return model, step, lambda: (model.scaler.state_dict(), model.weight)
+
+
+class Jitter:
+    def __init__(self):
+        self.rng = random.Random(1)
+
+    def collate(self, rows):
+        return [row + self.rng.random() for row in rows]
+
+
+@among(STATES)
+def generators_in_functions():
+    model, rng, drawn = nn.Linear(1, 1), np.random.default_rng(1), []
+    model.functions = [
+        lambda: rng.random(),
+        np.random.default_rng(2).random,
+        random.Random(3).random,
+        functools.partial(torch.rand, 1, generator=torch.Generator().manual_seed(4)),
+        functools.partial(Jitter().collate, [0]),
+    ]
+    return [model, drawn], lambda n: drawn.extend(f() for f in model.functions), lambda: drawn
+
+
+@among(STATES)
+def paths_and_times():
+    model = nn.Linear(1, 1)
+    model.best = [None] * 5
+
+    def step(n):
+        day, span = datetime.date(2020, 1, 1), datetime.timedelta(n, 1, 2)
+        time = datetime.datetime(2020, 1, 1, tzinfo=datetime.UTC if n % 2 else None) + span
+        model.best = [*model.best, pathlib.Path(f"best/{n}"), range(1, n, 2), day, span, time]
+
+    return model, step, lambda: model.best
+
+
 @among(STATES)
 def spawning():
     parent, seeds = np.random.default_rng(5), np.random.SeedSequence(6)
@@ -359,6 +462,12 @@ def reseeded_generator(workers):
     generator = torch.Generator()
     loader = data.DataLoader(range(ROWS), 2, True, generator=generator, num_workers=workers)
     return loader, loader, lambda epoch: generator.manual_seed(epoch // 2)
+
+
+@among(ITERABLES)
+def drawing_collate(workers):
+    loader = data.DataLoader(range(ROWS), 2, collate_fn=Jitter().collate, num_workers=workers)
+    return loader, loader, _nothing
 
 
 @among(ITERABLES)

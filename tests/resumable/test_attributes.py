@@ -8,12 +8,14 @@ import numpy as np
 import pytest
 import torch
 import torchmetrics
+from accelerate import Accelerator
 from answers import resuming
 from resumable import kinds
 from resumable.helpers import checkpoints, contents, run_until
 from torch import nn
 
 import trimtab as tt
+from trimtab.checkpoints import changes
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 
@@ -212,3 +214,29 @@ def test_a_tensor_over_a_read_only_file_is_not_written_to(folder, tmp_path):
     for expected in ([0], [1]):
         model = holding(table=torch.from_numpy(np.load(tmp_path / "table.npy", mmap_mode="r")))
         assert run_until(1, folder, {"model": model}) == expected
+
+
+def test_a_listed_buffer_that_can_be_indexed_is_read_in_full(folder, caplog, monkeypatch):
+    class Buffer(kinds.Stopper):
+        def __getitem__(self, index):
+            return self.priorities[index]
+
+    monkeypatch.setattr(changes, "_MOST_DATA", 1 << 10)
+    for _ in range(2):
+        (buffer := Buffer()).priorities = np.zeros(1 << 19)
+        run_until(2, folder, {"buffer": buffer}, lambda n, b=buffer: b.priorities.put(n + 1, 1))
+    assert buffer.priorities.sum() == 4 and not caplog.records
+
+
+def test_an_accelerator_goes_on_accumulating(folder, caplog):
+    def run(stop):
+        accelerator, seen = Accelerator(cpu=True, gradient_accumulation_steps=3), []
+        for step in tt.resumable(range(6), folder, 0, {"seen": seen}):
+            if step == stop:
+                break
+            with accelerator.accumulate():
+                seen.append(accelerator.sync_gradients)
+        return seen
+
+    run(2)
+    assert run(None) == [False, False, True] * 2 and not caplog.records

@@ -1,6 +1,7 @@
 """Iterables that keep their own position or epoch give a resumed loop the items of a plain one."""
 
 import gc
+import io
 import itertools
 import random
 import weakref
@@ -286,3 +287,19 @@ def test_the_spare_of_a_pair_of_normal_values_is_replayed(folder, module):
 def test_iterators_that_cannot_draw_are_not_followed(folder, monkeypatch):
     monkeypatch.delattr(draws.Draws, "follow")
     assert len(run_until(9, folder, items=enumerate(zip(range(3), [4, 5, 6], strict=True)))) == 3
+
+
+def test_a_file_that_a_dataset_opens_is_opened_again(folder, caplog):
+    class Letters(kinds.Noisy):
+        file = None
+
+        def __getitem__(self, index):
+            self.file = self.file or io.BytesIO(b"abcde")
+            self.file.seek(index)
+            return self.file.read(1)
+
+    def run():
+        loader = DataLoader(Letters(), None)
+        return run_until(2, folder, {"loader": loader}, lambda _: list(loader))
+
+    assert run() + run() == [0, 1, 2, 3] and not caplog.records

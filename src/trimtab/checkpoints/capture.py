@@ -2,6 +2,8 @@
 
 from collections import Counter, OrderedDict, defaultdict, deque
 from collections.abc import Callable, Hashable, Iterable, Mapping
+from datetime import date, datetime, timedelta, timezone
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, Final, TypeAlias
 
 import numpy as np
@@ -202,6 +204,15 @@ class Snapshot:
             return {"type": cls.__name__, "value": self._array(np.frombuffer(value, np.uint8))}
         if isinstance(value, np.generic):
             return arrays.describe_scalar(value)
+        if cls is type(Path()):
+            return {"type": "path", "text": str(value)}
+        if cls is range:
+            return {"type": "range", "parts": self.add([value.start, value.stop, value.step])}
+        if cls is timedelta:
+            return {"type": "timedelta", "parts": [value.days, value.seconds, value.microseconds]}
+        # The text of a time has its offset, but not the rules of a zone.
+        if cls is date or (cls is datetime and isinstance(value.tzinfo, timezone | None)):
+            return {"type": cls.__name__, "text": value.isoformat()}
         name = tree.base_names(value)[0]
         if name == "torch.Size":
             return {"type": name, "parts": list(value)}

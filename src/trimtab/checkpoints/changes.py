@@ -10,11 +10,20 @@ from collections.abc import Collection, Iterator, Mapping
 from contextlib import suppress
 from typing import Any
 
-from trimtab.checkpoints import digests, generators, libraries, loaders, memory, objects, parts
+from trimtab.checkpoints import (
+    digests,
+    generators,
+    libraries,
+    loaders,
+    memory,
+    objects,
+    parts,
+    pins,
+)
 from trimtab.checkpoints.arrays import Unsupported
 from trimtab.checkpoints.capture import Snapshot
 from trimtab.checkpoints.file import Node
-from trimtab.checkpoints.libraries import MODULE, PARAMETER, is_a
+from trimtab.checkpoints.libraries import DATASET, ITERABLE_DATASET, MODULE, PARAMETER, SCALER, is_a
 from trimtab.checkpoints.parts import Kind, Part, Survey
 
 #: A change to an iterable that is larger than this is taken for a cache of its data.
@@ -87,21 +96,30 @@ class Changes:
         self._set_up: set[Part] = set()
         self._flags: list[tuple[Part, str, dict[str, Node]]] = []
         self._under_way: set[Part] = set()
+        #: The parts that are left to some `state_dict`, and those that records refer to.
+        self._covered: list[Part] = []
+        self._referred: set[Part] = set()
+        #: The containers and arrays that have their contents in a record.
+        self._filled: set[Part] = set()
         self._old = self._match()
         self._classes = {part.cls for part in self._before.parts.values()}
         for new, old in self._old.items():
             if new.kind is Kind.OBJECT:
                 self._object(new, old)
             elif new.kind is Kind.CONTAINER:
-                self._container(new, old)
+                self._container(new, old, may_leave=not new.is_data)
             elif new.kind is Kind.ARRAY:
-                self._array(new, old)
+                self._array(new, old, may_leave=not new.is_data)
                 if new.slots or old.slots:
                     self._object(new, old)
             elif new.kind is Kind.GENERATOR:
                 if digests.of_anything(new.value) != old.digest:
                     self.changed.add(new)
                 self._record(new, "generator", self._plain(new, _state_of(new.value)))
+            elif is_a(new.value, SCALER):
+                self._scaler(new)
+        self._pin()
+        self._fill_referred()
         self._clear_flags()
         for new in self._old:
             if new.is_data and new.kind is Kind.OBJECT:
@@ -160,6 +178,8 @@ class Changes:
                 changed[key] = node
                 if node is True:
                     self._flags.append((new, key, changed))
+            elif is_first and _is_opened_by_dataset(new, value):
+                self._set_up.update(new.lineage())
             elif not _is_used_up(value):
                 self._lost.append((new, parts.slot_name(new, key), value))
                 self._set_up.update(new.lineage() if is_first else ())
@@ -170,6 +190,26 @@ class Changes:
             self.changed.add(new)
             self._record(new, "drop", dropped)
 
+    def _scaler(self, new: Part) -> None:
+        """Its attributes are made for one device, so its `state_dict` stands for them."""
+        if not self._snapshot.holds(new.value) and (saved := new.value.state_dict()):
+            self._record(new, "scaler", self._plain(new, saved))
+
+    def _pin(self) -> None:
+        """Put back what `load_state_dict` would replace by a copy."""
+        doubtful = {each for part, _, _ in self._lost for each in part.lineage()}
+        for holder, key, held in pins.find(self._now, self._filled, self._snapshot.covers):
+            if holder in self._old and held in self._old and held not in doubtful:
+                self._record(holder, "set", {key: self._node(holder, held.value)})
+
+    def _fill_referred(self) -> None:
+        """Loading may fill a copy, so what a record refers to cannot be left to `state_dict`."""
+        while due := {p for p in self._covered if not self._referred.isdisjoint(p.lineage())}:
+            covered, self._covered = self._covered, [p for p in self._covered if p not in due]
+            for new in filter(due.__contains__, covered):
+                save = self._array if new.kind is Kind.ARRAY else self._container
+                save(new, self._old[new], may_leave=False)
+
     def _clear_flags(self) -> None:
         """A flag may say that a hook or a file has been set up, which would then never be."""
         for part, key, changed in self._flags:
@@ -177,8 +217,9 @@ class Changes:
                 del changed[key]
                 self._lost.append((part, parts.slot_name(part, key), True))
 
-    def _container(self, new: Part, old: Part) -> None:
-        if self._snapshot.covers(new.value) and not new.is_data:
+    def _container(self, new: Part, old: Part, *, may_leave: bool) -> None:
+        if may_leave and self._snapshot.covers(new.value):
+            self._covered.append(new)
             return
         is_like = new.digest == old.digest and list(new.slots) == list(old.slots)
         if is_like and all(map(self._is_unchanged, new.slots.values(), old.slots.values())):
@@ -189,14 +230,17 @@ class Changes:
             self._lost.append((new, new.name(), None))
         else:
             self._record(new, "contents", node)
+            self._filled.add(new)
 
-    def _array(self, new: Part, old: Part) -> None:
+    def _array(self, new: Part, old: Part, *, may_leave: bool) -> None:
         assert old.origin is not None
         snapshot, array = self._snapshot, new.value
         is_kept = memory.span(array) == old.origin.span
         if is_kept:
             snapshot.keep(old.origin)
-            if snapshot.covers(array) and not new.is_data:
+            if may_leave and snapshot.covers(array):
+                if not parts.is_registered(new.key):  # A module loads those in place.
+                    self._covered.append(new)
                 return
             if old.digest is not None and (digest := _digest(new, snapshot)) == old.digest:
                 if not new.is_data:
@@ -210,6 +254,7 @@ class Changes:
             self._lost.append((new, new.name(), None))
         else:
             self._record(new, "array" if is_kept else "rebind", node)
+            self._filled.add(new)
 
     def _position(self, new: Part) -> None:
         obj = new.value
@@ -262,7 +307,7 @@ class Changes:
             self.records.append({"path": self._old[new].path(), "do": action, "value": value})
 
     def _limit(self, owner: Part) -> int | None:
-        return _MOST_DATA if owner.is_data else None
+        return _MOST_DATA if owner.is_sampled else None
 
     def _plain(self, owner: Part, value: Any) -> Node:
         try:
@@ -291,6 +336,7 @@ class Changes:
             old = next((p for p in self._before.parts.values() if p.cls is cls), None)
             old = old if is_a(value, "torch.device") else None
         if old is not None:
+            self._referred.add(new)
             return {"type": "reference", "path": old.path()}
         if new.kind is not Kind.OBJECT:
             return None
@@ -337,8 +383,8 @@ def _is_same(new: Part, old: Part) -> bool:
 def _digest(part: Part, snapshot: Snapshot) -> int | None:
     """None for an array that is saved in any case."""
     if part.is_data:
-        is_small = part.value.nbytes <= parts.SMALL
-        return digests.of_array(part.value) if is_small else digests.of_sample(part.value)
+        is_read = part.value.nbytes <= parts.SMALL or not part.is_sampled
+        return digests.of_array(part.value) if is_read else digests.of_sample(part.value)
     if part.value.nbytes <= parts.SMALL or snapshot.covers(part.value):
         return None
     return digests.of_array(part.value)
@@ -353,3 +399,9 @@ def _is_used_up(value: Any) -> bool:
         and operator.length_hint(value, 1) == 0
         and hasattr(value, "__next__")
     )
+
+
+def _is_opened_by_dataset(holder: Part, value: Any) -> bool:
+    """An indexed dataset opens its file when it is first read, and will in a resumed run too."""
+    is_indexed = is_a(holder.value, DATASET) and not is_a(holder.value, ITERABLE_DATASET)
+    return is_indexed and libraries.is_file(value)

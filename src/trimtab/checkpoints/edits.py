@@ -19,6 +19,7 @@ _KINDS = {
     **dict.fromkeys(("array", "rebind", "digest"), (Kind.ARRAY,)),
     "contents": (Kind.CONTAINER,),
     "generator": (Kind.GENERATOR,),
+    "scaler": (Kind.INERT,),
 }
 
 
@@ -90,7 +91,7 @@ class Edits:
                         self._first.append(partial(self._revert, part))
                     inside = [each.value for each in self._inside(part)]
                     self._seeks.append(partial(loaders.seek, obj, saved, inside))
-                case "state_dict":
+                case "state_dict" | "scaler":
                     self._first.append(partial(obj.load_state_dict, self._restorer.value(value)))
                 case "exact":
                     self._first.append(partial(self._revert, part))

@@ -2,7 +2,9 @@
 
 import importlib
 import random
+import types
 from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -12,6 +14,11 @@ from trimtab.checkpoints import rng
 from trimtab.values import tree
 
 _BIT_GENERATORS = ("MT19937", "PCG64", "PCG64DXSM", "Philox", "SFC64")
+_BASES = frozenset(
+    {"numpy.random._generator.Generator", "numpy.random.mtrand.RandomState"}
+    | {"numpy.random.bit_generator.BitGenerator", "numpy.random.bit_generator.SeedSequence"}
+    | {"random.Random", "torch._C.Generator"}
+)
 _SEEDS = "seed_sequence"
 
 
@@ -39,6 +46,40 @@ def of(obj: Any) -> Generator | None:
         put = partial(rng.put_torch, obj)
         return Generator("a torch generator", partial(rng.get_torch, obj), put)
     return None
+
+
+def behind(function: Any) -> dict[str, Any]:
+    """Those that a function, method or partial names or is given, apart from the global ones."""
+    named: dict[str, Any] = {}
+    if isinstance(function, partial):
+        named = {str(n): each for n, each in enumerate(function.args)} | function.keywords
+        named |= behind(function.func)
+    elif isinstance(function, types.MethodType | types.BuiltinMethodType):
+        owner = function.__self__
+        named = {"self": owner} | behind(getattr(function, "__func__", None))
+        if not isinstance(owner, types.ModuleType):
+            attributes = dict(tree.attributes(owner))  # Another thread may be changing it.
+            named |= {f"self.{name}": each for name, each in attributes.items()}
+    elif isinstance(function, types.FunctionType):
+        code = function.__code__
+        named = {name: function.__globals__.get(name) for name in _global_names(code)}
+        named |= {str(n): each for n, each in enumerate(function.__defaults__ or ())}
+        named |= function.__kwdefaults__ or {}
+        for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
+            with suppress(ValueError):  # Not yet assigned.
+                named[name] = cell.cell_contents
+    return {name: each for name, each in named.items() if _is_own(each)}
+
+
+def _global_names(code: types.CodeType) -> list[str]:
+    inner = (each for each in code.co_consts if isinstance(each, types.CodeType))
+    return [*code.co_names, *(name for each in inner for name in _global_names(each))]
+
+
+def _is_own(value: Any) -> bool:
+    """By its class, since `isinstance` would wake a proxy."""
+    bases = tree.base_names(value)
+    return not _BASES.isdisjoint(bases) and bool(of(value)) and not rng.is_global(value)
 
 
 def recipe(obj: Any) -> list[str] | None:

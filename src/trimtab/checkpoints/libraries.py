@@ -10,6 +10,7 @@ import sys
 import types
 import weakref
 from collections.abc import Callable
+from datetime import date, timedelta
 from pathlib import PurePath
 from typing import Any, Final
 
@@ -21,6 +22,8 @@ from trimtab.values import tree
 MODULE: Final = "torch.nn.modules.module.Module"
 OPTIMIZER: Final = "torch.optim.optimizer.Optimizer"
 PARAMETER: Final = "torch.nn.parameter.Parameter"
+SCALER: Final = "torch.amp.grad_scaler.GradScaler"
+ACCELERATOR: Final = "accelerate.accelerator.Accelerator"
 LOADER: Final = "torch.utils.data.dataloader.DataLoader"
 LOADER_ITERATOR: Final = "torch.utils.data.dataloader._BaseDataLoaderIter"
 ACCELERATE_LOADER: Final = "accelerate.data_loader.DataLoaderAdapter"
@@ -38,7 +41,7 @@ REGISTRIES: Final = ("_parameters", "_buffers", "_modules")
 #: The hooks that change what a module computes.
 _HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
 
-_CONSTANTS = (*tree.SCALAR_TYPES, np.generic, enum.Enum, range, PurePath)
+_CONSTANTS = (*tree.SCALAR_TYPES, np.generic, enum.Enum, range, PurePath, date, timedelta)
 #: Their objects belong to one process or one machine, or never change.
 _INERT_PACKAGES = (
     *("_thread", "threading", "_queue", "queue", "multiprocessing", "concurrent", "asyncio"),
@@ -46,6 +49,7 @@ _INERT_PACKAGES = (
     *("torch.cuda", "torch.distributed", "torch._C._distributed_c10d", "torch.device"),
     *("torch.amp.grad_scaler", "accelerate.state", "datasets.arrow_dataset", "datasets.table"),
 )
+_FILE_PACKAGES = ("h5py", "lmdb", "mmap", "sqlite3", "tarfile", "zarr", "zipfile")
 #: Wrappers whose own attributes say how far they have set themselves up in this process.
 _WRAPPER_PACKAGES = ("torch.nn.parallel", "torch.distributed", "torch._dynamo", "torch.jit")
 
@@ -78,6 +82,7 @@ _FILTERS: dict[str, Callable[[str], bool]] = {
         "_initial_iter_for_state_dict",
     ),
     LOADER_ITERATOR: _only("_dataset", "_index_sampler"),
+    ACCELERATOR: _only("step"),
     ACCELERATE_LOADER: _all_but("dl_state_dict"),
     NODES_LOADER: _only("root"),
     "torchdata.nodes.base_node.BaseNode": lambda name: name[0] != "_" or name == "_started",
@@ -154,6 +159,11 @@ def is_inert(value: Any) -> bool:
     if issubclass(cls, io.IOBase):
         return cls not in (io.BytesIO, io.StringIO) and (value.closed or not value.readable())
     return False
+
+
+def is_file(value: Any) -> bool:
+    package = str(type(value).__module__).partition(".")[0]
+    return issubclass(type(value), io.IOBase) or package in _FILE_PACKAGES
 
 
 def is_out_of_scope(value: Any) -> bool:

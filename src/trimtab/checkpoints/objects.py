@@ -120,7 +120,7 @@ def _stateful(obj: Any) -> Access:
             signature=signature,
             takes_host=True,
         )
-    if "torch.amp.grad_scaler.GradScaler" in bases:
+    if libraries.SCALER in bases:
         # With no GPU it is disabled and its state is empty, which an enabled one would refuse.
         return Access("a gradient scaler", obj.state_dict, lambda s: s and obj.load_state_dict(s))
     return Access(_STATEFUL, obj.state_dict, obj.load_state_dict, checked=True)

@@ -30,7 +30,8 @@ _MOST_OF_DATA = 5_000
 _IMMUTABLE_TYPE = 1 << 8
 HOOKS: Final = " hooks"
 
-#: An attribute's name, a registry and a name in it, or a position or key in a container.
+#: An attribute's name, a registry and a name in it, a position or key in a container, or the name
+#: by which a function knows a generator.
 Key: TypeAlias = str
 
 
@@ -57,8 +58,10 @@ class Part:
     #: Where it was first found.
     parent: "Part | None"
     key: Key
-    #: It belongs to an iterable, so most of it is data that is neither saved nor read.
+    #: It belongs to an iterable, so most of it is data that is not saved.
     is_data: bool
+    #: Nor is it read in full, as it is in an object of the program's own that `state` lists.
+    is_sampled: bool = False
     #: What it holds: constants, and parts.
     slots: dict[Key, Any] = dataclasses.field(default_factory=dict)
     #: Stands for contents that are not in `slots`.
@@ -85,7 +88,7 @@ class Survey:
     def __init__(
         self, roots: Mapping[str, Any], listed: Collection[int], *, is_data: bool = False
     ) -> None:
-        self._listed = listed
+        self._listed, self._is_data = listed, is_data
         #: By id, with each part after its parent.
         self.parts: dict[int, Part] = {}
         #: Those whose objects stand in their places.
@@ -139,10 +142,17 @@ class Survey:
             self._data_left -= 1
             kind = kind if self._data_left > 0 else Kind.INERT
         part = self.parts[id(value)] = Part(value, type(value), kind, parent, key, is_data)
+        if is_data:
+            is_inherited = parent.is_sampled if parent else self._is_data
+            part.is_sampled = is_inherited or libraries.is_a(value, *libraries.DATA)
         if kind in (Kind.OBJECT, Kind.CONTAINER) or (kind is Kind.ARRAY and tree.attributes(value)):
             self._queue.append(part)
         elif kind is Kind.OPAQUE:
             part.digest = digests.of_anything(value)
+            part.slots = {
+                f":{name}": self._part(each, part, f":{name}", False)
+                for name, each in generators.behind(value).items()
+            }
         return part
 
     def _attributes(self, part: Part) -> dict[Key, Any]:
@@ -166,7 +176,7 @@ class Survey:
         container, count = part.value, len(part.value)
         own = objects.attribute_dict(container)
         found: dict[Key, Any] = {} if own is None else {".__dict__": own}
-        if part.is_data and count > _LONG:
+        if part.is_sampled and count > _LONG:
             some = list(itertools.islice(contents(container)[1], 0, None, count // _LONG_DATA))
             part.digest = count, [v if libraries.is_constant(v) else id(v) for v in some]
             return found
@@ -174,7 +184,7 @@ class Survey:
         if tree.only_scalars(keys) and tree.only_scalars(values):
             part.digest = keys, values
         elif count > (_LONG_DATA if part.is_data else _LONG):
-            sample = None if part.is_data else digests.of_anything(container)
+            sample = None if part.is_sampled else digests.of_anything(container)
             part.digest = hash(tuple(map(id, values))), sample
         elif isinstance(container, dict):
             for index, (key, value) in enumerate(zip(keys, values, strict=False)):
@@ -277,4 +287,6 @@ def slot_name(part: Part, key: Key) -> str:
     """As the program would write it."""
     if key == HOOKS:
         return f"the hooks of {part.name()}"
+    if key[0] == ":":
+        return f"{part.name()}'s {key[1:]}"
     return part.name() + (f".{key.partition('/')[2]}" if key[0] == "." and "/" in key else key)

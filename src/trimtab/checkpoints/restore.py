@@ -3,7 +3,9 @@
 import importlib
 from collections import deque, namedtuple
 from collections.abc import Callable, Mapping, MutableMapping, Sequence
+from datetime import date, datetime, timedelta
 from functools import cache, partial
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -162,6 +164,16 @@ class Restorer:
                 return arrays.view(node["value"], self._data).tobytes()
             case "scalar":
                 return arrays.scalar(node)
+            case "path":
+                return Path(node["text"])
+            case "range":
+                return range(*self.value(node["parts"]))
+            case "timedelta":
+                return timedelta(*node["parts"])
+            case "date":
+                return date.fromisoformat(node["text"])
+            case "datetime":
+                return datetime.fromisoformat(node["text"])
             case "torch.Size":
                 return importlib.import_module("torch").Size(node["parts"])
             case "torch.dtype":

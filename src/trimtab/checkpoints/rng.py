@@ -48,6 +48,12 @@ def put(states: dict[str, Any], gpu: Any) -> None:
                 put_torch(generator, saved[index])
 
 
+def is_global(generator: Any) -> bool:
+    torch = imported_torch()
+    known = random.getstate.__self__, np.random.get_state.__self__  # type: ignore[attr-defined]
+    return any(generator is each for each in (*known, torch and torch.default_generator))
+
+
 def get_torch(generator: Any) -> tuple[str, bytes]:
     return generator.device.type, generator.get_state().numpy().tobytes()
 

@@ -38,7 +38,7 @@ def variables() -> dict[str, Any]:
 
 
 def search(found: dict[str, Any]) -> Iterator[tuple[str, Any]]:
-    """The iterables, iterators and random generators among or near these variables, with names."""
+    """The iterables, iterators, generators and accelerators in or near variables, with names."""
     queue = deque((name, value, _DEPTH) for name, value in found.items() if name[:2] != "__")
     seen = set()
     for _ in range(_MOST_VALUES):
@@ -52,7 +52,8 @@ def search(found: dict[str, Any]) -> Iterator[tuple[str, Any]]:
         with suppress(Exception):
             if libraries.is_constant(value) or libraries.is_inert(value):
                 continue
-            if is_source(value) or is_iterator(value):
+            is_accelerator = libraries.is_a(value, libraries.ACCELERATOR)
+            if is_accelerator or is_source(value) or is_iterator(value):
                 yield name, value
             if depth > 1 and not libraries.is_a(value, *libraries.DATA):
                 queue.extend((name + key, each, depth - 1) for key, each in _inside(value))

@@ -8,7 +8,7 @@ from typing import Any
 from trimtab.checkpoints import items, loaders, objects, scope
 from trimtab.checkpoints.capture import Snapshot
 from trimtab.checkpoints.changes import Baseline
-from trimtab.checkpoints.libraries import LOADER_ITERATOR, NODES_ITERATOR, is_a
+from trimtab.checkpoints.libraries import ACCELERATOR, LOADER_ITERATOR, NODES_ITERATOR, is_a
 from trimtab.checkpoints.parts import Kind, Part, Survey
 
 STATE, ITERABLE = "state", "iterable"
@@ -46,6 +46,8 @@ class Watch:
                 with suppress(Exception):  # It is then like one that no variable leads to.
                     self.baselines[_VARIABLE + name] = Baseline({name: value}, now, is_data=True)
                     self._variables[_VARIABLE + name] = _reference(value)
+                    if is_a(value, ACCELERATOR):  # It counts the batches between optimiser steps.
+                        self._adopted.add(_VARIABLE + name)
         #: Inner loops' iterables that no variable leads to, and that their passes have changed.
         self._unknown: list[Callable[[], Any]] = []
         self._unsaved: set[str] = set()
