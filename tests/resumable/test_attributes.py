@@ -3,6 +3,8 @@
 import itertools
 import logging
 import threading
+import types
+import weakref
 
 import numpy as np
 import pytest
@@ -240,3 +242,60 @@ def test_an_accelerator_goes_on_accumulating(folder, caplog):
 
     run(2)
     assert run(None) == [False, False, True] * 2 and not caplog.records
+
+
+class Touchy:
+    __slots__ = ()
+
+    def __getattr__(self, name):
+        raise KeyError(name)
+
+
+def chained():
+    link = None
+    for _ in range(1200):
+        link = types.SimpleNamespace(next=link)
+    return link
+
+
+ODD = {
+    "proxy that raises": Touchy,
+    "dead proxy": lambda: weakref.proxy(Stranger()),
+    "lazy module": lambda: nn.LazyLinear(1),
+    "records with objects": lambda: np.zeros(2, "i4,O"),
+    "expanded tensor": lambda: torch.ones(1).expand(1 << 25, 1 << 25),
+    "broadcast array": lambda: np.broadcast_to(1.0, (1 << 25, 1 << 25)),
+    "long key": lambda: {1 << 20_000: []},
+    "chunks": lambda: torch.ones(2, requires_grad=True).chunk(2),
+}
+
+
+@pytest.mark.parametrize("make", ODD.values(), ids=ODD)
+def test_an_attribute_that_is_hard_to_read_does_not_stop_the_loop(folder, make):
+    def run():
+        (dataset := kinds.Noisy()).odd, model = make(), holding(odd=make())
+        loader = torch.utils.data.DataLoader(dataset, collate_fn=lambda _: [make()])
+        return run_until(2, folder, {"model": model, "loader": loader}, items=loader)
+
+    assert len(run() + run()) == 4
+
+
+def test_a_long_chain_of_objects(folder):
+    def run():
+        end = model = holding(next=chained())
+        while end.next:
+            end = end.next
+        run_until(2, folder, {"model": model}, lambda n: setattr(end, f"step{n}", n))
+        return len(vars(end))
+
+    assert (run(), run()) == (3, 5)
+
+
+def test_chunks_of_a_parameter_that_has_changed_since(folder):
+    def body(_):
+        model.halves = model.bias.chunk(1)
+        with torch.no_grad():
+            model.bias += 1
+
+    model = holding()
+    assert run_until(2, folder, {"model": model}, body) == [0, 1]

@@ -30,6 +30,11 @@ _ROUNDED = 64
 
 def of_array(value: Any) -> int:
     """All its bytes, as the sums of their rows and columns, which is as quick as reading them."""
+    # An axis with no stride holds one element, however long it is.
+    strides = value.strides if isinstance(value, np.ndarray) else value.stride()
+    if 0 in strides:
+        once = tuple(slice(None if step else 1) for step in strides)
+        value = value[once] if isinstance(value, np.ndarray) else value.detach()[once]
     if isinstance(value, np.ndarray):
         dense = np.ascontiguousarray(value.transpose(axis_order(value.strides)))
         raw, word = dense.reshape(-1).view(np.uint8), np.int64
@@ -63,7 +68,10 @@ def of_anything(root: Any) -> int:
             continue
         else:
             seen[id(value)] = value
-            text, inside = _open(value)
+            try:
+                text, inside = _open(value)
+            except Exception:  # Such as a dead proxy, or a lazy module's parameter.
+                text, inside = "", []
             queue.extend(inside)
         checksum = zlib.crc32(text.encode(), checksum)
     return checksum
@@ -79,7 +87,7 @@ def of_item(item: Any, depth: int = 4) -> int:
         text = [of_item(each, depth - 1) for each in tree.children(item, kind)[:_ROUNDED]]
         if kind in (tree.DICT, tree.MAPPING):
             text.sort()  # Its keys may have come from a set.
-    elif isinstance(item, str | bytes | int | float | np.number):
+    elif issubclass(type(item), str | bytes | int | float | np.number):
         text = _rounded(item.item() if isinstance(item, np.generic) else item)
     return zlib.crc32(ascii(text).encode())
 

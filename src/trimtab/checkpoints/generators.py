@@ -30,6 +30,8 @@ class Generator(NamedTuple):
 
 
 def of(obj: Any) -> Generator | None:
+    if _BASES.isdisjoint(tree.base_names(obj)):  # `isinstance` would wake a proxy.
+        return None
     if isinstance(obj, np.random.Generator):
         obj = obj.bit_generator
     if isinstance(obj, np.random.BitGenerator):
@@ -68,18 +70,12 @@ def behind(function: Any) -> dict[str, Any]:
         for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
             with suppress(ValueError):  # Not yet assigned.
                 named[name] = cell.cell_contents
-    return {name: each for name, each in named.items() if _is_own(each)}
+    return {name: each for name, each in named.items() if of(each) and not rng.is_global(each)}
 
 
 def _global_names(code: types.CodeType) -> list[str]:
     inner = (each for each in code.co_consts if isinstance(each, types.CodeType))
     return [*code.co_names, *(name for each in inner for name in _global_names(each))]
-
-
-def _is_own(value: Any) -> bool:
-    """By its class, since `isinstance` would wake a proxy."""
-    bases = tree.base_names(value)
-    return not _BASES.isdisjoint(bases) and bool(of(value)) and not rng.is_global(value)
 
 
 def recipe(obj: Any) -> list[str] | None:

@@ -135,7 +135,7 @@ def is_constant(value: Any) -> bool:
 def is_plain_array(value: Any) -> bool:
     """A dense array or tensor that a checkpoint can hold."""
     if tree.kind_of(value) is not tree.TENSOR:
-        return type(value) in (np.ndarray, np.memmap) and value.dtype.kind not in "OT"
+        return type(value) in (np.ndarray, np.memmap) and not value.dtype.hasobject
     from trimtab.checkpoints import tensors
 
     try:

@@ -95,7 +95,10 @@ def has_passes(obj: Any) -> bool:
 
 def has_state_dict(obj: Any) -> bool:
     methods = (getattr(obj, name, None) for name in ("state_dict", "load_state_dict"))
-    return not isinstance(obj, type) and all(map(callable, methods))
+    try:
+        return not isinstance(obj, type) and all(map(callable, methods))
+    except Exception:  # A proxy may raise at any look.
+        return False
 
 
 def _stateful(obj: Any) -> Access:

@@ -70,10 +70,11 @@ class Part:
     weak: Any = None
 
     def path(self) -> list[Key]:
-        return [*self.parent.path(), self.key] if self.parent else [self.key]
+        return [part.key for part in self.lineage()][::-1]
 
     def name(self) -> str:
-        return slot_name(self.parent, self.key) if self.parent else self.key
+        root, *keys = self.path()
+        return root + "".join(map(_key_text, keys))
 
     def lineage(self) -> Iterator["Part"]:
         part: Part | None = self
@@ -103,8 +104,12 @@ class Survey:
         }
         while self._queue:
             part = self._queue.popleft()
-            held = self._items(part) if part.kind is Kind.CONTAINER else self._attributes(part)
-            part.slots = held
+            try:
+                read = self._items if part.kind is Kind.CONTAINER else self._attributes
+                held = part.slots = read(part)
+            except Exception:  # The program never asked for it to be read.
+                part.kind, part.digest = Kind.OPAQUE, digests.of_anything(part.value)
+                continue
             for key, value in held.items():
                 if type(value) not in tree.SCALAR_TYPES and not libraries.is_constant(value):
                     held[key] = self._part(value, part, key, False)
@@ -149,10 +154,9 @@ class Survey:
             self._queue.append(part)
         elif kind is Kind.OPAQUE:
             part.digest = digests.of_anything(value)
-            part.slots = {
-                f":{name}": self._part(each, part, f":{name}", False)
-                for name, each in generators.behind(value).items()
-            }
+            with suppress(Exception):  # A proxy may raise at any look.
+                for name, each in generators.behind(value).items():
+                    part.slots[f":{name}"] = self._part(each, part, f":{name}", False)
         return part
 
     def _attributes(self, part: Part) -> dict[Key, Any]:
@@ -200,6 +204,13 @@ class Survey:
 
 
 def kind_of(value: Any) -> Kind:
+    try:
+        return _kind_of(value)
+    except Exception:  # A proxy may raise at any look.
+        return Kind.OPAQUE
+
+
+def _kind_of(value: Any) -> Kind:
     cls: Any = type(value)
     if (kind := _kinds.get(cls)) is None:
         kind = _kinds[cls] = _kind_of_class(value)
@@ -284,9 +295,11 @@ def drop(obj: Any, key: Key) -> None:
 
 
 def slot_name(part: Part, key: Key) -> str:
+    return f"the hooks of {part.name()}" if key == HOOKS else part.name() + _key_text(key)
+
+
+def _key_text(key: Key) -> str:
     """As the program would write it."""
-    if key == HOOKS:
-        return f"the hooks of {part.name()}"
     if key[0] == ":":
-        return f"{part.name()}'s {key[1:]}"
-    return part.name() + (f".{key.partition('/')[2]}" if key[0] == "." and "/" in key else key)
+        return f"'s {key[1:]}"
+    return f".{key.partition('/')[2]}" if key[0] == "." and "/" in key else key

@@ -213,7 +213,7 @@ class Restorer:
         stored = tensors.view(node, self._data)
         if edit and node["in_place"] and tree.kind_of(live) is tree.TENSOR:
             # Format 1 does not say, but a tensor has no other way to change its shape.
-            is_reshaped = list(live.shape) != node["shape"] and live.is_leaf
+            is_reshaped = list(live.shape) != node["shape"] and tensors.is_leaf(live)
             if self._is_free(live) and node.get("rebound", is_reshaped):
                 return self.rebind(live, node)
             if self._is_free(live) and (edits := self.refill(live, node)):

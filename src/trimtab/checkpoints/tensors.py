@@ -29,9 +29,16 @@ def describe(tensor: torch.Tensor) -> Node:
         "shape": list(tensor.shape),
         "order": axis_order(tensor.stride()),
         "gpu": not tensor.is_cpu,
-        "requires_grad": tensor.requires_grad and tensor.is_leaf,
+        "requires_grad": tensor.requires_grad and is_leaf(tensor),
         **({"parameter": True} if type(tensor) is torch.nn.Parameter else {}),
     }
+
+
+def is_leaf(tensor: torch.Tensor) -> bool:
+    try:
+        return tensor.is_leaf
+    except RuntimeError:  # A `chunk` of a parameter that an optimiser has changed since.
+        return False
 
 
 def identity(tensor: torch.Tensor) -> Hashable:
@@ -80,9 +87,12 @@ def copy(target: torch.Tensor, source: torch.Tensor) -> None:
 
 
 def update(target: torch.Tensor, source: torch.Tensor) -> None:
-    """Copy, unless it has those values already and its memory may be a read-only map of a file."""
-    if target.is_cpu and not target.untyped_storage().resizable():
-        pair = (bytes_of(each.contiguous()) for each in (target, source))
+    """Copy, unless it has those values already and writing may do harm.
+
+    Its memory may be a read-only map of a file, or a graph may need it unchanged.
+    """
+    if not is_leaf(target) or (target.is_cpu and not target.untyped_storage().resizable()):
+        pair = (bytes_of(each.detach().cpu().contiguous()) for each in (target, source))
         if torch.equal(*pair):
             return
     copy(target, source)
@@ -135,7 +145,7 @@ def set_grad(tensor: torch.Tensor, grad: torch.Tensor | None) -> None:
 
 
 def set_learning(tensor: torch.Tensor, requires_grad: bool | None) -> None:
-    if tensor.is_leaf and requires_grad not in (None, tensor.requires_grad):
+    if is_leaf(tensor) and requires_grad not in (None, tensor.requires_grad):
         tensor.requires_grad_(bool(requires_grad))
 
 
