@@ -135,7 +135,15 @@ def test_a_loader_that_no_variable_leads_to_is_warned_of(folder, caplog):
 def test_persistent_workers_that_may_draw_are_warned_of(folder, caplog):
     loader = DataLoader(kinds.Noisy(), 5, num_workers=1, persistent_workers=True)
     run_until(1, folder, {"loader": loader}, lambda _: list(loader))
-    assert "the persistent workers of state['loader']" in caplog.text
+    assert "the workers of state['loader']" in caplog.text
+
+
+@pytest.mark.parametrize("may_draw", [False, True])
+def test_workers_in_the_middle_of_the_bodys_pass_are_warned_of(folder, caplog, may_draw):
+    dataset = kinds.Noisy() if may_draw else kinds._TABLE
+    batches = iter(loader := StatefulDataLoader(dataset, num_workers=1))
+    run_until(1, folder, {"loader": loader}, lambda _: next(batches))
+    assert ("the workers of state['loader']" in caplog.text) == may_draw
 
 
 def test_a_replay_that_begins_otherwise_is_warned_of(folder, caplog):

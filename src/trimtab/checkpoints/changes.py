@@ -269,8 +269,8 @@ class Changes:
                 self._under_way.add(new)
                 if not loaders.is_exact(obj, (part.value for part in self._inside(new))):
                     self._lost.append((new, f"the place of {new.name()}{_OWN_PASS}", None))
-            if loaders.loses_workers(obj):
-                self._lost.append((new, f"the persistent workers of {new.name()}", None))
+            if loaders.loses_workers(obj, under_way=under_way):
+                self._lost.append((new, f"the state of the workers of {new.name()}", None))
             saved = loaders.position(obj, under_way=under_way, is_replayed=is_replayed)
             self._record(new, "loader", self._plain(new, saved))
         if loaders.is_known(obj) or not objects.has_state_dict(obj) or is_a(obj, MODULE):

@@ -162,19 +162,28 @@ def is_exact(loader: Any, inside: Iterable[Any]) -> bool:
     return has_position and not any(is_a(each, *_INEXACT) for each in inside)
 
 
-def loses_workers(loader: Any) -> bool:
-    """Whether it has workers that last from pass to pass, and may draw numbers or keep state."""
-    if not (is_a(loader, LOADER) and loader.persistent_workers and loader._iterator is not None):
+def loses_workers(loader: Any, *, under_way: bool) -> bool:
+    """Whether it has workers that outlast the save, and may draw numbers or keep state."""
+    if not (is_a(loader, LOADER) and loader.num_workers and loader._iterator is not None):
         return False
-    dataset = loader.dataset
-    while tree.base_names(dataset)[0] == "torch.utils.data.dataset.Subset":
-        dataset = dataset.dataset
-    is_plain = type(dataset) in (list, tuple, range) or tree.kind_of(dataset) in (
-        tree.ARRAY,
-        tree.TENSOR,
-    )
-    is_plain |= tree.base_names(dataset)[0] == "torch.utils.data.dataset.TensorDataset"
-    return not (is_plain and str(getattr(loader.collate_fn, "__module__", "")).startswith("torch."))
+    has_own_collate = not str(getattr(loader.collate_fn, "__module__", "")).startswith("torch.")
+    may_draw = has_own_collate or not _is_plain(loader.dataset)
+    return may_draw and bool(loader.persistent_workers or under_way)
+
+
+def _is_plain(dataset: Any) -> bool:
+    """Whether reading it runs none of the program's code."""
+    match tree.base_names(dataset)[0]:
+        case "torch.utils.data.dataset.Subset":
+            return _is_plain(dataset.dataset)
+        case "torch.utils.data.dataset.ConcatDataset":
+            return all(map(_is_plain, dataset.datasets))
+        case "torch.utils.data.dataset.TensorDataset":
+            return True
+        case "datasets.arrow_dataset.Dataset":
+            return bool(dataset.format["type"] != "custom")
+    is_array = tree.kind_of(dataset) in (tree.ARRAY, tree.TENSOR)
+    return is_array or type(dataset) in (list, tuple, range)
 
 
 def prepare(loader: Any, saved: dict[str, Any]) -> None:
