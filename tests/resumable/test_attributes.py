@@ -2,6 +2,7 @@
 
 import itertools
 import logging
+import re
 import threading
 import types
 import weakref
@@ -87,6 +88,7 @@ class Stranger:
         (counter, lambda m: m.it(), ".it"),
         (lambda: torch.relu, lambda m: setattr(m, "it", torch.tanh), ".it"),
         (lambda: None, lambda m: setattr(m, "it", Stranger()), ".it"),
+        (lambda: None, lambda m: setattr(m, "it", re.IGNORECASE | re.DOTALL), ".it"),
         (list, lambda m: m.it.append(object()), ".it"),
         (lambda: np.array([0, "a"], object), lambda m: m.it.fill(1), ".it"),
         (lambda: None, lambda m: m.add_module("extra", nn.Conv1d(1, 1, 1)), ".extra"),

@@ -58,4 +58,4 @@ def test_the_code_in_the_manual(tmp_path, monkeypatch):
     monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
     page = (ROOT / "docs" / "checkpoints.md").read_text()
     exec("\n".join(re.findall(r"```python\n(.*?)```", page, re.DOTALL)), {})
-    assert len(list(tmp_path.glob("*/*.trimtab"))) == 3
+    assert len(list(tmp_path.glob("*/*.trimtab"))) == 4

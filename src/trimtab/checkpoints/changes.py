@@ -326,7 +326,9 @@ class Changes:
     def _refer(self, value: Any) -> Node:
         """The node for what only the program has, or None for what a snapshot can build."""
         cls = type(value)
-        if isinstance(value, enum.Enum):
+        if issubclass(cls, enum.Enum):
+            if value.name not in cls.__members__:  # Several flags, or none.
+                raise Unsupported(cls.__name__)
             return {"type": "member", "class": class_name(cls), "name": value.name}
         if libraries.is_constant(value):
             return None
