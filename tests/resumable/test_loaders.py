@@ -297,7 +297,8 @@ def test_iterators_that_cannot_draw_are_not_followed(folder, monkeypatch):
     assert len(run_until(9, folder, items=enumerate(zip(range(3), [4, 5, 6], strict=True)))) == 3
 
 
-def test_a_file_that_a_dataset_opens_is_opened_again(folder, caplog):
+@pytest.mark.parametrize("is_open", [False, True])
+def test_a_file_that_a_dataset_reads_by_index_is_no_state(folder, caplog, is_open):
     class Letters(kinds.Noisy):
         file = None
 
@@ -308,6 +309,8 @@ def test_a_file_that_a_dataset_opens_is_opened_again(folder, caplog):
 
     def run():
         loader = DataLoader(Letters(), None)
+        if is_open:
+            loader.dataset[0]
         return run_until(2, folder, {"loader": loader}, lambda _: list(loader))
 
     assert run() + run() == [0, 1, 2, 3] and not caplog.records

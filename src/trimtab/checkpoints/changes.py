@@ -178,8 +178,8 @@ class Changes:
                 changed[key] = node
                 if node is True:
                     self._flags.append((new, key, changed))
-            elif is_first and _is_opened_by_dataset(new, value):
-                self._set_up.update(new.lineage())
+            elif _is_opened_by_dataset(new, value):
+                self._set_up.update(new.lineage() if is_first else ())
             elif not _is_used_up(value):
                 self._lost.append((new, parts.slot_name(new, key), value))
                 self._set_up.update(new.lineage() if is_first else ())
@@ -404,6 +404,6 @@ def _is_used_up(value: Any) -> bool:
 
 
 def _is_opened_by_dataset(holder: Part, value: Any) -> bool:
-    """An indexed dataset opens its file when it is first read, and will in a resumed run too."""
+    """An indexed dataset opens its file and finds its place in it, and will in a resumed run."""
     is_indexed = is_a(holder.value, DATASET) and not is_a(holder.value, ITERABLE_DATASET)
     return is_indexed and libraries.is_file(value)
