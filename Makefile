@@ -72,6 +72,7 @@ test-gpu:
 bench-gpu:
 	@$(ON_GPU) tests/gpu_machine.py check
 	@$(ON_GPU) benchmarks/hardware.py
+	@$(ON_GPU) benchmarks/pace.py
 	@$(ON_GPU) benchmarks/waiting.py
 	@$(ON_GPU) benchmarks/resident_calls.py
 	@$(ON_GPU) benchmarks/paging.py
@@ -121,6 +122,7 @@ bench: setup
 	@$(BIN)/trimtab-emulate --gpus 1 --memory 64MiB -- $(BIN)/python benchmarks/waiting.py
 	@$(BIN)/trimtab-emulate --gpus 1 --memory 64MiB -- $(BIN)/python benchmarks/resident_calls.py
 	@$(BIN)/trimtab-emulate --gpus 4 --memory 16MiB -- $(BIN)/python benchmarks/streaming.py
+	@$(BIN)/trimtab-emulate --realistic --memory 2GiB --bandwidth 1GB/s -- $(BIN)/python benchmarks/pace.py
 	@$(BIN)/python benchmarks/oom.py
 	@$(BIN)/trimtab-emulate --gpus 1 --memory 4GiB -- $(BIN)/python benchmarks/paging.py
 	@$(EMULATED) $(BIN)/python benchmarks/launching.py

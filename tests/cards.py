@@ -14,7 +14,7 @@ CARD = 64 * UNIT
 #: What stays reserved for good: the segments of the workspaces.
 KEPT = 4 << 20 if REAL else 0
 #: A traced peak over the true one. Real kernels take scratch memory, of which a trace sees none.
-TRACED_AT_LEAST = 0 if REAL else 0.95
+TRACED_AT_LEAST = 0.5 if REAL else 0.95
 
 if REAL:
     from real_cards import RealCards

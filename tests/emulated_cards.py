@@ -48,4 +48,5 @@ class EmulatedCards:
         for gpu in range(2):
             emulator.occupy(gpu, 0)
             emulator.clear_faults(gpu)
+            emulator.set_spilling(gpu, False)
             emulator.set_bandwidth(gpu, "12GB/s")

@@ -55,6 +55,7 @@ def take_violations(torch_ready):
     for gpu in range(GPUS):
         emulator.set_link(gpu)
         emulator.set_lost(gpu, False)
+        emulator.set_spilling(gpu, False)
         emulator.set_throttle(gpu)
         emulator.clear_faults(gpu)
         emulator.occupy(gpu, 0)

@@ -104,3 +104,26 @@ def test_slow_pinning_spares_the_cache():
 def test_bad_arguments_are_refused(call, message):
     with pytest.raises(ValueError, match=message):
         call()
+
+
+def test_a_grid_that_is_too_large_leaves_the_card_usable():
+    x = torch.ones(4, device="cuda")
+    emulator.fail_kernels(0, "configuration")
+    with pytest.raises(torch.AcceleratorError, match="invalid configuration argument") as caught:
+        x + 1
+    assert caught.value.error_code == 9 and (x + 1).sum().item() == 8
+
+
+def test_a_driver_that_spills_fails_only_at_a_cap():
+    emulator.set_spilling(0)
+    total = torch.cuda.mem_get_info(0)[1]
+    held = torch.empty(2 * total, dtype=torch.uint8, device="cuda")
+    assert torch.cuda.mem_get_info(0)[0] == 0
+    del held
+    torch.cuda.empty_cache()
+    torch.cuda.set_per_process_memory_fraction(0.9)
+    try:
+        with pytest.raises(torch.OutOfMemoryError):
+            torch.empty(total, dtype=torch.uint8, device="cuda")
+    finally:
+        torch.cuda.set_per_process_memory_fraction(1.0)

@@ -131,6 +131,8 @@ class Lanes:
             return "must_run_on", run, call.body.home
         if call.accumulates and run.rows and not run.whole and self.machine.fails("uncut"):
             return "must_run_whole", run
+        if run.device and run.rows > 1 and self.machine.fails("grid"):
+            return "too_many_rows", run
         return None
 
     def _places(self, run):

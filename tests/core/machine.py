@@ -30,6 +30,7 @@ FAULTS = {
     "write-back": 0.3,  # or on the way home.
     "host": 0.3,
     "operator": 0.3,  # One is too big for the card, even paged.
+    "grid": 0.2,  # A kernel cannot take so many rows.
     "copy": 0.03,
     "body": 0.05,
     "undeclared write": 0.03,

@@ -114,6 +114,8 @@ def test_a_history_may_hold_copies_of_no_bytes():
 def test_a_call_that_fails_on_its_way_to_the_cpu_gets_no_more_pieces():
     core, family, datum = scheduler(cpus=2), Family(), Datum(10)
     work = Work(ON_HOST | ON_GPU, family, size=4000, plain_bytes=4000, rows=40, row_bytes=100)
+    for rows in (1, 4, 16):
+        family.curve(core.cores.kinds[1]).add(*work.point(rows), 0.001, first=False)
     task = submit(core, work, (), (Use(datum, False, True),))
     for _ in range(3):
         for run in runs(core):

@@ -95,7 +95,7 @@ def test_nor_does_it_abort_the_calls_that_are_in_flight_beside_it(tmp_path):
 
 def test_work_goes_to_the_cpu_where_cuda_does_not_start(tmp_path):
     source = """
-        def refuse():
+        def refuse(**_):
             raise RuntimeError("CUDA error: CUDA-capable device(s) is/are busy or unavailable")
 
         where = tt.task(lambda x: tt.device())

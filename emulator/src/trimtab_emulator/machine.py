@@ -16,7 +16,7 @@ from .units import parse_rate, parse_size
 _MFD_CLOEXEC = 1
 # In the order of Counter and KernelError in machine.h.
 COUNTERS = ("kernels", "h2d_bytes", "d2h_bytes", "peak_bytes", "ooms", "spin_waits", "allocations")
-KERNEL_ERRORS = ("cublas", "cudnn", "illegal_address")
+KERNEL_ERRORS = ("cublas", "cudnn", "illegal_address", "configuration")
 # NVML's bits for why a card's clocks are held down.
 THROTTLE_REASONS = {
     "idle": 0x1,
@@ -97,6 +97,11 @@ def set_link(
         raise ValueError("that link is better than the card's best, which follows --bandwidth")
 
 
+def set_spilling(gpu: int, spills: bool = True) -> None:
+    """Make the driver grant more memory than the card has, as it does on Windows and WSL."""
+    _driver().emulator_set_spilling(_card(gpu), ctypes.c_bool(spills))
+
+
 def set_lost(gpu: int, lost: bool = True) -> None:
     """Make NVML answer every question about the card as if it had fallen off the bus."""
     _driver().emulator_set_lost(_card(gpu), ctypes.c_bool(lost))
@@ -114,6 +119,7 @@ def fail_kernels(gpu: int, error: str = "cublas", count: int = 1, *, after: int 
     """Let `after` kernels pass, then fail `count` before they write anything.
 
     "cublas" and "cudnn" raise that library's allocation failure, a plain `RuntimeError`.
+    "configuration" raises `torch.AcceleratorError` with code 9, as too large a grid does.
     "illegal_address" raises `torch.AcceleratorError` with code 700, and so does every later use
     of the card by the process that launched the kernel.
     """

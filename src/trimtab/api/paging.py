@@ -3,6 +3,7 @@
 from types import TracebackType
 
 from trimtab import units
+from trimtab.devices import nvml
 from trimtab.errors import TrimtabError, missing_extra
 
 
@@ -19,13 +20,14 @@ class Paging:
             raise TrimtabError(missing_extra("paging", "PyTorch", "torch")) from None
         self._pager, self._cuda, self._gpu_memory = pager, cuda, gpu_memory
         self._is_on = False
+        self._capped: list[cuda.Card] = []
         self.__enter__()
 
     def __enter__(self) -> None:
         if not self._is_on:
             self._pager.start(self)
             self._is_on = True
-            self._cap(self._gpu_memory)
+            self._cap()
 
     def __exit__(
         self,
@@ -35,13 +37,20 @@ class Paging:
     ) -> None:
         if self._is_on:
             self._is_on = False
-            self._cap(None)
+            while self._capped:
+                self._capped.pop().set_cap(self, None)
             self._pager.stop(self)
 
-    def _cap(self, nbytes: int | None) -> None:
-        if self._gpu_memory is not None:
-            for index in range(self._cuda.count()):
-                self._cuda.card(index).set_cap(self, nbytes, in_all=True)
+    def _cap(self) -> None:
+        """A driver that spills to host memory never fails, so its cards always get a cap."""
+        if self._gpu_memory is None and not any(map(nvml.spills, nvml.cards())):
+            return
+        for card in map(self._cuda.card, range(self._cuda.count())):
+            limits = [card.reach()] if nvml.spills(card.uuid) else []
+            limits += [] if self._gpu_memory is None else [self._gpu_memory]
+            if limits:
+                card.set_cap(self, min(limits), in_all=True)
+                self._capped.append(card)
 
 
 def paging(gpu_memory: int | str | None = None) -> Paging:

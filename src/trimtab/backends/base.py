@@ -72,7 +72,7 @@ class StreamClock(Protocol):
 
 
 class Card(Protocol):
-    """One GPU. It has three streams: for kernels, for uploads and for downloads."""
+    """One GPU. Kernels go on its default stream, and uploads and downloads on one each."""
 
     number: int
     index: int
@@ -90,9 +90,6 @@ class Card(Protocol):
 
     def follow(self, event: Any) -> None:
         """Have this thread's stream wait for `event`."""
-
-    def follow_program(self) -> None:
-        """Have it wait for the stream that the program's own kernels are on by default."""
 
     def borrow_thread(self, *, backward: bool) -> AbstractContextManager[None]:
         """Around a run on one of the program's threads and streams. It may go `backward`."""

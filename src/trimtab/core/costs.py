@@ -138,6 +138,7 @@ class Family:
         "__weakref__",
         "_highest",
         "curves",
+        "most_rows",
         "name",
         "paged_fill",
         "ran_out",
@@ -155,6 +156,8 @@ class Family:
         self.ran_out = False
         #: The share of a card that a paged piece's rows may take, after bigger pieces have failed.
         self.paged_fill = math.inf
+        #: The most rows for a run on a GPU, if its kernels have refused more.
+        self.most_rows: int | None = None
         #: The devices that have had their first call in this process.
         self.warm = 0
         #: Seconds of work in this process. Exploring may cost a share of them.

@@ -203,6 +203,8 @@ class Progress:
     has_cpu_piece: bool = False
     #: The most rows that the CPU takes at a time, if it has no room for all.
     cpu_rows: int | None = None
+    #: The same for a GPU, whose kernels have refused more.
+    gpu_rows: int | None = None
     #: For a task that no GPU had room for: the working memory that any run is known to need, and
     #: what the whole call is expected to.
     cpu_fallback: tuple[int, int | None] | None = None

@@ -12,6 +12,8 @@ from trimtab.core.memory import Gpu
 from trimtab.core.model import HOST, ON_HOST, SOONEST, TRIAL, Datum, Task
 from trimtab.core.task_groups import CPU_SLOWDOWN
 
+#: A piece that the CPU has not been timed on must end in time even if it is this many times slower.
+_WORST_SLOWDOWN = 500
 #: Timing the CPU may cost this many seconds, plus a share of the time spent on such work.
 _EXPLORE_S = 1.0
 _EXPLORE_SHARE = 0.05
@@ -126,7 +128,7 @@ def cpu_piece(
     while rows:
         # Each GPU's threads need a core to feed it.
         offer = from_cpu(task, cores, rows, cores.spare - len(on_gpus), gpus)
-        guess = CPU_SLOWDOWN * (best.body or 0.0) * rows / best.rows
+        guess = _WORST_SLOWDOWN * (best.body or 0.0) * rows / best.rows
         if offer.copies + (guess if offer.body is None else offer.body) <= drain / 2:
             return offer
         rows //= 2

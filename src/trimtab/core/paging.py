@@ -72,7 +72,7 @@ def _rows(task: Task, gpu: Gpu) -> int:
     their own memory would cost more to page than the weights do.
     """
     work, progress, room = task.work, task.progress, gpu.paged_room
-    most = (progress and progress.paged_rows) or work.rows
+    most = min((progress and progress.paged_rows) or work.rows, sizing.kernel_rows(task))
     start, stop = progress.todo[0] if progress else (0, work.rows)
     if work.row_bytes:
         fill = work.family.paged_fill if work.family else math.inf

@@ -16,6 +16,8 @@ from trimtab.core.model import CARD_LOST, HOST, ON_HOST, Progress, Run, Task
 _GROWTH = 1.25
 #: A failure is put down to others if the room has fallen below this share of what was planned for.
 _SHRUNK = 0.8
+#: After a kernel has refused a run's rows, the next has this many times fewer.
+_FEWER_ROWS = 4
 
 
 def return_rows(run: Run) -> None:
@@ -76,6 +78,20 @@ def learn(run: Run, gpu: Gpu, wanted: int, error: BaseException, *, oversize: bo
     progress.failures.append(run.rows)
     progress.successes = 0
     progress.failed_room = room
+
+
+def limit_rows(run: Run) -> None:
+    progress = run.task.track()
+    if not is_outdated(run):
+        progress.setbacks += 1
+        progress.gpu_rows = max(1, run.rows // _FEWER_ROWS)
+
+
+def note_row_limit(run: Run) -> None:
+    """A piece has finished. If fewer rows were the cure, later calls start with as few."""
+    limit, family = run.task.track().gpu_rows, run.task.work.family
+    if run.device and limit and run.rows <= limit and family is not None:
+        family.most_rows = limit
 
 
 def note_overflow(run: Run, gpu: Gpu) -> None:

@@ -211,6 +211,7 @@ class Scheduler(Decisions):
             # Data can be damaged under a task that has already been let through.
             task.cause = graph.inherited_failure(task)
         if task.cause is None and 0 < run.rows < work.rows:
+            recovery.note_row_limit(run)
             self._piece_finished(run)
         elif not task.runs:
             task.result_bytes = result_bytes
@@ -279,6 +280,12 @@ class Scheduler(Decisions):
         self._undo(run)
         run.task.track().cpu_rows = rows
         self._out.append(Detour(run.task, "split", HOST, needed, room))
+        self._place_again(run.task)
+
+    def too_many_rows(self, run: Run) -> None:
+        """A GPU run of several rows failed, since one of its kernels cannot take so many."""
+        self._undo(run)
+        recovery.limit_rows(run)
         self._place_again(run.task)
 
     def displaced(self, run: Run, error: BaseException) -> None:

@@ -122,7 +122,7 @@ def next_rows(task: Task, gpu: Gpu, gpus: int) -> int:
     if work.rows == 1:
         return 1
     room = gpu.room(task)
-    most = work.rows if progress is None else _limit(progress, room)
+    most = min(work.rows if progress is None else _limit(progress, room), kernel_rows(task))
     if most == work.rows and fits_whole(task, gpu):
         return most
     rows = _piece_rows(task, gpu, room)
@@ -132,6 +132,12 @@ def next_rows(task: Task, gpu: Gpu, gpus: int) -> int:
     # Pieces of one size reuse each other's memory, with no new allocation from the driver.
     last = progress.sizes.get(gpu.device, 0) if progress else 0
     return max(1, min(last if rows / 2 < last < rows else rows, most, work.rows - 1))
+
+
+def kernel_rows(task: Task) -> int:
+    """The most rows that a GPU's kernels are known to take."""
+    work, progress = task.work, task.progress
+    return (progress and progress.gpu_rows) or (work.family and work.family.most_rows) or work.rows
 
 
 def _limit(progress: Progress, room: int) -> int:

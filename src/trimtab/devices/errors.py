@@ -12,6 +12,7 @@ _NO_MEMORY = re.compile(
     r"CUDA out of memory|(CUDA (driver )?error|Triton Error \[CUDA\]): out of memory"
     r"|CU(BLAS|DNN|SOLVER|SPARSE|FFT)_\w*ALLOC(ATION)?_FAILED"
     r"|Allocation on device \d+ would exceed allowed memory"  # With backend:cudaMallocAsync.
+    r"|NVML_SUCCESS == r INTERNAL ASSERT FAILED.*CUDACachingAllocator"  # On a MIG slice.
 )
 #: What these libraries say on a full card, but also when they are badly installed.
 _LIBRARY_FAILURE = re.compile(

@@ -84,6 +84,12 @@ def free_bytes(uuid: str) -> int | None:
     return _ask(lambda: int(pynvml.nvmlDeviceGetMemoryInfo(_handle(uuid)).free))
 
 
+def spills(uuid: str) -> bool:
+    """Whether a full card's driver uses host memory and does not fail, as on Windows and WSL."""
+    model = _ask(lambda: pynvml.nvmlDeviceGetCurrentDriverModel(_handle(uuid)))
+    return bool(model == pynvml.NVML_DRIVER_WDDM)
+
+
 def utilisation(uuid: str) -> float | None:
     """The share of the last moment in which the card ran a kernel, whoever's it was."""
     return _ask(lambda: float(pynvml.nvmlDeviceGetUtilizationRates(_handle(uuid)).gpu) / 100)

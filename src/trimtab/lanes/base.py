@@ -84,6 +84,13 @@ class TooBigForHost(Setback):
 
 
 @dataclass(slots=True)
+class TooManyRows(Setback):
+    """For one of its kernels, whatever the memory."""
+
+    reason: str
+
+
+@dataclass(slots=True)
 class Displaced(Setback):
     """Its card has broken."""
 

@@ -20,8 +20,9 @@ from trimtab.calls.call import Call
 from trimtab.calls.store import Store
 from trimtab.core.commands import Copy, Stage
 from trimtab.core.memory import Gpu
-from trimtab.core.model import HOST, Run
+from trimtab.core.model import HOST, ON_HOST, Run
 from trimtab.devices.errors import clear_frames, drop_frames, requested_bytes
+from trimtab.devices.kernels import kernel_limit
 from trimtab.devices.threads import LIMITS
 from trimtab.errors import DoesNotFit
 from trimtab.lanes import peak, sampling
@@ -42,8 +43,10 @@ from trimtab.lanes.base import (
     RunElsewhere,
     RunWhole,
     Setback,
+    Span,
     Staged,
     Timing,
+    TooManyRows,
     Warn,
 )
 from trimtab.lanes.paging import Paging
@@ -51,6 +54,7 @@ from trimtab.lanes.pool import Pool, SerialPool
 from trimtab.lanes.repeat import Repeat
 from trimtab.lanes.rollback import Rollback
 from trimtab.lanes.timing import Clocks, Interval
+from trimtab.units import brief
 
 #: The true peak is at least this share of a traced one.
 _TRACE_CERTAINTY = 0.75
@@ -121,7 +125,10 @@ class GpuLane:
             pool.run(self._execute, [(command, subject)])
 
     def unstage(self, run: Run) -> None:
-        self._flights.pop(run, None)
+        flight = self._flights.pop(run, None)
+        if flight and flight.upload and run.task.work.updates:
+            with suppress(RuntimeError):  # The card may have broken.
+                flight.upload.ended.synchronize()  # It may read pinned rows that a retry writes.
 
     def release_cache(self) -> None:
         if self._opened:
@@ -296,7 +303,6 @@ class GpuLane:
         assert flight.upload is not None
         self._enter("compute")
         card.follow(flight.upload.ended)
-        card.follow_program()  # For tensors that the body captures.
         with self._paging.around(run):
             sampling.check(self._outbox, call, run)
             return self._run_body(flight)
@@ -389,12 +395,15 @@ class GpuLane:
         (drop_frames if no_memory else clear_frames)(error)
         card.settle(error)
         broken, cause = card.lost is not None, error
+        way_round = None if no_memory or broken else _way_round(run, span, error)
+        if flight.rollback is not None and not flight.rollback.can_undo():
+            way_round = None
         if (rollback := flight.rollback) is None:
             flight.attempt.abandon()
         else:
             if isinstance(error, MustRunOn) and error.__cause__ and not rollback.can_undo():
                 cause = error = error.__cause__  # Its note says what is where.
-            retry = no_memory or broken or isinstance(error, MustRunOn)
+            retry = no_memory or broken or way_round is not None or isinstance(error, MustRunOn)
             with nullcontext() if broken else self._paging.around(run):
                 cause = rollback.after(error, retry=retry, broken=broken)
             for store, why in rollback.damaged.items():
@@ -412,6 +421,8 @@ class GpuLane:
             self._backend.release_cache()  # cuBLAS and cuDNN allocate outside PyTorch's cache.
             wanted = max(wanted, self._traced_need(run, call))
             return OutOfMemory(run, span, error, wanted, self._paging.is_oversize(error))
+        if way_round is not None:
+            return way_round
         if isinstance(error, MustRunOn):
             return RunElsewhere(run, span, error.device, str(error))
         if isinstance(error, NotSplittable):
@@ -449,3 +460,13 @@ class GpuLane:
             )
             error.__cause__ = cause
         return CopyFailed(copy, error, no_memory)
+
+
+def _way_round(run: Run, span: Span, error: BaseException) -> Setback | None:
+    """Smaller pieces or the CPU, if `error` is a limit of the card's kernels."""
+    limit, said = kernel_limit(error), brief(str(error))
+    if limit == "batch" and run.rows > 1:
+        return TooManyRows(run, span, f"a kernel cannot take {run.rows} at once ({said})")
+    if limit is not None and run.task.work.devices & ON_HOST:
+        return RunElsewhere(run, span, HOST, f"the GPU has no kernel for it ({said})")
+    return None

@@ -337,6 +337,10 @@ class Engine:
                 core.out_of_memory(run, error, wanted, oversize=oversize)
             case lanes.TooBigForHost(rows=rows, needed=needed, room=room):
                 core.too_big_for_host(run, rows, needed, room)
+            case lanes.TooManyRows(reason=reason):
+                call = self.calls[run.task]
+                self._warnings.log(call, "split", messages.split(call, reason))
+                core.too_many_rows(run)
             case lanes.Displaced(error=error):
                 core.displaced(run, error)
             case lanes.RunElsewhere(device=device, reason=reason):

@@ -46,6 +46,7 @@ class Lease:
         self._claim = Claim("runtime", os.path.basename(sys.argv[0]) or "python")
         self._usable = card.uuid in nvml.cards()
         self._context = 0
+        self._spills = nvml.spills(card.uuid)
         self._alone, self._in_job = True, False
         self._stamp, self._looked_at = -1, 0.0
 
@@ -84,6 +85,7 @@ class Lease:
                 # What a holder has freed meanwhile is in neither reading, and would seem lost.
                 self._others += max(0, self.card.reach() - reach)
                 self._last_reach = reach
+                self._fence()
             best = min(reach + self._others, self.card.limit(), self.most)
             reach = min(reach, self.allowed)
         except RuntimeError:
@@ -190,7 +192,11 @@ class Lease:
     def _fence(self) -> None:
         """A run that needs more than was expected must fail, rather than its neighbour."""
         is_needed = self.is_in_ledger and (self.shared or self._in_job)
-        self.card.set_fence(self, self.allowed if is_needed else None)
+        fence = self.allowed if is_needed else None
+        # Without one it would not fail at all, but crawl.
+        if self._spills and self.is_in_ledger and self._last_reach >= 0:
+            fence = min(self.allowed, self._last_reach)
+        self.card.set_fence(self, fence)
 
     @contextmanager
     def _tolerating_trouble(self) -> Iterator[None]:

@@ -29,6 +29,10 @@ def moved(device: int, reason: str) -> str:
     return f"runs on {device_name(device) if device else 'the CPU'}, because {reason}."
 
 
+def split(call: Call, reason: str) -> str:
+    return f"split its {call.task.work.rows} rows into pieces: {reason}."
+
+
 def detour(detour: Detour, call: Call, lease: Lease | None) -> str:
     what = {
         "split": f"split its {call.task.work.rows} rows into pieces",

@@ -57,8 +57,11 @@ class Card:
                 with self._lock, torch.cuda.device(self.index):
                     if self._streams is None:
                         _make_waits_sleep()
-                        compute, copy_in, copy_out = (torch.cuda.Stream() for _ in range(3))
-                        self._streams = Streams(compute, Channel(copy_in), Channel(copy_out))
+                        # Extensions, CuPy and Numba launch on the default stream, whichever is
+                        # current, and nothing orders PyTorch's other streams with it.
+                        compute = torch.cuda.default_stream()
+                        ways = (Channel(torch.cuda.Stream(), self._note) for _ in range(2))
+                        self._streams = Streams(compute, *ways)
                         self._apply_caps()
             except RuntimeError as error:
                 if not self.ran_out(error):
@@ -80,9 +83,6 @@ class Card:
 
     def follow(self, event: torch.cuda.Event) -> None:
         torch.cuda.current_stream(self.index).wait_event(event)
-
-    def follow_program(self) -> None:
-        torch.cuda.current_stream(self.index).wait_stream(torch.cuda.default_stream(self.index))
 
     def borrow_thread(self, *, backward: bool) -> AbstractContextManager[None]:
         if not vars(self._borrowed):
@@ -128,9 +128,13 @@ class Card:
     def record(self, tensor: torch.Tensor, stream: torch.cuda.Stream) -> None:
         """Keep a tensor's memory from being reused while `stream` may still need it."""
         if self.lost is None:
-            storage = tensor.untyped_storage()
-            self._recorded[id(storage)] = storage
+            self._note(tensor)
             tensor.record_stream(stream)
+
+    def _note(self, tensor: torch.Tensor) -> None:
+        """Freeing it will record an event, which must not happen once the card is broken."""
+        storage = tensor.untyped_storage()
+        self._recorded[id(storage)] = storage
 
     def ran_out(self, error: BaseException) -> bool:
         """Whether `error` is for lack of this card's memory. Ask before any is freed."""
@@ -140,10 +144,11 @@ class Card:
         return free is not None and free < nvml.context_bytes(self.total)
 
     def settle(self, error: BaseException) -> None:
-        """After `error`, wait for the kernels that were started, and see if the card works."""
+        """After `error`, wait for the kernels and uploads so far, and see if the card works."""
         if self.lost is None and self._streams is not None:
             try:
-                mark(self._streams.compute).synchronize()
+                for stream in (self._streams.compute, self._streams.copy_in.stream):
+                    mark(stream).synchronize()
                 finish(self.index)
             except RuntimeError as second:
                 if not errors.is_gpu_out_of_memory(second):  # Even an event takes some.

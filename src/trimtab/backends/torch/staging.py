@@ -1,7 +1,7 @@
 """Copies between a card and ordinary host memory, through a ring of pinned buffers.
 
 Only pinned memory can be copied while kernels run. While one buffer is on the bus, the host
-fills or empties another.
+fills or empties another. A tensor that is pinned already needs no buffer.
 """
 
 import math
@@ -60,8 +60,9 @@ class _Buffer:
 class Channel:
     """One direction of one card's bus: a stream, and its buffers."""
 
-    def __init__(self, stream: torch.cuda.Stream) -> None:
-        self.stream = stream
+    def __init__(self, stream: torch.cuda.Stream, note: Callable[[torch.Tensor], None]) -> None:
+        """`note` is told of each pinned tensor of the program's that the stream uses."""
+        self.stream, self._note = stream, note
         self._lock = threading.Lock()
         self._idle: list[_Buffer] = []
         self._in_flight: deque[_Buffer] = deque()
@@ -71,9 +72,9 @@ class Channel:
     def upload(self, pairs: Sequence[tuple[torch.Tensor, Array]], *, wait: bool) -> None:
         """Copy each (device target, host source).
 
-        Without `wait` it returns once the sources have been read, so that the next upload can be
-        prepared while this one ends. This must then be the current stream, and the one that the
-        targets were allocated on.
+        Without `wait` it returns once the sources that are not pinned have been read, so that the
+        next upload can be prepared while this one ends. This must then be the current stream, and
+        the one that the targets were allocated on.
         """
 
         if not wait and all(_is_tiny(*pair) for pair in pairs):
@@ -86,7 +87,7 @@ class Channel:
             copy_on_host(pinned, on_host)
             on_device.copy_(pinned, non_blocking=True)
 
-        self._transfer(pairs, send, wait=wait)
+        self._transfer(pairs, send, _send_as_it_is, wait=wait)
 
     def download(self, pairs: Sequence[tuple[torch.Tensor, Array]]) -> None:
         """Copy each (device source, host target). Returns when all have arrived."""
@@ -97,12 +98,13 @@ class Channel:
             pinned.copy_(on_device.resolve_conj().resolve_neg(), non_blocking=True)
             buffer.arrivals.append((on_host, pinned))
 
-        self._transfer(pairs, receive, wait=True)
+        self._transfer(pairs, receive, _receive_as_it_is, wait=True)
 
     def _transfer(
         self,
         pairs: Sequence[tuple[torch.Tensor, Array]],
         move: Callable[[torch.Tensor, Array], None],
+        move_pinned: Callable[[torch.Tensor, Any], None],
         *,
         wait: bool,
     ) -> None:
@@ -110,8 +112,14 @@ class Channel:
         with self._lock, torch.cuda.device(self.stream.device), torch.cuda.stream(self.stream):
             total = sum(on_device.nbytes for on_device, _ in pairs)
             self._part_bytes = min(_BUFFER_BYTES, max(_LEAST_PART_BYTES, total // _PARTS))
+            has_pinned = False
             try:
                 for on_device, on_host in pairs:
+                    if isinstance(on_host, torch.Tensor) and _needs_no_buffer(on_device, on_host):
+                        has_pinned = True
+                        self._note(on_host)
+                        move_pinned(on_device, on_host)
+                        continue
                     for parts in _chunks(on_device, on_host, self._part_bytes):
                         _move_in_halves(move, *parts)
             finally:
@@ -122,6 +130,9 @@ class Channel:
                     for buffer in buffers:
                         buffer.drain()
                         self._idle.append(buffer)
+                    if has_pinned:
+                        (event := torch.cuda.Event(blocking=True)).record(self.stream)
+                        event.synchronize()
 
     def _take(self, like: torch.Tensor) -> tuple[_Buffer, torch.Tensor]:
         """Pinned space for a tensor like `like`. Small tensors share a buffer."""
@@ -153,6 +164,26 @@ class Channel:
         buffer = self._in_flight.popleft()
         buffer.drain()
         return buffer
+
+
+def _needs_no_buffer(on_device: torch.Tensor, on_host: torch.Tensor) -> bool:
+    """Whether it is pinned, and the two are the same block of bytes. Small ones share buffers."""
+    if on_device.nbytes <= _TINY_BYTES or on_device.dtype != on_host.dtype:
+        return False
+    order = sorted(range(on_device.dim()), key=on_device.stride, reverse=True)
+    return on_host.is_pinned() and all(
+        each.permute(order).is_contiguous() and not (each.is_conj() or each.is_neg())
+        for each in (on_device, on_host)
+    )
+
+
+def _send_as_it_is(on_device: torch.Tensor, pinned: torch.Tensor) -> None:
+    on_device.copy_(pinned, non_blocking=True)
+
+
+def _receive_as_it_is(on_device: torch.Tensor, pinned: torch.Tensor) -> None:
+    ARRIVED.parts += 1
+    pinned.copy_(on_device, non_blocking=True)
 
 
 def _move_in_halves(

@@ -98,8 +98,8 @@ Block* Cache::take_from_driver(Stream& stream, int64_t requested) {
   if (last && !is_realistic()) {
     size -= free_bytes_in(last);
   }
-  if (stats.reserved_bytes[0].current + size > allowed_bytes() ||
-      !reserve(gpu_of(stream.device), size)) {
+  bool is_over_cap = fraction < 1 && stats.reserved_bytes[0].current + size > allowed_bytes();
+  if (is_over_cap || !reserve(gpu_of(stream.device), size)) {
     return nullptr;
   }
   auto* block = new Block{&stream, size, small, segments_are_expandable()};

@@ -47,6 +47,7 @@ void begin_kernel(int device) {
     poison(device);
     use_device(device);
   }
+  check(faults[kConfiguration].fires() ? kInvalidConfiguration : kSuccess);
   TORCH_CHECK(!faults[kCublas].fires(),
               "CUDA error: CUBLAS_STATUS_ALLOC_FAILED when calling `cublasCreate(handle)`");
   TORCH_CHECK(!faults[kCudnn].fires(),

@@ -41,6 +41,8 @@ const char* describe(Status status) {
       return "out of memory";
     case kInitializationError:
       return "initialization error";
+    case kInvalidConfiguration:
+      return "invalid configuration argument";
     case kNoDevice:
       return "no CUDA-capable device is detected";
     case kInvalidDevice:

@@ -59,6 +59,10 @@ void emulator_set_throttle(int gpu, uint64_t reasons, double power_share) {
   machine()->cards[gpu].power_limit = kDefaultPowerLimit * power_share;
 }
 
+void emulator_set_spilling(int gpu, bool spills) {
+  machine()->cards[gpu].spills = spills;
+}
+
 void emulator_set_lost(int gpu, bool lost) {
   machine()->cards[gpu].lost = lost;
 }

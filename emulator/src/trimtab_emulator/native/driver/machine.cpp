@@ -240,7 +240,7 @@ Machine* machine() {
 
 std::vector<Holder> holders(int gpu) {
   MachineLock lock;
-  int64_t room = machine()->memory - bytes_of_live_clients(gpu);
+  int64_t room = std::max<int64_t>(0, machine()->memory - bytes_of_live_clients(gpu));
   std::vector<Holder> found;
   for (const Client& client : machine()->clients) {
     if (client.pid && client.has_context[gpu]) {
@@ -259,7 +259,7 @@ int64_t free_bytes(int gpu) {
   for (Holder holder : holders(gpu)) {
     free -= holder.bytes;
   }
-  return free;
+  return std::max<int64_t>(0, free);
 }
 
 bool reserve(int gpu, int64_t bytes) {
@@ -267,7 +267,8 @@ bool reserve(int gpu, int64_t bytes) {
   Card& card = machine()->cards[gpu];
   int64_t used = bytes_of_live_clients(gpu) + bytes;
   Client* client = own_client();
-  if (!client || (bytes > 0 && used + card.outside_bytes > machine()->memory)) {
+  bool is_full = bytes > 0 && used + card.outside_bytes > machine()->memory;
+  if (!client || (is_full && !card.spills)) {
     return false;
   }
   client->has_context[gpu] = true;

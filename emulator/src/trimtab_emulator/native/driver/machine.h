@@ -50,7 +50,7 @@ struct Fault {
 };
 
 // These two are in the order of KERNEL_ERRORS and COUNTERS in machine.py.
-enum KernelError { kCublas, kCudnn, kIllegalAddress, kKernelErrorCount };
+enum KernelError { kCublas, kCudnn, kIllegalAddress, kConfiguration, kKernelErrorCount };
 enum Counter {
   kKernels,
   kH2dBytes,
@@ -78,6 +78,7 @@ struct Card {
   std::atomic<double> bandwidth;  // bytes per second, in each direction
   std::atomic<Nanoseconds> allocation_latency;
   std::atomic<int64_t> outside_bytes;
+  std::atomic<bool> spills;  // as under WDDM, it grants more memory than it has
   std::atomic<int64_t> counters[kCounterCount];
   // What NVML says of the card's health. None of it changes the card's speed.
   Link best_link;

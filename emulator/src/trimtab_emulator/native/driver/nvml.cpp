@@ -15,6 +15,7 @@ enum Result {
   kOk = 0,
   kUninitialized = 1,
   kInvalidArgument = 2,
+  kNotSupported = 3,
   kNotFound = 6,
   kInsufficientSize = 7,
   kDriverNotLoaded = 9,
@@ -120,6 +121,8 @@ const char* nvmlErrorString(Result result) {
       return "Uninitialized";
     case kInvalidArgument:
       return "Invalid Argument";
+    case kNotSupported:
+      return "Not Supported";
     case kNotFound:
       return "Not Found";
     case kInsufficientSize:
@@ -232,6 +235,23 @@ Result nvmlDeviceGetGraphicsRunningProcesses_v3(Card* card, unsigned* count, Pro
   }
   *count = 0;
   return kOk;
+}
+
+// Linux has no driver model. WSL reports that of the Windows under it.
+Result nvmlDeviceGetDriverModel(Card* card, unsigned* current, unsigned* pending) {
+  if (Result error = check(card, current)) {
+    return error;
+  }
+  if (!card->spills) {
+    return kNotSupported;
+  }
+  constexpr unsigned kWddm = 0;
+  *current = *pending = kWddm;
+  return kOk;
+}
+
+Result nvmlDeviceGetDriverModel_v2(Card* card, unsigned* current, unsigned* pending) {
+  return nvmlDeviceGetDriverModel(card, current, pending);
 }
 
 Result nvmlDeviceGetUtilizationRates(Card* card, Utilisation* rates) {

@@ -14,6 +14,7 @@ enum Status {
   kInvalidValue = 1,
   kOutOfMemory = 2,
   kInitializationError = 3,
+  kInvalidConfiguration = 9,
   kNoDevice = 100,
   kInvalidDevice = 101,
   kInvalidHandle = 400,
