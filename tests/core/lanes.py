@@ -229,6 +229,7 @@ class Lanes:
         del card.uploads[run]
         yield self.machine.delay(1e-5)
         self.machine.post("uploaded", run, self.machine.random.choice([0.0, 1e-4]))
+        self.machine.post("used_host", run, run.task.order % 3 / 2)
         self.machine.post("finished", run, seconds, body.result_bytes if call.results else 0)
 
     def _grow(self, run, places):

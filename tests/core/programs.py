@@ -178,6 +178,7 @@ class Program:
         work.declared_bytes = rng.choice([0, 0, 0, 100 * KiB])
         work.pages, work.largest_bytes = rng.random() < 0.5, rng.choice([0, 20, 200]) * KiB
         work.updates = any(use.writes for use in uses)
+        work.shares_card = rows == 1 and not work.updates and rng.random() < 0.7
         work.numbers = rng.choice([{}, {}, {0: rng.randint(1, 9)}])
         if cards and rng.random() < 0.1:
             work.plain_native = {rng.choice(cards): plain}

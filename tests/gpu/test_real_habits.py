@@ -1,7 +1,5 @@
 """What real cards and the libraries on them do, beyond running out of memory."""
 
-import itertools
-
 import pytest
 import torch
 import trimtab_emulator as emulator
@@ -10,7 +8,6 @@ from support import Counters, busy, home, plain_or_handle, scratch
 from torch import nn
 
 import trimtab as tt
-from trimtab.backends.torch import staging
 
 pytestmark = pytest.mark.gpu
 
@@ -150,41 +147,20 @@ class TestADriverThatSpills:
         assert scratch(100, "cuda:0").is_cuda
 
 
-class TestPinnedTensors:
-    @pytest.fixture
-    def staged(self, monkeypatch):
-        """The sizes of what has gone through a buffer."""
-        sizes, copy = [], staging.copy_on_host
-        monkeypatch.setattr(
-            staging, "copy_on_host", lambda a, b: (sizes.append(a.nbytes), copy(a, b))
-        )
-        return sizes
-
-    @pytest.mark.parametrize(
-        ("view", "is_direct"),
-        [(lambda x: x, True), (torch.t, True), (lambda x: x[:, ::2], False), (torch.conj, False)],
-    )
-    def test_they_cross_the_bus_as_they_are_if_they_are_one_block(self, view, is_direct, staged):
-        x = view(torch.randn(256, 256, dtype=torch.cfloat).pin_memory())
-        expected = x * 2
-        tt.task(lambda x: x.mul_(2).numel(), updates="x", on="gpu")(x)
-        assert torch.equal(x, expected) and bool(staged) != is_direct
-
-    def test_a_stream_in_place_whose_pieces_fail_now_and_then(self, staged):
-        @tt.task(split="x", updates="x")
-        def increment(x):
-            x += 1
-            if x.is_cuda and next(pieces) % 5 == 3:
-                scratch(100, x.device)
-
-        x, pieces = torch.zeros(192, UNIT // 32).pin_memory(), itertools.count()
-        with tt.Runtime(gpus=1, gpu_memory=8 * UNIT):
-            increment(x)
-        assert (x == 1).all() and not staged and next(pieces) > 8
-
-
 def test_running_out_on_a_mig_slice_is_recognised(caplog):
     text = 'NVML_SUCCESS == r INTERNAL ASSERT FAILED at "c10/cuda/CUDACachingAllocator.cpp":995'
     x = torch.arange(1000)
     assert torch.equal(tt.task(refusing(text, 200, []), split="x", on="gpu")(x), x + 1)
     assert "ran out of memory" in caplog.text
+
+
+def test_the_cpu_is_not_tried_on_steps_that_it_may_be_far_slower_at():
+    @tt.task(updates="model")
+    def step(model):
+        if tt.device() != "cpu":
+            busy(0.02)
+        return tt.device()
+
+    with tt.Runtime(gpus=1):
+        model = tt.data(nn.Linear(2, 2))
+        assert {step(model) for _ in range(20)} == {"cuda:0"}

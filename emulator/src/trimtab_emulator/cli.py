@@ -7,12 +7,13 @@ import sys
 from collections.abc import Callable
 from typing import NoReturn
 
-from . import launcher, machine
+from . import launcher, machine, profiles
 from .errors import EmulatorError
 from .layout import MAX_GPUS
 from .units import parse_rate, parse_size
 
 _VIOLATIONS_SHOWN = 50
+_FROM_PROFILE = ("memory", "context_memory", "bandwidth")
 
 
 def main() -> int:
@@ -26,6 +27,8 @@ def main() -> int:
             options.context_memory,
             realistic=options.realistic,
         )
+        if options.like is not None:
+            options.like.apply(options.gpus)
     except EmulatorError as error:
         _say(str(error))
         return 2
@@ -59,6 +62,13 @@ def _explained(parse: Callable[[str], int]) -> Callable[[str], int]:
     return convert
 
 
+def _profile(path: str) -> profiles.Profile:
+    try:
+        return profiles.read(path)
+    except EmulatorError as error:
+        raise argparse.ArgumentTypeError(str(error)) from error
+
+
 def _parse_arguments() -> argparse.Namespace:
     parser = _Parser(
         prog="trimtab-emulate",
@@ -88,8 +98,18 @@ def _parse_arguments() -> argparse.Namespace:
         action="store_true",
         help="PyTorch's own segment sizes, cuBLAS workspaces, a 2 GHz clock and late errors",
     )
+    add(
+        "--like",
+        type=_profile,
+        metavar="FILE",
+        help="imitate the real card that this file describes; other options override it",
+    )
     add("command", nargs=argparse.REMAINDER, help=argparse.SUPPRESS)
     options = parser.parse_args()
+    if (like := options.like) is not None:
+        figures = {name: int(getattr(like, name)) for name in _FROM_PROFILE}
+        parser.set_defaults(realistic=True, **figures)
+        options = parser.parse_args()
     if options.command[:1] == ["--"]:
         del options.command[0]
     if not options.command:

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from . import machine
 from .build import ensure_built
-from .layout import REALISTIC_VARIABLE
+from .layout import ERROR_VARIABLE, REALISTIC_VARIABLE
 
 _FORWARDED = {
     signal.SIGHUP,
@@ -19,6 +19,8 @@ _FORWARDED = {
     signal.SIGUSR2,
 }
 _PR_SET_PDEATHSIG = 1
+# For --realistic. Public reports of the rate range from 1 to 17 GB/s.
+_COPY_LATENCY_S, _REGISTERING_RATE = 5e-6, "8GB/s"
 
 
 def start_machine(
@@ -27,9 +29,14 @@ def start_machine(
     """Make a new machine, and set the environment that gives it to this process's children."""
     libraries = str(ensure_built())
     machine.create(libraries, gpus, memory, bandwidth, context_memory)
+    for name in [name for name in os.environ if name.startswith(ERROR_VARIABLE)]:
+        del os.environ[name]
     os.environ.pop(REALISTIC_VARIABLE, None)
     if realistic:
         os.environ[REALISTIC_VARIABLE] = "1"
+        machine.set_registering_rate(_REGISTERING_RATE)
+        for gpu in range(gpus):
+            machine.set_latencies(gpu, copy=_COPY_LATENCY_S)
     _prepend_path("LD_LIBRARY_PATH", libraries)
     _prepend_path("PYTHONPATH", str(Path(__file__).parent / "boot"))
 

@@ -8,6 +8,8 @@ MACHINE_VARIABLE = "TRIMTAB_EMULATOR"
 LIBRARIES_VARIABLE = "TRIMTAB_EMULATOR_LIBRARIES"
 # Set for --realistic; state.cpp reads it.
 REALISTIC_VARIABLE = "TRIMTAB_EMULATOR_REALISTIC"
+# Followed by a kind of error, for the text of a real card; state.cpp reads it.
+ERROR_VARIABLE = "TRIMTAB_EMULATOR_ERROR_"
 
 DRIVER_LIBRARY = "libtrimtab_driver.so"
 BACKEND_LIBRARY = "libtrimtab_backend.so"

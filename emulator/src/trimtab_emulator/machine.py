@@ -15,8 +15,17 @@ from .units import parse_rate, parse_size
 
 _MFD_CLOEXEC = 1
 # In the order of Counter and KernelError in machine.h.
-COUNTERS = ("kernels", "h2d_bytes", "d2h_bytes", "peak_bytes", "ooms", "spin_waits", "allocations")
-KERNEL_ERRORS = ("cublas", "cudnn", "illegal_address", "configuration")
+COUNTERS = (
+    "kernels",
+    "h2d_bytes",
+    "d2h_bytes",
+    "peak_bytes",
+    "ooms",
+    "spin_waits",
+    "allocations",
+    "copies",
+)
+KERNEL_ERRORS = ("cublas", "cudnn", "illegal_address", "configuration", "not_implemented")
 # NVML's bits for why a card's clocks are held down.
 THROTTLE_REASONS = {
     "idle": 0x1,
@@ -73,6 +82,16 @@ def set_pinning_latency(seconds: float) -> None:
     _driver().emulator_set_pinning_latency(_latency(seconds))
 
 
+def set_latencies(gpu: int, *, copy: float = 0, kernel: float = 0) -> None:
+    """Make each copy hold its engine, and each operator its stream, for this many more seconds."""
+    _driver().emulator_set_latencies(_card(gpu), _latency(copy), _latency(kernel))
+
+
+def set_registering_rate(rate: float | str | None) -> None:
+    """Set the bytes per second at which `cudaHostRegister` pins memory. With None it is free."""
+    _driver().emulator_set_registering_rate(c_double(0 if rate is None else parse_rate(rate)))
+
+
 def set_throttle(gpu: int, *reasons: str, power_share: float = 1.0) -> None:
     """Set why NVML says that the clocks are held down, and the power limit over its default."""
     if unknown := set(reasons) - THROTTLE_REASONS.keys():
@@ -120,6 +139,7 @@ def fail_kernels(gpu: int, error: str = "cublas", count: int = 1, *, after: int 
 
     "cublas" and "cudnn" raise that library's allocation failure, a plain `RuntimeError`.
     "configuration" raises `torch.AcceleratorError` with code 9, as too large a grid does.
+    "not_implemented" raises `NotImplementedError`, as a product of integer matrices does.
     "illegal_address" raises `torch.AcceleratorError` with code 700, and so does every later use
     of the card by the process that launched the kernel.
     """

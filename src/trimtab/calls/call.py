@@ -9,7 +9,7 @@ from concurrent.futures import CancelledError
 from dataclasses import dataclass, field
 from typing import Any
 
-from trimtab.backends.base import Buffers, Gradients, Handoff, Home
+from trimtab.backends.base import Buffers, Gradients, Handoff, Home, Pins
 from trimtab.backends.registry import Modes
 from trimtab.calls import failures
 from trimtab.calls.definition import Definition, Function, Role
@@ -124,6 +124,7 @@ class Layout:
     #: For its pieces on the CPU: the host's copies of what lives on a card and is not cut.
     downloaded: Buffers | None = None
     bodies: Bodies | None = None
+    pins: Pins | None = None
     #: The working memory of the whole call on the CPU, once it has been traced; 0 if it cannot be.
     traced_bytes: int | None = None
 
@@ -232,6 +233,12 @@ class Call:
 
     def settle(self) -> None:
         """Give the future its outcome, once nothing here keeps the arguments alive."""
+        if (layout := self.layout).pins is not None:
+            layout.pins.release()
+        for store in layout.stores:
+            if store.resident is not None and not store.datum.pending:
+                store.unpin()
+        del layout
         self.values, self.arguments, self.layout, self.ticket_key = (), SIMPLE, NO_LAYOUT, None
         cause = self.task.cause
         if cause is not None and self.definition.checked and not self.task.awaited:

@@ -90,6 +90,7 @@ class Store:
         whole = tracked.whole
         if whole.handles or whole.futures:
             raise UsageError("the object of a handle cannot contain handles or futures")
+        self.unpin()
         self.tracked, self.resident, self._index = tracked, None, None
         self.has_tensors = bool(whole.tensors)
         self.moves_arrays = not whole.tensors if moves_arrays is None else moves_arrays
@@ -116,6 +117,10 @@ class Store:
                     self.tracked, self._home, weights_only=False
                 )
         return self.resident
+
+    def unpin(self) -> None:
+        if self.resident is not None:
+            self.resident.pins.release()
 
     def can_stay(self, *, variant: bool) -> bool:
         """Whether it can stay on a GPU between runs of a body, or of a variant."""

@@ -25,8 +25,8 @@ from trimtab.calls import failures
 from trimtab.cluster import worker
 from trimtab.cluster.parcels import Parcel, unpack
 from trimtab.core.model import Datum
+from trimtab.devices.pool import Pool, SerialPool
 from trimtab.errors import TrimtabError
-from trimtab.lanes.pool import Pool, SerialPool
 from trimtab.logs import log
 
 #: Dask advises scattering large data. But only what is in the graph outlives a worker.

@@ -11,7 +11,7 @@ from trimtab.calls.store import Store
 from trimtab.cluster import originals
 from trimtab.cluster.graph import Graph, Value
 from trimtab.cluster.parcels import Parcel, pack, unpack
-from trimtab.lanes.pool import SerialPool
+from trimtab.devices.pool import SerialPool
 from trimtab.logs import log
 
 

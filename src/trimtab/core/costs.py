@@ -138,6 +138,7 @@ class Family:
         "__weakref__",
         "_highest",
         "curves",
+        "host_share",
         "most_rows",
         "name",
         "paged_fill",
@@ -158,6 +159,8 @@ class Family:
         self.paged_fill = math.inf
         #: The most rows for a run on a GPU, if its kernels have refused more.
         self.most_rows: int | None = None
+        #: The share of its latest GPU run for which the body kept a core busy.
+        self.host_share = 0.0
         #: The devices that have had their first call in this process.
         self.warm = 0
         #: Seconds of work in this process. Exploring may cost a share of them.

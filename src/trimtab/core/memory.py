@@ -12,6 +12,8 @@ from trimtab.core.model import DRAINING, QUEUED, RUNNING, Datum, Run, Task
 _DEPTH = 2
 #: Those, and the ones whose kernels or results are still in flight.
 _IN_FLIGHT = 4
+#: Bodies that run at once, if they may. Each one's thread keeps a workspace for cuBLAS.
+SIDE_BY_SIDE = 4
 #: One part in this many is not planned for, since an allocator rounds and fragments.
 _SLACK = 32
 #: The miss rate is a mean over about this many runs.
@@ -83,6 +85,12 @@ class Gpu:
         return len(states) < _IN_FLIGHT and len(states) - states.count(DRAINING) < _DEPTH
 
     @property
+    def has_shared_slot(self) -> bool:
+        """Whether it can be given another run whose body is to run beside the others."""
+        shared = [run.plan.shared for run in self.runs if run.state is not DRAINING]
+        return all(shared) and len(shared) < SIDE_BY_SIDE and len(self.runs) < 2 * SIDE_BY_SIDE
+
+    @property
     def is_working(self) -> bool:
         """It has a run that will end without any other task's help."""
         return len(self.runs) > len(self.parents())
@@ -112,10 +120,11 @@ class Gpu:
         return self.committed(bodies=False)
 
     def committed(self, extra: Run | None = None, *, bodies: bool = True) -> int:
-        """The peak to plan for. Bodies take turns, so they share their working memory."""
-        total, working = self.stored, 0
+        """The peak to plan for. Bodies that take turns share their working memory."""
+        total, working, shared = self.stored, 0, 0
         if extra is not None:
             total, working = total + extra.plan.upload_bytes, extra.plan.working_bytes
+            shared = working * extra.plan.shared
             for use in extra.plan.resident:
                 if (datum := use.datum) not in self.replicas:
                     total += datum.size_on(self.device) if datum.native else datum.size
@@ -126,7 +135,9 @@ class Gpu:
                 total += run.plan.upload_bytes
                 if run.plan.working_bytes > working and not run.children:
                     working = run.plan.working_bytes
-        return total + working if bodies else total
+                if run.plan.shared:
+                    shared += run.plan.working_bytes
+        return total + max(working, shared) if bodies else total
 
     def to_lease(self, extra: Run | None = None) -> int:
         """The lease that its runs need: the whole capacity, if one's peak is unknown."""

@@ -150,6 +150,8 @@ class Work:
     quota: Quota | None = None
     #: Its pieces take turns, since they use an object in place.
     serial: bool = False
+    #: Its body may run beside others on one card.
+    shares_card: bool = False
     #: It may be paged; and the biggest tensor that each of its runs has whole.
     pages: bool = False
     largest_bytes: int = 0
@@ -363,6 +365,8 @@ class Plan:
     measure: bool = False
     #: Its peak cannot be guessed, so nothing else allocates on the card while it runs.
     alone: bool = False
+    #: Its body runs beside others that are so planned, each with working memory of its own.
+    shared: bool = False
     #: Everything else is evicted for it.
     sole: bool = False
     #: Running out of memory is plausible.

@@ -8,11 +8,11 @@ from dataclasses import dataclass
 from trimtab.core import sizing
 from trimtab.core.cores import Cores
 from trimtab.core.costs import Curve
-from trimtab.core.memory import Gpu
+from trimtab.core.memory import SIDE_BY_SIDE, Gpu
 from trimtab.core.model import HOST, ON_HOST, SOONEST, TRIAL, Datum, Task
 from trimtab.core.task_groups import CPU_SLOWDOWN
 
-#: A piece that the CPU has not been timed on must end in time even if it is this many times slower.
+#: Until the CPU has been timed, it may take this many times as long as a card's kernels.
 _WORST_SLOWDOWN = 500
 #: Timing the CPU may cost this many seconds, plus a share of the time spent on such work.
 _EXPLORE_S = 1.0
@@ -74,16 +74,20 @@ def from_gpu(
         elif datum not in gpu.replicas:
             upload = gpu.upload.seconds(datum.size_on(gpu.device)) / _sharers(datum)
             copies += upload * rows / work.rows + _download_seconds(datum, gpus)
+    body = curve.seconds(*work.point(rows)) if curve else None
+    shared = not paged and sizing.shares_card(task, gpu, body)
+    starts_now = shared and gpu.has_shared_slot
     return Offer(
         gpu.device,
         rows,
-        free=gpu.has_free_slot,
-        width=1,
-        wait=gpu.backlog(now, unmeasured=0.0),
+        free=starts_now or gpu.has_free_slot,
+        width=SIDE_BY_SIDE if shared else 1,
+        wait=0.0 if starts_now else gpu.backlog(now, unmeasured=0.0),
         copies=copies,
-        body=curve.seconds(*work.point(rows)) if curve else None,
+        body=body,
         curve=curve,
-        exploring=any(run.plan.seconds is None and not run.children for run in gpu.runs),
+        exploring=not starts_now
+        and any(run.plan.seconds is None and not run.children for run in gpu.runs),
         paged=paged,
     )
 
@@ -182,10 +186,13 @@ def _worth_trying_cpu(
     work = task.work
     timed = [other for other in offers if other.body is not None]
     if not timed or work.family is None:
-        return backlog > CPU_SLOWDOWN * (len(offers) - 1) * work.rows
+        return backlog > _WORST_SLOWDOWN * (len(offers) - 1) * work.rows
     best = min(timed, key=lambda other: other.seconds)
     first = offer.curve.first_call(work.shape) if offer.curve else None
-    guess = offer.copies + (CPU_SLOWDOWN * (best.body or 0.0) if first is None else first)
+    # While a body only launches kernels, or runs Python, the card's pace does not show.
+    in_kernels = 1 - work.family.host_share
+    slowdown = CPU_SLOWDOWN + in_kernels * (_WORST_SLOWDOWN - CPU_SLOWDOWN)
+    guess = offer.copies + (slowdown * (best.body or 0.0) if first is None else first)
     settled = best.curve is not None and best.curve.count(work.shape) >= _SETTLED
     return guess <= drain or (settled and guess <= exploring_budget(task))
 

@@ -61,7 +61,7 @@ class Pipeline:
                     self._out.append(Stage(run))
                     continue
                 run.state = STAGED
-            if self._may_start(gpu):
+            if self._may_start(gpu, run.plan.shared):
                 self._start(gpu, run, now)
         return rejected
 
@@ -129,10 +129,10 @@ class Pipeline:
         run.state = FETCHING
         return True
 
-    def _may_start(self, gpu: Gpu) -> bool:
+    def _may_start(self, gpu: Gpu, shared: bool) -> bool:
         draining = False
         for run in gpu.runs:
-            if run.state is RUNNING and not run.children:
+            if run.state is RUNNING and not (run.children or (shared and run.plan.shared)):
                 return False
             if run.state is DRAINING and run.plan.working_bytes:
                 draining = True

@@ -35,6 +35,8 @@ class Placement:
         #: Tasks that wait for other processes to free memory, and until when.
         self.waiting: dict[Task, float] = {}
         self._queued: set[Task] = set()
+        #: While placing: an earlier task has found no device.
+        self._is_anyone_ahead = False
         self._cores = cores
         self._gpus = gpus
         self._throttle = throttle
@@ -59,6 +61,8 @@ class Placement:
                 self._queued.remove(heappop(queue)[1])
             if not queue:
                 del self.queues[key]
+            self._is_anyone_ahead |= bool(queue)
+        self._is_anyone_ahead = False
 
     def _place(self, task: Task, queued: int, now: float) -> bool:
         """Give out as much of `task` as devices can take now. True if it leaves its queue."""
@@ -122,6 +126,8 @@ class Placement:
             rows = sizing.next_rows(task, gpu, len(fitting))
             offer = offers.from_gpu(task, gpu, rows, self._gpus, now)
             offer.free &= not self._is_kept_for_children(task, gpu)
+            # Or tasks that share the card would never all be gone, to let that one in.
+            offer.free &= gpu.has_free_slot or not self._is_anyone_ahead
             made.append(offer)
         whole = [offer for offer in made if offer.rows == work.rows]
         if whole and work.devices & ON_HOST:
@@ -146,8 +152,8 @@ class Placement:
             start = progress.take(offer.rows)
         run = Run(task, gpu.device, start, offer.rows)
         run.state = QUEUED
-        run.plan = sizing.plan(task, gpu, offer.rows, paged=offer.paged)
-        run.plan.seconds = None if offer.body is None else offer.period
+        run.plan = sizing.plan(task, gpu, offer.rows, paged=offer.paged, shared=offer.width > 1)
+        run.plan.seconds = None if offer.body is None else offer.period / offer.width
         run.plan.why = offer.why
         if task.work.family is not None:
             task.work.family.note(task.work.numbers)

@@ -179,6 +179,11 @@ class Scheduler(Decisions):
         if not run.plan.paged:
             self.gpus[run.device].upload.record(run.plan.upload_bytes, seconds)
 
+    def used_host(self, run: Run, share: float) -> None:
+        """For that share of a GPU run's time, its body kept a core busy."""
+        if run.task.work.family is not None:
+            run.task.work.family.host_share = min(1.0, share)
+
     def paged(self, run: Run, *, ran_out: bool) -> None:
         """Before `launched`: the pager has moved memory. `ran_out`: to make room for this run."""
         run.plan.disturbed, run.plan.measure = True, False

@@ -27,6 +27,8 @@ _MAX_EXTRAPOLATION = 16
 #: An update whose peak is unknown might not fit if its arguments take this share of the card. A
 #: smaller one nearly always does, and is spared the cost of starting the pager.
 _SIZEABLE = 1 / 16
+#: Shorter bodies take turns. They only launch kernels, and so overlap as it is.
+_WORTH_SHARING_S = 0.05
 
 
 def minimum(task: Task, gpu: Gpu) -> int:
@@ -116,6 +118,20 @@ def fits_whole(task: Task, gpu: Gpu) -> bool:
     return arguments(task, gpu, rows) + (working(task, gpu, rows) or 0) <= gpu.room(task)
 
 
+def shares_card(task: Task, gpu: Gpu, seconds: float | None) -> bool:
+    """Whether it is known to be small, and is worth running beside other such tasks."""
+    work, family = task.work, task.work.family
+    if not work.shares_card or task.progress or task.parent or family is None or family.ran_out:
+        return False
+    if not work.declared_bytes:
+        is_measured = family.peaks(gpu.kind).covers(work.size) and not family.is_novel(work.numbers)
+        if seconds is None or not is_measured:
+            return False
+    need = arguments(task, gpu, 1) + (working(task, gpu, 1) or 0)
+    is_long = seconds is None or seconds >= _WORTH_SHARING_S
+    return is_long and need <= gpu.budget // 2
+
+
 def next_rows(task: Task, gpu: Gpu, gpus: int) -> int:
     """How many rows the next run on `gpu` takes, if the task has this many GPUs."""
     work, progress = task.work, task.progress
@@ -175,7 +191,7 @@ def _piece_rows(task: Task, gpu: Gpu, room: int) -> int:
     return min(rows, biggest * _MAX_EXTRAPOLATION)
 
 
-def plan(task: Task, gpu: Gpu, rows: int, *, paged: bool = False) -> Plan:
+def plan(task: Task, gpu: Gpu, rows: int, *, paged: bool = False, shared: bool = False) -> Plan:
     work = task.work
     resident, from_host = _divide(task, rows)
     taken = arguments(task, gpu, rows)
@@ -185,7 +201,7 @@ def plan(task: Task, gpu: Gpu, rows: int, *, paged: bool = False) -> Plan:
     sole = paged or (task.progress is not None and task.progress.sole)
     is_novel = work.family is not None and work.family.is_novel(work.numbers)
     is_measured = peaks is not None and peaks.covers(size)
-    alone = sole or is_novel or not is_measured
+    alone = not shared and (sole or is_novel or not is_measured)
     has_failed = work.family is not None and work.family.ran_out
     needed = taken + (body or 0)
     is_doubtful = has_failed or needed > _TIGHT * gpu.capacity
@@ -203,6 +219,7 @@ def plan(task: Task, gpu: Gpu, rows: int, *, paged: bool = False) -> Plan:
         working_bytes=min(taken, size) if body is None else body,
         measure=alone or peaks is None or peaks.count(shape) < 2,
         alone=alone,
+        shared=shared,
         sole=sole,
         point=(shape, size),
         setbacks=task.progress.setbacks if task.progress else 0,

@@ -48,6 +48,8 @@ class Finished:
     seconds: float
     result_bytes: int
     upload_seconds: float | None = None
+    #: On a GPU: the share of the kernels' time for which the body kept a core busy.
+    host_share: float | None = None
     timing: Timing | None = None
 
 

@@ -20,9 +20,10 @@ from trimtab.calls.call import Call
 from trimtab.calls.store import Store
 from trimtab.core.commands import Copy, Stage
 from trimtab.core.memory import Gpu
-from trimtab.core.model import HOST, ON_HOST, Run
+from trimtab.core.model import HOST, ON_HOST, RUNNING, Run
 from trimtab.devices.errors import clear_frames, drop_frames, requested_bytes
 from trimtab.devices.kernels import kernel_limit
+from trimtab.devices.pool import Pool, SerialPool
 from trimtab.devices.threads import LIMITS
 from trimtab.errors import DoesNotFit
 from trimtab.lanes import peak, sampling
@@ -50,7 +51,6 @@ from trimtab.lanes.base import (
     Warn,
 )
 from trimtab.lanes.paging import Paging
-from trimtab.lanes.pool import Pool, SerialPool
 from trimtab.lanes.repeat import Repeat
 from trimtab.lanes.rollback import Rollback
 from trimtab.lanes.timing import Clocks, Interval
@@ -102,7 +102,7 @@ class GpuLane:
         self._uploads = SerialPool(f"{name}-in", outbox.crash)
         # cuBLAS and cuDNN keep memory and plans for each thread, so bodies share one if they can.
         self._bodies = SerialPool(name, outbox.crash)
-        self._nested = Pool(f"{name}-nested", outbox.crash)
+        self._others = Pool(f"{name}-other", outbox.crash)
         self._prepared: threading.Event | None = None
         self._woken = 0
         self._results = SerialPool(f"{name}-results", outbox.crash)
@@ -121,8 +121,8 @@ class GpuLane:
         elif isinstance(command, Stage):
             self._uploads.run(self._stage, command.run, subject)
         else:
-            pool = self._nested if self._books.parents() else self._bodies  # type: ignore[assignment]
-            pool.run(self._execute, [(command, subject)])
+            is_only = sum(run.state is RUNNING for run in self._books.runs) < 2
+            (self._bodies if is_only else self._others).run(self._execute, [(command, subject)])
 
     def unstage(self, run: Run) -> None:
         flight = self._flights.pop(run, None)
@@ -136,7 +136,7 @@ class GpuLane:
             self._backend.release_cache()
 
     def close(self) -> None:
-        for pool in (self._uploads, self._bodies, self._nested, self._results, self._write_backs):
+        for pool in (self._uploads, self._bodies, self._others, self._results, self._write_backs):
             pool.close()
         if self._opened and self._cap is not None and self.card.lost is None:
             self.card.set_cap(self, None)
@@ -302,6 +302,8 @@ class GpuLane:
             self._upload(flight)
         assert flight.upload is not None
         self._enter("compute")
+        if run.plan.shared:
+            card.admit_thread()
         card.follow(flight.upload.ended)
         with self._paging.around(run):
             sampling.check(self._outbox, call, run)
@@ -354,18 +356,20 @@ class GpuLane:
         else:
             kernels.ended.synchronize()
             # Before the delivery, after which a failure could not be undone.
-            uploading, seconds = upload.seconds, kernels.seconds - time.monotonic()
+            uploading, in_kernels = upload.seconds, kernels.seconds
+            seconds = in_kernels - time.monotonic()
         download = self._begin() if flight.download_bytes else None
         with self._paging.around(run):
             result_bytes = attempt.deliver()
         if overlaps:
             kernels.ended.synchronize()
-            uploading = upload.seconds
-            seconds = max(time.monotonic() - run.plan.started - uploading, kernels.seconds)
+            uploading, in_kernels = upload.seconds, kernels.seconds
+            seconds = max(time.monotonic() - run.plan.started - uploading, in_kernels)
         else:
             seconds += time.monotonic()
         flight.rollback.forget()
-        finished = Finished(run, seconds, result_bytes, uploading)
+        host_share = flight.cpu / 1e9 / max(in_kernels, 1e-9)
+        finished = Finished(run, seconds, result_bytes, uploading, host_share)
         if (clocks := self._clocks) is not None:
             # The run has taken effect, so a card that breaks just now must not fail it.
             with suppress(RuntimeError):

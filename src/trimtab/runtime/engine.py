@@ -31,11 +31,11 @@ from trimtab.core.commands import Command, Copy, Detour, Drop, Lease, Refuse, St
 from trimtab.core.model import HOST, ON_HOST, Datum, Run, Task, Use, Work
 from trimtab.core.scheduler import Scheduler
 from trimtab.devices import system
+from trimtab.devices.pool import Pool
 from trimtab.devices.threads import LIMITS
 from trimtab.errors import TrimtabError
 from trimtab.lanes import base as lanes
 from trimtab.lanes import cpu
-from trimtab.lanes.pool import Pool
 from trimtab.ranks import Rank
 from trimtab.runtime import messages, tickets
 from trimtab.runtime.costs import Costs
@@ -314,6 +314,8 @@ class Engine:
         call = self.calls[run.task]
         if finished.upload_seconds is not None:
             core.uploaded(run, finished.upload_seconds)
+        if finished.host_share is not None:
+            core.used_host(run, finished.host_share)
         if run.device and self.recording is not None:
             self.recording.ran_on_gpu(call, finished, core.gpus[run.device].capacity)
         core.finished(run, finished.seconds, finished.result_bytes)

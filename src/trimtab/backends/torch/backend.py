@@ -12,6 +12,7 @@ from trimtab.backends.torch.checkpoint import Checkpoint
 from trimtab.backends.torch.gradients import Gradients
 from trimtab.backends.torch.moving import Move
 from trimtab.backends.torch.neutral import Neutral
+from trimtab.backends.torch.pinning import Pins
 from trimtab.backends.torch.replica import Replica
 from trimtab.backends.torch.resident import Resident
 
@@ -25,6 +26,7 @@ class TorchBackend:
     compact = staticmethod(results.compact)
     replicate = Replica
     move = Move
+    pins = Pins
     resident = Resident
     checkpoint = Checkpoint
     gradients = Gradients

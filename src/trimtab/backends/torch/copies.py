@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from trimtab.backends.torch import cuda
-from trimtab.backends.torch.staging import Array, copy_on_host
+from trimtab.backends.torch import cuda, host_copies
+from trimtab.backends.torch.host_copies import Array
 
 HOST = torch.device("cpu")
 
@@ -54,7 +54,9 @@ def copy_all(pairs: Sequence[tuple[Array, Array]], *, await_uploads: bool = True
         for target, source in pairs:
             to_card, from_card = _on_card(target), _on_card(source)
             if to_card is None and from_card is None:
-                copy_on_host(target, source)
+                host_copies.copy_alone(target, source)
+            elif to_card is not None and from_card is not None and _are_peers(to_card, from_card):
+                _copy_between_cards(to_card, from_card)
             elif to_card is None or from_card is None or to_card.device != from_card.device:
                 if to_card is not None and from_card is not None:
                     target = source = empty_tensor(from_card, HOST)
@@ -77,6 +79,26 @@ def copy_all(pairs: Sequence[tuple[Array, Array]], *, await_uploads: bool = True
                 # tensor. The allocator allows that, since it expects the same stream to fill it.
                 cuda.finish(index)
             channel.upload(batch, wait=await_uploads or is_elsewhere)
+
+
+def _are_peers(target: torch.Tensor, source: torch.Tensor) -> bool:
+    """With gaps, a copy would go through temporaries as large as the tensors."""
+    ends = source.device.index, target.device.index
+    is_flat = target.is_contiguous() and source.is_contiguous()
+    return ends[0] != ends[1] and is_flat and torch.cuda.can_device_access_peer(*ends)
+
+
+def _copy_between_cards(target: torch.Tensor, source: torch.Tensor) -> None:
+    """PyTorch orders it with the current streams of both, which must not be those for kernels."""
+    sender, receiver = (cuda.card(each.device.index).streams() for each in (source, target))
+    cuda.finish(target.device.index)  # See the uploads in `copy_all`.
+    with (
+        torch.cuda.device(source.device),
+        torch.cuda.stream(sender.copy_out.stream),
+        torch.cuda.stream(receiver.copy_in.stream),
+    ):
+        target.copy_(source)
+        cuda.finish(source.device.index)
 
 
 def _on_card(array: Array) -> torch.Tensor | None:

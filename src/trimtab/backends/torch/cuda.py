@@ -3,7 +3,8 @@
 import ctypes
 import threading
 import weakref
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from dataclasses import dataclass
 from typing import Literal
 
@@ -47,7 +48,7 @@ class Card:
         self._fences: dict[object, float] = {}
         self._capped = False
         self._is_only = torch.cuda.device_count() == 1
-        #: The threads of the program that have run a body on it.
+        #: The threads that have run a body on it, but for its lane's first.
         self._borrowed = threading.local()
         self._recorded = weakref.WeakValueDictionary[int, torch.UntypedStorage]()
 
@@ -86,10 +87,14 @@ class Card:
 
     def borrow_thread(self, *, backward: bool) -> AbstractContextManager[None]:
         if not vars(self._borrowed):
+            self.admit_thread()
+        return _AS_IT_IS if self._is_only and not backward else _Borrowed(self.index)
+
+    def admit_thread(self) -> None:
+        if not vars(self._borrowed):
             with torch.cuda.device(self.index):
                 self._take_workspace()
             self._borrowed.event, self._borrowed.streams = torch.cuda.Event(blocking=True), {}
-        return _AS_IT_IS if self._is_only and not backward else _Borrowed(self.index)
 
     def wait_inline(self) -> None:
         # Making a stream object or an event takes longer than a tiny call's kernel.
@@ -110,7 +115,7 @@ class Card:
         torch.cuda.current_blas_handle()
 
     def _take_workspace(self) -> None:
-        """The same for one of the program's threads. Caps are raised by as much."""
+        """The same for any other thread that runs bodies. Caps are raised by as much."""
         with self._lock:
             caps, self._caps = self._caps, {}
             before = self.usage().allocated
@@ -269,6 +274,20 @@ _cards: dict[int, Card] = {}
 
 def card(index: int) -> Card:
     return _cards.get(index) or _cards.setdefault(index, Card(index))
+
+
+@contextmanager
+def copies_stopped() -> Iterator[None]:
+    """No channel has a copy in flight, or starts one."""
+    with ExitStack() as stack:
+        for each in [each for each in list(_cards.values()) if each._streams is not None]:
+            # Also so that the calling thread makes no context on another card.
+            stack.enter_context(torch.cuda.device(each.index))
+            for channel in (each.streams().copy_in, each.streams().copy_out):
+                stack.enter_context(channel.lock)
+                with suppress(RuntimeError):  # A broken card copies nothing.
+                    mark(channel.stream).synchronize()
+        yield
 
 
 def count() -> int:

@@ -10,7 +10,7 @@ import torch
 from trimtab import pager
 from trimtab.backends.base import Paged
 from trimtab.backends.torch import copies
-from trimtab.backends.torch.staging import Array, copy_on_host
+from trimtab.backends.torch.host_copies import Array, copy_alone
 from trimtab.devices.errors import causes
 
 _META = torch.device("meta")
@@ -73,7 +73,7 @@ def evicted_copy(source: Array, device: torch.device) -> torch.Tensor | None:
     like = copies.empty_tensor(source, _META)
     storage, memory = pager.empty_out(like.nbytes, device)
     with torch.inference_mode():
-        copy_on_host(memory.view(like.dtype).as_strided(like.shape, like.stride()), source)
+        copy_alone(memory.view(like.dtype).as_strided(like.shape, like.stride()), source)
     # Its `data` has a version counter of its own, which `set_` has not advanced.
     tensor = torch.empty(0, dtype=like.dtype, device=device)
     return tensor.set_(storage, 0, like.shape, like.stride()).data

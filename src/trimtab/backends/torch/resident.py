@@ -25,6 +25,7 @@ from trimtab.backends.torch import barrier, copies, cuda, models
 from trimtab.backends.torch.arrays import is_dense, windows
 from trimtab.backends.torch.buffers import Buffers
 from trimtab.backends.torch.moving import Move
+from trimtab.backends.torch.pinning import Pins
 from trimtab.backends.torch.replica import Replica
 from trimtab.backends.torch.streams import Handoff
 from trimtab.values.contents import Contents
@@ -40,6 +41,7 @@ class Resident:
         """With `home.numpy`, the objects' arrays are NumPy's, and even updates go to a replica."""
         self._tracked, self._home, self._weights_only = tracked, home, weights_only
         self.move: Move | None = None
+        self.pins = Pins()
         self._buffers: dict[int, Buffers] = {}
         self._replicas: dict[int, _Twins] = {}
         #: Runs that are reading the moved objects; and whether those are to go home after them.
@@ -115,6 +117,9 @@ class Resident:
         self._wait_for_caller()
         tracked = self.tracked
         tracked.refresh()
+        if self.move is None and not self._weights_only:
+            for array in (*tracked.whole.tensors, *tracked.whole.arrays * self._home.numpy):
+                self.pins.offer(array)
         # Otherwise the objects stay as they are, and several cards can be filled at once.
         with nullcontext() if self.move is None else tracked.lock:
             buffers = self.buffers_on(device)

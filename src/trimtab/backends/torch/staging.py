@@ -14,9 +14,9 @@ from typing import Any
 import numpy as np
 import torch
 
+from trimtab.backends.torch import host_copies, joining
+from trimtab.backends.torch.host_copies import Array
 from trimtab.devices import errors
-
-Array = torch.Tensor | np.ndarray[Any, Any]
 
 #: A power of two, since pinned allocations are rounded up to one.
 _BUFFER_BYTES = 4 << 20
@@ -45,8 +45,8 @@ class _Buffer:
     #: Recorded after the last copy that uses the memory.
     event: torch.cuda.Event
     used: int = 0
-    #: Downloads that are to be copied out of it, as (target, part of the memory).
-    arrivals: list[tuple[Array, torch.Tensor]] = field(default_factory=list)
+    #: Downloads that are to be copied out of it, as (target or targets, part of the memory).
+    arrivals: list[tuple[Array | list[torch.Tensor], torch.Tensor]] = field(default_factory=list)
 
     def drain(self) -> None:
         arrivals, self.arrivals = self.arrivals, []
@@ -54,7 +54,10 @@ class _Buffer:
         self.used = 0
         for target, pinned in arrivals:
             ARRIVED.parts += 1
-            copy_on_host(target, pinned)
+            if isinstance(target, list):
+                joining.scatter(target, pinned)
+            else:
+                host_copies.copy(target, pinned)
 
 
 class Channel:
@@ -63,7 +66,7 @@ class Channel:
     def __init__(self, stream: torch.cuda.Stream, note: Callable[[torch.Tensor], None]) -> None:
         """`note` is told of each pinned tensor of the program's that the stream uses."""
         self.stream, self._note = stream, note
-        self._lock = threading.Lock()
+        self.lock = threading.RLock()
         self._idle: list[_Buffer] = []
         self._in_flight: deque[_Buffer] = deque()
         self._filling: _Buffer | None = None
@@ -76,49 +79,49 @@ class Channel:
         next upload can be prepared while this one ends. This must then be the current stream, and
         the one that the targets were allocated on.
         """
-
-        if not wait and all(_is_tiny(*pair) for pair in pairs):
+        if not wait and len(pairs) < joining.LEAST_TENSORS and all(_is_tiny(*p) for p in pairs):
             for on_device, on_host in pairs:
                 on_device.copy_(torch.as_tensor(on_host), non_blocking=True)
             return
 
         def send(on_device: torch.Tensor, on_host: Array) -> None:
             pinned = self._take(on_device)[1]
-            copy_on_host(pinned, on_host)
+            host_copies.copy(pinned, on_host)
             on_device.copy_(pinned, non_blocking=True)
 
-        self._transfer(pairs, send, _send_as_it_is, wait=wait)
+        self._transfer(pairs, joining.upload, send, _send_as_it_is, wait=wait)
 
     def download(self, pairs: Sequence[tuple[torch.Tensor, Array]]) -> None:
         """Copy each (device source, host target). Returns when all have arrived."""
 
-        def receive(on_device: torch.Tensor, on_host: Array) -> None:
+        def receive(on_device: torch.Tensor, on_host: Array | list[torch.Tensor]) -> None:
             buffer, pinned = self._take(on_device)
             # PyTorch would apply a lazy `conj` or `neg` on the host, before the copy had arrived.
             pinned.copy_(on_device.resolve_conj().resolve_neg(), non_blocking=True)
             buffer.arrivals.append((on_host, pinned))
 
-        self._transfer(pairs, receive, _receive_as_it_is, wait=True)
+        self._transfer(pairs, joining.download, receive, _receive_as_it_is, wait=True)
 
     def _transfer(
         self,
         pairs: Sequence[tuple[torch.Tensor, Array]],
+        join: Callable[[joining.Pairs, Any], joining.Pairs],
         move: Callable[[torch.Tensor, Array], None],
         move_pinned: Callable[[torch.Tensor, Any], None],
         *,
         wait: bool,
     ) -> None:
         # On its own, `stream` would go back to device 0 in a way that creates a context there.
-        with self._lock, torch.cuda.device(self.stream.device), torch.cuda.stream(self.stream):
+        with self.lock, torch.cuda.device(self.stream.device), torch.cuda.stream(self.stream):
             total = sum(on_device.nbytes for on_device, _ in pairs)
             self._part_bytes = min(_BUFFER_BYTES, max(_LEAST_PART_BYTES, total // _PARTS))
             has_pinned = False
             try:
-                for on_device, on_host in pairs:
-                    if isinstance(on_host, torch.Tensor) and _needs_no_buffer(on_device, on_host):
+                for on_device, on_host in join(pairs, move):
+                    if (pinned := _if_pinned(on_device, on_host)) is not None:
                         has_pinned = True
-                        self._note(on_host)
-                        move_pinned(on_device, on_host)
+                        self._note(pinned)
+                        move_pinned(on_device, pinned)
                         continue
                     for parts in _chunks(on_device, on_host, self._part_bytes):
                         _move_in_halves(move, *parts)
@@ -166,15 +169,25 @@ class Channel:
         return buffer
 
 
-def _needs_no_buffer(on_device: torch.Tensor, on_host: torch.Tensor) -> bool:
-    """Whether it is pinned, and the two are the same block of bytes. Small ones share buffers."""
-    if on_device.nbytes <= _TINY_BYTES or on_device.dtype != on_host.dtype:
-        return False
+def _if_pinned(on_device: torch.Tensor, on_host: Array) -> torch.Tensor | None:
+    """As a tensor, if the two are the same block of bytes. Small ones share buffers."""
+    if on_device.nbytes <= _TINY_BYTES:
+        return None
+    if isinstance(on_host, np.ndarray):
+        flags = on_host.flags
+        if not (flags.forc and flags.writeable and flags.aligned and on_host.dtype.isnative):
+            return None
+        on_host = torch.from_numpy(on_host)
     order = sorted(range(on_device.dim()), key=on_device.stride, reverse=True)
-    return on_host.is_pinned() and all(
-        each.permute(order).is_contiguous() and not (each.is_conj() or each.is_neg())
-        for each in (on_device, on_host)
+    is_direct = (
+        on_device.dtype == on_host.dtype
+        and on_host.is_pinned()
+        and all(
+            each.permute(order).is_contiguous() and not (each.is_conj() or each.is_neg())
+            for each in (on_device, on_host)
+        )
     )
+    return on_host if is_direct else None
 
 
 def _send_as_it_is(on_device: torch.Tensor, pinned: torch.Tensor) -> None:
@@ -199,24 +212,12 @@ def _move_in_halves(
         _move_in_halves(move, *parts)
 
 
-def copy_on_host(target: Array, source: Array) -> None:
-    if isinstance(target, torch.Tensor) and isinstance(source, torch.Tensor):
-        target.copy_(source)
-    else:
-        # NumPy copes with negative strides, foreign byte orders and read-only sources.
-        np.copyto(_as_numpy(target), _as_numpy(source))
-
-
 def _is_tiny(on_device: torch.Tensor, on_host: Array) -> bool:
     """The driver stages such a copy by itself, and returns at once."""
     is_plain = (
         isinstance(on_host, torch.Tensor) and on_host.is_contiguous() and not on_host.is_pinned()
     )
     return is_plain and on_device.nbytes <= _TINY_BYTES
-
-
-def _as_numpy(array: Array) -> np.ndarray[Any, Any]:
-    return array.numpy() if isinstance(array, torch.Tensor) else array
 
 
 def _chunks(

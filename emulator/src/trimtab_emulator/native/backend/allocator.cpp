@@ -3,6 +3,7 @@
 #include <c10/core/CPUAllocator.h>
 
 #include <cstring>
+#include <regex>
 
 #include "waits.h"
 
@@ -152,9 +153,14 @@ void throw_out_of_memory(int device, int64_t requested) {
   cache.stats.num_ooms++;
   int64_t allocated = cache.stats.allocated_bytes[0].current;
   int64_t reserved = cache.stats.reserved_bytes[0].current;
+  std::string wanted = "Tried to allocate " + format_size(Cache::segment_size(requested));
+  if (std::string text = error_text("out_of_memory", ""); !text.empty()) {
+    static const std::regex size("Tried to allocate [0-9.]+ [A-Za-z]+");
+    C10_THROW_ERROR(OutOfMemoryError, std::regex_replace(text, size, wanted));
+  }
   C10_THROW_ERROR(
       OutOfMemoryError,
-      c10::str("CUDA out of memory. Tried to allocate ", format_size(Cache::segment_size(requested)),
+      c10::str("CUDA out of memory. ", wanted,
                ". GPU ", device, " has a total capacity of ", format_size(machine()->memory),
                " of which ", format_size(free_bytes(gpu_of(device))),
                " is free. Including non-PyTorch memory, this process has ",

@@ -37,6 +37,7 @@ void copy_with_host(const Tensor& to, const Tensor& from, bool non_blocking) {
   Stream& stream = current_stream(device);
   Card& card = card_of(device);
   bool pinned = is_pinned(host);
+  check(pinned && !is_pinned(host + size - 1) ? kInvalidValue : kSuccess);
   reach_over_bus(on_device, upload);
   Step step;
   Span span;
@@ -46,8 +47,10 @@ void copy_with_host(const Tensor& to, const Tensor& from, bool non_blocking) {
     const char* name = upload ? "a copy from the host" : "a copy to the host";
     access_tensor(on_device, step, upload, name);
     access_pinned(host, {step, {0, static_cast<int64_t>(size)}, !upload, name});
-    span = book_copy(stream, upload ? card.copy_in : card.copy_out, card.copy_time(size));
+    Nanoseconds duration = card.copy_latency + card.copy_time(size);
+    span = book_copy(stream, upload ? card.copy_in : card.copy_out, duration);
   }
+  card.counters[kCopies]++;
   card.counters[upload ? kH2dBytes : kD2hBytes] += size;
   if (pinned) {
     land_overlapping(host, size, !upload);

@@ -49,9 +49,15 @@ void begin_kernel(int device) {
   }
   check(faults[kConfiguration].fires() ? kInvalidConfiguration : kSuccess);
   TORCH_CHECK(!faults[kCublas].fires(),
-              "CUDA error: CUBLAS_STATUS_ALLOC_FAILED when calling `cublasCreate(handle)`");
-  TORCH_CHECK(!faults[kCudnn].fires(),
-              "cuDNN error: CUDNN_STATUS_INTERNAL_ERROR_DEVICE_ALLOCATION_FAILED");
+              error_text("cublas",
+                         "CUDA error: CUBLAS_STATUS_ALLOC_FAILED when calling "
+                         "`cublasCreate(handle)`"));
+  TORCH_CHECK(
+      !faults[kCudnn].fires(),
+      error_text("cudnn", "cuDNN error: CUDNN_STATUS_INTERNAL_ERROR_DEVICE_ALLOCATION_FAILED"));
+  TORCH_CHECK_NOT_IMPLEMENTED(
+      !faults[kNotImplemented].fires(),
+      error_text("not_implemented", "\"addmm_cuda\" not implemented for 'Long'"));
 }
 
 template <typename Function>
@@ -111,7 +117,9 @@ class Launch {
       for (const Tensor& result : new_results_) {
         access_tensor(result, step, true, name);
       }
-      card_of(stream.device).count_kernel(stream.occupy(ran.start, ran.end - ran.start + on_bus));
+      Card& card = card_of(stream.device);
+      Nanoseconds duration = card.kernel_latency + ran.end - ran.start + on_bus;
+      card.count_kernel(stream.occupy(ran.start, duration));
     }
     if (waits) {
       synchronize(mark_stream(stream));

@@ -127,6 +127,9 @@ Status register_host_memory(char* address, size_t size) {
   if (Status error = address && size ? open_context(current_device()) : kInvalidValue) {
     return error;
   }
+  if (double rate = machine()->registering_rate) {
+    sleep_until(now() + static_cast<Nanoseconds>(size / rate * 1e9));
+  }
   StateLock lock;
   auto range = range_after(address);
   if (range != pinned_ranges.end() && range->first < address + size) {

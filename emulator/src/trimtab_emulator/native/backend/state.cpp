@@ -23,6 +23,11 @@ bool is_realistic() {
   return realistic;
 }
 
+std::string error_text(const std::string& kind, std::string usual) {
+  const char* text = getenv(("TRIMTAB_EMULATOR_ERROR_" + kind).c_str());
+  return text ? text : usual;
+}
+
 void record_event_in_destructor(int device) {
   if (is_realistic() && is_poisoned(device)) {
     fputs("terminate called: memory that another stream had used was freed on a broken card\n",
@@ -66,8 +71,11 @@ void check(Status status) {
   TORCH_CHECK(!in_bad_fork(),
               "Cannot re-initialize CUDA in forked subprocess. To use CUDA with multiprocessing, "
               "you must use the 'spawn' start method");
-  throw c10::AcceleratorError({__func__, __FILE__, __LINE__}, status,
-                              std::string("CUDA error: ") + describe(status));
+  std::string text = std::string("CUDA error: ") + describe(status);
+  if (status == kInvalidConfiguration || status == kIllegalAccess) {
+    text = error_text(status == kIllegalAccess ? "illegal_address" : "configuration", text);
+  }
+  throw c10::AcceleratorError({__func__, __FILE__, __LINE__}, status, text);
 }
 
 }  // namespace emulator

@@ -19,6 +19,8 @@ class StateLock {
 
 // Whether the launcher was given --realistic.
 bool is_realistic();
+// What the card that is being imitated says for that kind of error.
+std::string error_text(const std::string& kind, std::string usual);
 // PyTorch records an event as it frees memory that another stream has used. On a broken card that
 // throws inside a destructor, which ends the process.
 void record_event_in_destructor(int device);

@@ -41,6 +41,15 @@ void emulator_set_pinning_latency(Nanoseconds latency) {
   machine()->pinning_latency = latency;
 }
 
+void emulator_set_latencies(int gpu, Nanoseconds copy, Nanoseconds kernel) {
+  machine()->cards[gpu].copy_latency = copy;
+  machine()->cards[gpu].kernel_latency = kernel;
+}
+
+void emulator_set_registering_rate(double rate) {
+  machine()->registering_rate = rate;
+}
+
 // Zero stands for the best that the link can do.
 bool emulator_set_link(int gpu, unsigned generation, unsigned width, double replays_per_second) {
   Card& card = machine()->cards[gpu];

@@ -50,7 +50,14 @@ struct Fault {
 };
 
 // These two are in the order of KERNEL_ERRORS and COUNTERS in machine.py.
-enum KernelError { kCublas, kCudnn, kIllegalAddress, kConfiguration, kKernelErrorCount };
+enum KernelError {
+  kCublas,
+  kCudnn,
+  kIllegalAddress,
+  kConfiguration,
+  kNotImplemented,
+  kKernelErrorCount
+};
 enum Counter {
   kKernels,
   kH2dBytes,
@@ -59,6 +66,7 @@ enum Counter {
   kOoms,
   kSpinWaits,
   kAllocations,
+  kCopies,
   kCounterCount
 };
 
@@ -76,7 +84,7 @@ struct Card {
 
   char uuid[48];
   std::atomic<double> bandwidth;  // bytes per second, in each direction
-  std::atomic<Nanoseconds> allocation_latency;
+  std::atomic<Nanoseconds> allocation_latency, copy_latency, kernel_latency;
   std::atomic<int64_t> outside_bytes;
   std::atomic<bool> spills;  // as under WDDM, it grants more memory than it has
   std::atomic<int64_t> counters[kCounterCount];
@@ -110,6 +118,7 @@ struct Machine {
   int64_t context_bytes;
   int64_t log_bytes;
   std::atomic<Nanoseconds> pinning_latency;
+  std::atomic<double> registering_rate;  // bytes per second, or 0 if it takes no time
   Client clients[kMaxProcesses];
   Card cards[kMaxGpus];
 };
