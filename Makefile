@@ -30,6 +30,7 @@ ON_GPU = PYTHONPATH="$(CURDIR)/src:$(CURDIR)/.gpu-packages$${PYTHONPATH:+:$$PYTH
 	PYTHONUNBUFFERED=1 $(PYTHON)
 GPU_TESTS ?= tests/reference tests/gpu tests/test_random_programs.py tests/resumable/test_devices.py \
 	tests/python/test_functions.py tests/paging tests/answers
+CARD_PROFILE ?= card.json
 # An emulated stand-in for real hardware, which the tests reach only as they would a real card.
 CARDS ?= 1
 REHEARSED := $(BIN)/trimtab-emulate --realistic --gpus $(CARDS) --memory 16013MiB \
@@ -72,6 +73,7 @@ test-gpu:
 bench-gpu:
 	@$(ON_GPU) tests/gpu_machine.py check
 	@$(ON_GPU) benchmarks/hardware.py
+	@$(ON_GPU) benchmarks/card_profile.py '$(CARD_PROFILE)'
 	@$(ON_GPU) benchmarks/pace.py
 	@$(ON_GPU) benchmarks/waiting.py
 	@$(ON_GPU) benchmarks/resident_calls.py
@@ -112,7 +114,10 @@ demo-real: .venv-cuda/ready
 	@echo
 	@$(CUDA_BIN)/python examples/train.py
 
+# With the core compiled, as an installed package has it.
+bench: export PYTHONPATH := $(CURDIR)/build/compiled
 bench: setup
+	@$(BIN)/python hatch_build.py build/compiled
 	@$(BIN)/python benchmarks/overhead.py
 	@$(BIN)/python benchmarks/granularity.py
 	@$(BIN)/python benchmarks/many_handles.py

@@ -10,10 +10,10 @@ import pytest
 from support import ROOT
 
 
-def call(*command, cwd, status=0):
+def call(*command, cwd, status=0, **more):
     variables = {k: v for k, v in os.environ.items() if not k.startswith(("PYTHON", "GIT_"))}
     done = subprocess.run(
-        list(map(str, command)), cwd=cwd, env=variables, capture_output=True, text=True
+        list(map(str, command)), cwd=cwd, env=variables | more, capture_output=True, text=True
     )
     assert done.returncode == status, done.stdout + done.stderr
     return done
@@ -24,7 +24,8 @@ class Environment:
         self.folder, self.bin = folder, folder / "venv" / "bin"
         venv.create(folder / "venv", symlinks=True)
         pip = [sys.executable, "-m", "pip", "--python", self.bin / "python"]
-        call(*pip, "install", "--no-compile", requirement, cwd=cwd or folder)
+        # With no C compiler, so that only the wheel has a compiled core.
+        call(*pip, "install", "--no-compile", requirement, cwd=cwd or folder, CC="false")
 
     def trimtab(self, *arguments, status=0):
         return call(self.bin / "trimtab", *arguments, cwd=self.folder, status=status)
@@ -39,6 +40,14 @@ def wheel(tmp_path_factory):
     call(sys.executable, "-m", "pip", "wheel", "--no-deps", ROOT, cwd=folder)
     (built,) = folder.glob("*.whl")
     return built
+
+
+@pytest.fixture(scope="session")
+def on_wheel(tmp_path_factory, wheel):
+    """Runs a command of the development environment, with the wheel in place of the source."""
+    folder = tmp_path_factory.mktemp("unpacked")
+    shutil.unpack_archive(wheel, folder, "zip")
+    return lambda *command: call(*command, cwd=ROOT, PYTHONPATH=str(folder))
 
 
 @pytest.fixture(scope="session")

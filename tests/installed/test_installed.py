@@ -1,6 +1,7 @@
 """The product as a user gets it, with none of the packages that developing it brings."""
 
 import json
+import sys
 import zipfile
 
 import pytest
@@ -25,6 +26,12 @@ for part in norms.map([np.ones((50, 4))] * 3):
     add.submit(total, part)
 print(total.get(), tt.__file__)
 """
+WHERE = "from trimtab.core import scheduler; print(scheduler.__file__)"
+OF_THE_CORE = [
+    "tests/core",
+    "tests/test_random_programs.py",
+    *(f"tests/gpu/test_{name}.py" for name in ("memory", "inline", "paged_tasks", "side_by_side")),
+]
 WORKLOAD = {
     "data_bytes": {"a": 4e6},
     "seconds": {"scale": {"cpu": 0.04, "cuda": 0.002}},
@@ -32,13 +39,26 @@ WORKLOAD = {
 }
 
 
-def test_the_wheel_is_pure_and_has_every_file_of_the_package(wheel):
+def test_the_wheel_has_every_file_of_the_package(wheel):
     source = ROOT / "src"
     files = (p for p in source.glob("trimtab/**/*") if p.is_file() and p.suffix != ".pyc")
     with zipfile.ZipFile(wheel) as archive:
         packed = {name for name in archive.namelist() if ".dist-info/" not in name}
-    assert packed == {path.relative_to(source).as_posix() for path in files}
-    assert wheel.name.endswith("-py3-none-any.whl")
+    extensions = {name for name in packed if name.endswith(".so")}
+    assert packed - extensions == {path.relative_to(source).as_posix() for path in files}
+    assert not wheel.name.endswith("-any.whl")
+
+
+@pytest.mark.parametrize(("way", "suffix"), [("from_wheel", ".so"), ("from_git", ".py")])
+def test_the_core_is_compiled_if_there_was_a_compiler(way, suffix, request):
+    assert request.getfixturevalue(way).python(WHERE).stdout.strip().endswith(suffix)
+
+
+def test_the_compiled_core_passes_the_tests_that_drive_it_most(on_wheel):
+    """Unlike Python, it checks each value's type against its annotation."""
+    assert on_wheel(sys.executable, "-c", WHERE).stdout.strip().endswith(".so")
+    emulated = [sys.executable, "-m", "trimtab_emulator", "--gpus=2", "--memory=64MiB", "--"]
+    on_wheel(*emulated, sys.executable, "-m", "pytest", "-qx", "-m", "not quiet", *OF_THE_CORE)
 
 
 @pytest.mark.parametrize("way", ["from_wheel", "from_git"])

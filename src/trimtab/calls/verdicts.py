@@ -2,7 +2,6 @@
 
 import enum
 import types
-import weakref
 from collections import deque
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -13,8 +12,6 @@ from trimtab.values import reachable, tree
 _MOST = 256
 #: A longer list of texts is a log rather than a choice.
 _MOST_CHOICES = 16
-#: For like calls of a family: None if they agreed, or words for how they did not.
-_found: weakref.WeakKeyDictionary[Family, dict[object, str | None]] = weakref.WeakKeyDictionary()
 
 
 class Verdict:
@@ -24,7 +21,8 @@ class Verdict:
         self, family: Family, combine: object, cut: Sequence[Any], rest: Sequence[Any]
     ) -> None:
         """`cut` are its split arguments, and `rest` its body and the others."""
-        self._table = _found.setdefault(family, {})
+        #: For like calls: None if they agreed, or words for how they did not.
+        self._table = family.verdicts
         self._form = (combine, *(tuple(x) if isinstance(x, dict) else x is None for x in cut))
         self._rest, self._unclaimed = rest, [True]
         self.is_first = not self._table

@@ -135,7 +135,6 @@ class Family:
     """The costs of one task's code with one set of dtypes, on each kind of device."""
 
     __slots__ = (
-        "__weakref__",
         "_highest",
         "curves",
         "host_share",
@@ -145,6 +144,7 @@ class Family:
         "ran_out",
         "spent",
         "traced",
+        "verdicts",
         "warm",
     )
 
@@ -159,6 +159,8 @@ class Family:
         self.paged_fill = math.inf
         #: The most rows for a run on a GPU, if its kernels have refused more.
         self.most_rows: int | None = None
+        #: The driver's, which lapse with these costs: whether pieces have added up to the whole.
+        self.verdicts: dict[object, str | None] = {}
         #: The share of its latest GPU run for which the body kept a core busy.
         self.host_share = 0.0
         #: The devices that have had their first call in this process.

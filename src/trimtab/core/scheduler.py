@@ -121,7 +121,7 @@ class Scheduler(Decisions):
     def leased(self, device: int, nbytes: int) -> None:
         """`nbytes` are granted. If `Lease` asked for more, the driver has called `resize`."""
         gpu = self.gpus[device]
-        gpu.leased, gpu.asking, gpu.dirty = nbytes, False, True
+        gpu.leased, gpu.asking, gpu.dirty = float(nbytes), False, True
         for run in [r for r in gpu.runs if r.state is QUEUED and r.plan.room > gpu.capacity]:
             if run.state is QUEUED:
                 self._undo(run)
