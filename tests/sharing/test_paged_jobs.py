@@ -183,12 +183,12 @@ def test_a_program_out_of_the_hooks_reach_is_told_of():
     assert done.returncode == 1 and "nothing was paged" in done.stderr
 
 
-def test_the_pager_may_queue_calls_for_cuda_while_it_is_starting():
-    """It does so where there is cuDNN."""
+def test_the_pager_watches_cudnn_though_it_starts_under_pytorchs_lock():
     program = """
-        import faulthandler, trimtab.pager
+        import faulthandler
         faulthandler.dump_traceback_later(20, exit=True)
-        trimtab.pager.start = lambda *_, **__: torch.cuda._lazy_call(lambda: print("called"))
+        torch.backends.cudnn.is_available = lambda: True
+        torch._C._cuda_attach_out_of_memory_observer = lambda _: print("called")
         work(4)
     """
     assert output("run", "--page", *works(program)) + "\n" == "called\n" + answer(4)
