@@ -24,7 +24,9 @@ def compile_core(folder: Path) -> dict[Path, str]:
     # By itself, so that mypy needs none of the libraries that the rest imports.
     core = shutil.copytree(PACKAGE / "core", folder / "trimtab" / "core")
     (core.parent / "__init__.py").touch()
-    sources = [f"trimtab/core/{p.name}" for p in sorted(core.glob("*.py")) if p.name not in _LEFT_OUT]
+    sources = [
+        f"trimtab/core/{p.name}" for p in sorted(core.glob("*.py")) if p.name not in _LEFT_OUT
+    ]
     command = [sys.executable, "-c", _SETUP, *sources]
     subprocess.run(command, cwd=folder, check=True, capture_output=True, text=True)
     built = folder / "built"

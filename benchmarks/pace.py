@@ -8,6 +8,7 @@ import os
 import tempfile
 import time
 from collections.abc import Callable
+from functools import partial
 
 import timed_kernel
 import torch
@@ -64,28 +65,29 @@ def stream(*, pinned: bool) -> None:
         timed_kernel.busy(stage * len(rows) / len(x))
         rows[:1].add_(1)  # An emulated card would do the arithmetic on the host's cores.
 
-    def by_hand() -> None:
+    def by_hand(*, runs_ahead: bool) -> None:
         """Three buffers, so that an upload, a kernel and a download all run at once."""
         kernels, freed = torch.cuda.current_stream(), []
         for index, part in enumerate(parts):
             buffer = buffers[index % 3]
             with torch.cuda.stream(copy_in):
                 if index >= 3:
-                    copy_in.wait_event(freed[index - 3])
+                    freed[index - 3].wait() if runs_ahead else freed[index - 3].synchronize()
                 buffer.copy_(part, non_blocking=True)
             kernels.wait_stream(copy_in)
             increment(buffer)
             copy_out.wait_stream(kernels)
             with torch.cuda.stream(copy_out):
                 part.copy_(buffer, non_blocking=True)
-            freed.append(copy_out.record_event())
+            freed.append(copy_out.record_event(torch.cuda.Event(blocking=True)))
         kernels.wait_stream(copy_out)
 
     task = tt.task(increment, split="rows", updates="rows", on="gpu")
     with tt.Runtime(gpus=1, gpu_memory=CAP):
-        works = lambda: task(given), by_hand
-        ours, theirs = alternate(*(timed(work, time.monotonic) for work in works), rounds=5)
-    report(f"10 times the cap, {'pinned' if pinned else 'pageable'}", ours, "by hand", theirs, 1.05)
+        works = [partial(task, given), *(partial(by_hand, runs_ahead=a) for a in (True, False))]
+        ours, *theirs = alternate(*(timed(work, time.monotonic) for work in works), rounds=5)
+    name = f"10 times the cap, {'pinned' if pinned else 'pageable'}"
+    report(name, ours, "by hand", min(theirs), 1.05)
 
 
 def take(seconds: float) -> None:

@@ -1,6 +1,7 @@
 """`tt.paging`: what moves, when, and what the program sees of it."""
 
 import copy
+import gc
 import io
 import itertools
 import logging
@@ -387,7 +388,10 @@ def sweeps(model, count):
 
 
 def test_a_repeating_program_uploads_little_more_than_what_does_not_fit():
-    with tt.paging(gpu_memory=32 * UNIT):
+    gc.collect()
+    torch.cuda.empty_cache()
+    # The cap counts what earlier tests have left on the card too.
+    with tt.paging(gpu_memory=32 * UNIT + torch.cuda.memory_reserved()):
         model = layers(64).cuda()
         sweeps(model, 5)
         before = pager.figures()

@@ -1,6 +1,6 @@
 """Carries out the core's commands on one GPU.
 
-Four threads work side by side: one uploads, one runs bodies, one waits for kernels and fetches
+Threads work side by side: one uploads, one runs bodies, two wait for kernels and fetch
 results, and one brings handles' objects home. A run's kernels wait on the card for its own uploads.
 For all else, a thread sleeps until its stream has finished before it reports. So no tensor is freed
 while a stream still uses it.
@@ -9,6 +9,7 @@ while a stream still uses it.
 import gc
 import threading
 import time
+from collections import deque
 from collections.abc import Callable
 from contextlib import nullcontext, suppress
 from dataclasses import dataclass
@@ -105,7 +106,7 @@ class GpuLane:
         self._others = Pool(f"{name}-other", outbox.crash)
         self._prepared: threading.Event | None = None
         self._woken = 0
-        self._results = SerialPool(f"{name}-results", outbox.crash)
+        self._results = deque(SerialPool(f"{name}-results", outbox.crash) for _ in range(2))
         self._results_lock = threading.Lock()
         self._write_backs = SerialPool(f"{name}-out", outbox.crash)
 
@@ -136,7 +137,7 @@ class GpuLane:
             self._backend.release_cache()
 
     def close(self) -> None:
-        for pool in (self._uploads, self._bodies, self._others, self._results, self._write_backs):
+        for pool in (self._uploads, self._bodies, self._others, *self._results, self._write_backs):
             pool.close()
         if self._opened and self._cap is not None and self.card.lost is None:
             self.card.set_cap(self, None)
@@ -230,7 +231,10 @@ class GpuLane:
             # In this order, so that the engine hears of its end after its launch.
             self._outbox.post(launched)
             with self._results_lock:
-                self._results.run(self._finish, run, call)
+                # The bus would idle between a stream's downloads. Sums stay in their order.
+                if not run.whole and call.definition.options.combine == "concat":
+                    self._results.rotate()
+                self._results[0].run(self._finish, run, call)
             del run, call
             if following := self._outbox.report(None, self._device):
                 jobs.append(following)

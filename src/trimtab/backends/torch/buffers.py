@@ -76,6 +76,8 @@ class Buffers:
         self.arrays = arrays
         #: They are for a piece that adds gradients, which starts with none, and may spoil the rest.
         self.piece = piece
+        #: A lane holds their memory until its run's kernels have ended.
+        self.are_held = False
         #: What this has is shared, and not copied again.
         self._weights = weights
         #: (source, its buffer, what shows that the source has changed since), by the source's id.
@@ -128,6 +130,7 @@ class Buffers:
                     card.record(data, card.streams().compute)
 
     def storages(self) -> list[Any]:
+        self.are_held = True
         return [data.untyped_storage() for _, data, _ in self._held.values() if is_dense(data)]
 
     def _sources(self, contents: Contents) -> list[Any]:

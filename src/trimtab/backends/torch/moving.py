@@ -192,7 +192,8 @@ class Move:
         if self.memory_left_by(tensor) is None:
             self._origins[id(tensor)] = _Origin(weakref.ref(tensor), tensor.data)
         tensor.data = data
-        _record(data)
+        if not self._buffers.are_held:  # It would keep the block until later runs' kernels end.
+            _record(data)
 
     def _tell_modules(self) -> None:
         """Have those with their own way of moving bring home the rest, and note where they are."""

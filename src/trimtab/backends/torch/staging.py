@@ -8,6 +8,7 @@ import math
 import threading
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -112,7 +113,8 @@ class Channel:
         wait: bool,
     ) -> None:
         # On its own, `stream` would go back to device 0 in a way that creates a context there.
-        with self.lock, torch.cuda.device(self.stream.device), torch.cuda.stream(self.stream):
+        device, stream = torch.cuda.device(self.stream.device), torch.cuda.stream(self.stream)
+        with ExitStack() as afterwards, self.lock, device, stream:
             total = sum(on_device.nbytes for on_device, _ in pairs)
             self._part_bytes = min(_BUFFER_BYTES, max(_LEAST_PART_BYTES, total // _PARTS))
             has_pinned = False
@@ -134,8 +136,9 @@ class Channel:
                         buffer.drain()
                         self._idle.append(buffer)
                     if has_pinned:
-                        (event := torch.cuda.Event(blocking=True)).record(self.stream)
-                        event.synchronize()
+                        (end := torch.cuda.Event(blocking=True)).record(self.stream)
+                        # Without the lock, so that the next transfer can be queued behind it.
+                        afterwards.callback(end.synchronize)
 
     def _take(self, like: torch.Tensor) -> tuple[_Buffer, torch.Tensor]:
         """Pinned space for a tensor like `like`. Small tensors share a buffer."""
