@@ -14,7 +14,8 @@ PACKAGE = Path(__file__).parent / "src" / "trimtab"
 _LEFT_OUT = ("__init__.py", "validate.py")
 _SETUP = """
 import sys, setuptools, mypyc.build
-modules = mypyc.build.mypycify(sys.argv[1:], group_name="trimtab.core.all", opt_level="1", debug_level="0")
+options = {"group_name": "trimtab.core.all", "opt_level": "1", "debug_level": "0"}
+modules = mypyc.build.mypycify(sys.argv[1:], **options)
 setuptools.setup(ext_modules=modules, packages=[], script_args=["build_ext", "--build-lib=built"])
 """
 

@@ -12,7 +12,7 @@ import trimtab as tt
 
 TASKS = 20_000
 WIDTH = 8
-TARGET = 0.25
+TARGETS = {"futures": 0.1, "handles": 0.2}
 
 #: For each task, the earlier tasks whose results it takes.
 Graph = list[tuple[int, ...]]
@@ -80,7 +80,7 @@ if __name__ == "__main__":
     for shape in (independent, chain, stencil):
         ways = (with_futures, with_handles, with_dask)
         *ours, dask_s = alternate(*(partial(way, shape()) for way in ways), rounds=5)
-        for way, seconds in zip(("futures", "handles"), ours, strict=True):
+        for way, seconds in zip(TARGETS, ours, strict=True):
             costs = f"{seconds / TASKS * 1e6:.1f} µs a task", f"Dask: {dask_s / TASKS * 1e6:.1f} µs"
             name = f"empty tasks, {shape.__name__}, {way}"
-            print(Result(name, *costs, figure=seconds / dask_s, at_most=TARGET))
+            print(Result(name, *costs, figure=seconds / dask_s, at_most=TARGETS[way]))

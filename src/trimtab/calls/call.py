@@ -128,6 +128,14 @@ class Layout:
     #: The working memory of the whole call on the CPU, once it has been traced; 0 if it cannot be.
     traced_bytes: int | None = None
 
+    def unpin(self) -> None:
+        """Its call has ended, so the program may use what no other task has."""
+        if self.pins is not None:
+            self.pins.release()
+        for store in self.stores:
+            if store.resident is not None and not store.datum.pending:
+                store.unpin()
+
     @property
     def takes_turns(self) -> bool:
         """Whether its pieces run one at a time: for a model's state, or to collect in order."""
@@ -233,12 +241,8 @@ class Call:
 
     def settle(self) -> None:
         """Give the future its outcome, once nothing here keeps the arguments alive."""
-        if (layout := self.layout).pins is not None:
-            layout.pins.release()
-        for store in layout.stores:
-            if store.resident is not None and not store.datum.pending:
-                store.unpin()
-        del layout
+        if self.layout is not NO_LAYOUT:
+            self.layout.unpin()
         self.values, self.arguments, self.layout, self.ticket_key = (), SIMPLE, NO_LAYOUT, None
         cause = self.task.cause
         if cause is not None and self.definition.checked and not self.task.awaited:

@@ -34,6 +34,8 @@ def run_body(call: Call, run: Run, function: Function, values: Any) -> Any:
         context = Context() if call.context is None else call.context.copy()
         # An inline run has the caller's modes already, but for autocast on another device.
         if call.modes is None or (run.plan.inline and call.modes.autocast is None):
+            if not call.keywords:
+                return context.run(function, *values)
             return context.run(call.invoke, function, values)
         with call.modes.applied():
             return context.run(call.invoke, function, values)
