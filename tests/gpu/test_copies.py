@@ -13,6 +13,7 @@ from support import Counters, scratch
 from torch import nn
 
 import trimtab as tt
+from trimtab.backends import registry
 from trimtab.backends.torch import host_copies, pinning
 
 pytestmark = pytest.mark.gpu
@@ -58,6 +59,7 @@ class TestPinningInPlace:
     @pytest.fixture(autouse=True)
     def cheap(self, monkeypatch, clean_cards):
         monkeypatch.setattr(pinning, "LEAST_BYTES", UNIT)
+        monkeypatch.setattr(registry.gpu(), "buffered_bytes", 0)
         monkeypatch.setattr(pinning, "cost_in_copies", lambda: 1)
         with tt.Runtime(gpus=1, gpu_memory=8 * UNIT):
             yield

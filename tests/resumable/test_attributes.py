@@ -195,6 +195,9 @@ def test_a_metric_in_a_handle(folder):
 @pytest.mark.two_gpus
 @pytest.mark.parametrize("second", ["cuda:0", "cpu"])
 def test_attributes_and_views_go_on_on_another_device(folder, second, caplog):
+    with tt.paging():  # From now on, a tensor's address is not that of its memory.
+        torch.ones(1, device="cuda")
+
     def run(device):
         metric, grid = torchmetrics.CatMetric().to(device), torch.zeros(3, device=device)
         model = holding(table=torch.ones(1 << 19, device=device))

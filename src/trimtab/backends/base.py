@@ -296,6 +296,9 @@ class Pager(Protocol):
 
 
 class Backend(Protocol):
+    #: What a card's buffers for downloads hold at once.
+    buffered_bytes: int
+
     @property
     def pager(self) -> Pager: ...
     def count(self) -> int: ...

@@ -29,7 +29,7 @@ from trimtab.calls.store import Store
 from trimtab.core.model import HOST, Run
 from trimtab.devices.errors import is_gpu_out_of_memory, is_host_out_of_memory
 from trimtab.errors import DoesNotFit, UsageError
-from trimtab.lanes import body, guards, misplaced
+from trimtab.lanes import body, guards, misplaced, pins
 from trimtab.lanes.base import Outbox
 from trimtab.lanes.effects import Effects
 from trimtab.values import columns, split, tree
@@ -115,8 +115,8 @@ class Attempt:
             if store.is_away and store not in self.resident:
                 self._open(store, HOST)  # Another run is still reading it on a GPU.
         self._values = list(map(self._plain, self.arguments))
-        if self._rows and self.run.device != HOST and self.layout.pins is None:
-            self._pin()
+        if self._rows and self.run.device != HOST and self.call.layout.pins is None:
+            pins.offer(self.call, self.run, self._values, arrays=self._variant)
         if self._rows:
             axes = [argument.role.axis for argument in self.arguments]
             self._values = split.cut_all(self._values, axes, self._rows)
@@ -297,18 +297,6 @@ class Attempt:
         in_place = self.layout.stores[store] or store in self.layout.in_place
         order: Order = "inline" if self.run.plan.inline else "wait"
         self.opened[store] = store.on_gpus().open(device, in_place=in_place, order=order)
-
-    def _pin(self) -> None:
-        """For the first piece on a GPU. Rows that are updated cross the bus twice."""
-        assert self.layout.parts is not None
-        with self.layout.parts.lock:
-            if self.call.layout.pins is None:
-                self.call.layout.pins = pins = registry.gpu().pins()
-                for argument, value in zip(self.arguments, self._values, strict=True):
-                    if argument.role.axis is not None:
-                        found = Contents(value)
-                        for array in (*found.tensors, *found.arrays * self._variant):
-                            pins.offer(array, 1 + argument.role.updates)
 
     def _plain(self, argument: Argument) -> Any:
         is_cut = self._rows and argument.role.axis is not None

@@ -1,9 +1,9 @@
 """Carries out the core's commands on one GPU.
 
-Threads work side by side: one uploads, one runs bodies, two wait for kernels and fetch
-results, and one brings handles' objects home. A run's kernels wait on the card for its own uploads.
-For all else, a thread sleeps until its stream has finished before it reports. So no tensor is freed
-while a stream still uses it.
+Threads work side by side: one uploads, one runs bodies, two wait for kernels and fetch results, and
+one brings handles' objects home. Bodies that overlap get more. A run's kernels wait on the card for
+its own uploads. For all else, a thread sleeps until its stream has finished before it reports. So
+no tensor is freed while a stream still uses it.
 """
 
 import gc

@@ -12,13 +12,14 @@ import torch
 from trimtab import pager
 
 _ATTRIBUTE = "_trimtab_address"
+_ALIGNMENT = 512
 #: The pager wraps the usual methods, and takes whoever calls them to be writing.
 real: Callable[[torch.Tensor], int] = torch._C.TensorBase.data_ptr
 _real_of_storage: Callable[[Any], int] = torch._C.StorageBase.data_ptr  # type: ignore[attr-defined]
 
 
 class _Unused:
-    """Hands out addresses above all real ones."""
+    """Hands out addresses above all real ones, and aligned as those are."""
 
     def __init__(self) -> None:
         self._next, self._lock = 1 << 60, threading.Lock()
@@ -26,7 +27,7 @@ class _Unused:
     def give(self, storage: torch.UntypedStorage) -> int:
         with self._lock:
             address: int = vars(storage).setdefault(_ATTRIBUTE, self._next)
-            self._next += storage.nbytes() + 1
+            self._next += (storage.nbytes() // _ALIGNMENT + 1) * _ALIGNMENT
         return address
 
 

@@ -18,6 +18,7 @@ from trimtab.backends.torch.resident import Resident
 
 
 class TorchBackend:
+    buffered_bytes = staging.RING_BYTES
     count = staticmethod(cuda.count)
     card = staticmethod(cuda.card)
     release_cache = staticmethod(cuda.release_cache)

@@ -118,7 +118,10 @@ class Resident:
         tracked = self.tracked
         tracked.refresh()
         if self.move is None and not self._weights_only:
-            for array in (*tracked.whole.tensors, *tracked.whole.arrays * self._home.numpy):
+            for array in (
+                *tracked.whole.tensors,
+                *(tracked.whole.arrays if self._home.numpy else ()),
+            ):
                 self.pins.offer(array)
         # Otherwise the objects stay as they are, and several cards can be filled at once.
         with nullcontext() if self.move is None else tracked.lock:

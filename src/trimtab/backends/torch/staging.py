@@ -22,6 +22,7 @@ from trimtab.devices import errors
 #: A power of two, since pinned allocations are rounded up to one.
 _BUFFER_BYTES = 4 << 20
 _BUFFERS = 4
+RING_BYTES = _BUFFERS * _BUFFER_BYTES
 _ALIGNMENT = 64
 _TINY_BYTES = 64 << 10
 #: A transfer goes in at least this many parts, unless they would be smaller than the least. The bus

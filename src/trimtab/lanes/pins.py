@@ -1,0 +1,27 @@
+"""Offers the arrays of a call in pieces to be pinned in place. `Call.settle` releases them."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from trimtab.backends import registry
+from trimtab.calls.call import Call
+from trimtab.core.model import Run
+from trimtab.values.contents import Contents
+
+
+def offer(call: Call, run: Run, values: Sequence[Any], *, arrays: bool) -> None:
+    """For a piece on a GPU, with the uncut `values`. `arrays`: NumPy's go there too."""
+    layout, backend = call.layout, registry.gpu()
+    assert layout.parts is not None
+    # An update that fits in the buffers is seldom caught half-way by a card that breaks.
+    is_buffered = run.plan.upload_bytes <= backend.buffered_bytes
+    with layout.parts.lock:
+        if layout.pins is not None:
+            return
+        layout.pins = backend.pins()
+        for argument, value in zip(call.arguments, values, strict=True):
+            role = argument.role
+            if role.axis is not None and not (role.updates and is_buffered):
+                found = Contents(value)
+                for array in (*found.tensors, *(found.arrays if arrays else ())):
+                    layout.pins.offer(array, crossings=2 if role.updates else 1)
