@@ -183,13 +183,14 @@ def test_where_it_cannot_be_paged_it_is_refused():
 
 
 @on_small_card
-def test_a_setting_that_changes_the_loss_is_judged_anew():
+@pytest.mark.parametrize("settings", [(0.0, 0.5), (1, 2)])
+def test_a_setting_that_changes_the_loss_is_judged_anew(settings):
     def loss(model, x, y, weight):
-        return plain_mean(model, x, y) + weight * contrastive(model, x, y)
+        return plain_mean(model, x, y) + (weight == settings[1]) * contrastive(model, x, y)
 
     (model, x, y), body = problem(), hungry(loss)
     task = as_task(body, on="gpu")
-    for weight in (0.0, 0.5):
+    for weight in settings:
         expected = body(copy.deepcopy(model), x, y, weight=weight)
         torch.testing.assert_close(task(model, x, y, weight=weight), expected)
 

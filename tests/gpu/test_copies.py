@@ -91,6 +91,12 @@ class TestPinningInPlace:
         self.increment(x)
         assert sum(staged) >= 2 * x.nbytes and (x == 1).all()
 
+    def test_nor_is_it_pinned_beside_a_caller_that_runs_on(self, staged):
+        x = torch.ones(128, UNIT // 16)
+        task = tt.task(lambda x: x.sum(), split="x", combine="sum", on="gpu")
+        pinning.cost_in_copies = lambda: 0  # The fixture puts it back.
+        assert task.submit(x).result() == x.numel() and sum(staged) >= x.nbytes
+
     def test_a_call_that_fails_leaves_no_pin(self):
         with pytest.raises(ZeroDivisionError):
             self.increment(x := torch.zeros(128, UNIT // 16), lambda: 1 / 0)
@@ -160,6 +166,12 @@ def test_several_threads_fill_and_empty_buffers(make, monkeypatch):
     assert (x == expected).all() and len(threads) > 2
 
 
+def test_an_array_that_is_flipped_along_an_axis_of_one():
+    x, task = np.random.rand(256, 256, 1)[..., ::-1], tt.task(lambda x: None, on="gpu")
+    task.variant("cuda")(lambda x: x * 2)
+    assert (task(x) == x * 2).all()
+
+
 class TestSmallTensors:
     def parts(self):
         kinds = [torch.float32, torch.bfloat16, torch.int64, torch.cfloat]
@@ -203,3 +215,10 @@ def test_a_tensor_goes_from_card_to_card_directly():
     result = tt.task(lambda x: x + x.device.index, on="cuda:1")(x)
     assert not any(each.d2h_bytes or each.h2d_bytes for each in counters)
     assert result.device == x.device and torch.equal(result, x + 1)
+
+
+@pytest.mark.two_gpus
+def test_one_that_is_lazily_conjugated_is_updated_in_order():
+    x = torch.full((UNIT // 8,), 1j, device="cuda:1").conj()
+    tt.task(lambda x: x.mul_(2).numel(), updates="x", on="cuda:0")(x)
+    assert (x == -2j).all()

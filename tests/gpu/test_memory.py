@@ -424,3 +424,13 @@ class TestAViewWithGapsOnAFullCard:
         with pytest.raises(tt.DoesNotFit, match="not contiguous"):
             self.add_one(wrap, free=0)
         assert not vars(self).pop("whole").cpu().any()
+
+
+def test_what_a_failure_shows_holds_for_that_size_only():
+    def work(x, size):
+        return scratch(size if size < 1000 else 1, x.device).device.type
+
+    with tt.Runtime(gpus=1):
+        task = tt.task(work, page=False)
+        found = [task(torch.ones(1), size) for size in (100, 1, 10**400, 1)]
+    assert found[:2] == ["cpu", "cuda"]

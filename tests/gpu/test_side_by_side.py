@@ -1,7 +1,9 @@
 """Small tasks that run on one card at once."""
 
+import queue
 import threading
 import time
+import types
 
 import pytest
 import torch
@@ -19,47 +21,55 @@ def one_card(clean_cards):
         yield
 
 
-class Crowd:
-    def __init__(self):
-        self.most, self._inside = 0, set()
+def trials(units, use=lambda: None, **options):
+    """The most that ran at once."""
+    inside, counts, threads = set(), [], set()
 
-    def stay(self, seconds=0.1):
-        self._inside.add(threading.get_ident())
-        self.most = max(self.most, len(self._inside))
-        time.sleep(seconds)
-        self._inside.remove(threading.get_ident())
-
-
-def trials(crowd, units, seconds=0.1, **options):
     @tt.task(on="gpu", **options)
     def trial(name):
         held = scratch(units, tt.device())
-        crowd.stay(seconds)
+        use()
+        inside.add(name), threads.add(threading.get_ident()), counts.append(len(inside))
+        time.sleep(0.1)
+        inside.remove(name)
         return name, held.is_cuda
 
     names = list("abcdefghij")
-    assert list(trial.map(names)) == [(name, True) for name in names]
-    return crowd.most
+    assert list(trial.map(names)) == [(name, True) for name in names] and len(threads) <= 4
+    return max(counts)
 
 
 @pytest.mark.parametrize(("units", "most"), [(1, 4), (5, 3), (7, 2), (9, 1)])
 def test_as_many_as_fit(units, most, caplog):
-    assert trials(Crowd(), units, gpu_memory=units * UNIT) == most
+    assert trials(units, gpu_memory=units * UNIT) == most
     assert not caplog.text
 
 
 def test_without_a_declared_size_they_are_measured_first():
-    assert trials(Crowd(), 5) in (2, 3)
+    assert trials(5) in (2, 3)
 
 
 def test_a_declared_size_that_is_too_small_costs_only_time():
-    assert trials(Crowd(), 9, gpu_memory=UNIT) == 1
+    assert trials(9, gpu_memory=UNIT) == 1
 
 
-def test_those_that_capture_a_model_take_turns():
-    crowd, model = Crowd(), torch.nn.Linear(1, 1)
-    task = tt.task(lambda _: crowd.stay() or model.training, on="gpu", gpu_memory=UNIT)
-    assert all(task.map(range(6))) and crowd.most == 1
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: {"model": torch.nn.Linear(1, 1)},
+        lambda: torch.zeros(1),
+        lambda: types.SimpleNamespace(last=None),
+        queue.Queue,
+        lambda: tt.task(abs),
+    ],
+)
+def test_those_that_reach_state_take_turns(make):
+    state = make()
+    assert trials(1, lambda: state, gpu_memory=UNIT) == 1
+
+
+def test_so_do_those_that_change_a_setting():
+    assert trials(1, lambda: torch.set_default_dtype(torch.float32), gpu_memory=UNIT) == 1
 
 
 def test_each_has_its_own_draws():

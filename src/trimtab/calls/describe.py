@@ -9,7 +9,7 @@ from typing import Protocol
 
 from trimtab.backends import registry
 from trimtab.backends.base import Handoff, Home, device_name
-from trimtab.calls import checks, holdings, splittable, stateful
+from trimtab.calls import checks, holdings, sharing, splittable, stateful
 from trimtab.calls.call import Argument, Bodies, Call, Layout
 from trimtab.calls.handles import Loan
 from trimtab.calls.store import Store
@@ -18,7 +18,7 @@ from trimtab.core.costs import Family
 from trimtab.core.model import HOST, ON_HOST, Datum, Use, Work
 from trimtab.devices import activity
 from trimtab.errors import DoesNotFit, UsageError
-from trimtab.values import arrays, introspect, models, reachable, tree
+from trimtab.values import arrays, reachable, tree
 from trimtab.values.contents import Contents
 from trimtab.values.join import Joiner
 from trimtab.values.tracked import Tracked
@@ -274,19 +274,14 @@ class Description:
         )
         work.has_effects = is_shared or held.unseen is not None
         work.updates, work.irreversible = bool(options.updates), bool(self.layout.irreversible)
-        work.shares_card = work.rows == 1 and self._leaves_nothing_behind()
+        # A run that meets another's peak must be safe to repeat.
+        changes = work.updates or work.has_effects or work.irreversible or work.serial
+        if work.rows == 1 and not (changes or task.awaited):
+            work.shares_card = sharing.is_self_contained(self._call, self.arguments)
         for argument, contents in self._parts:
             if work.rows == 1 or argument.role.axis is None:
                 moved = [array.nbytes for array in contents.arrays] if self._variant else ()
                 work.largest_bytes = max(work.largest_bytes, contents.largest_tensor_bytes, *moved)
-
-    def _leaves_nothing_behind(self) -> bool:
-        """So that a run which meets another's peak can be repeated, and no two race on a model."""
-        work, call = self.work, self._call
-        if work.updates or work.has_effects or work.irreversible or work.serial:
-            return False
-        captured = introspect.captured(call.definition.code.cuda or call.function)
-        return not any(models.is_module(value) for _, value in captured)
 
     def _share_unsplit(self) -> None:
         """Put the plain arguments that every piece needs in a store, so that they move once."""
@@ -363,5 +358,7 @@ class Description:
         return tuple(_use(layout, s, moves=s in staying, cut=s in cut) for s in layout.stores)
 
 
-def numbers(call: Call) -> dict[int, float]:
-    return {i: value for i, value in enumerate(call.values) if type(value) in (int, float)}
+def numbers(call: Call) -> dict[int, int | float]:
+    """A greater one is no size, and may be too great for a float."""
+    values = enumerate(call.values)
+    return {i: n for i, n in values if type(n) in (int, float) and abs(n) < 1e300}

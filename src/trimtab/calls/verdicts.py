@@ -10,7 +10,7 @@ from trimtab.core.costs import Family
 from trimtab.values import reachable, tree
 
 _MOST = 256
-#: A longer list of texts is a log rather than a choice.
+#: A longer list is a log rather than a choice, and a greater integer a count.
 _MOST_CHOICES = 16
 
 
@@ -73,7 +73,9 @@ def _is_tensor(node: Any) -> bool:
 
 
 def _setting(value: Any) -> object:
-    """Of a number, such as a term's weight, only whether it is zero."""
+    """A small integer may name a mode. Of another number, only whether it is zero."""
+    if isinstance(value, int) and abs(value) <= _MOST_CHOICES:
+        return str(value)
     if isinstance(value, int | float):
         return value == 0
     if type(value) is types.FunctionType:

@@ -169,14 +169,14 @@ class Family:
         self.spent = 0.0
         self._highest: dict[int, float] = {}
 
-    def is_novel(self, numbers: dict[int, float]) -> bool:
+    def is_novel(self, numbers: dict[int, int | float]) -> bool:
         """Whether a numeric argument, which may be a size, is well above all that GPUs have run."""
         return any(abs(n) > 1.25 * self._highest.get(i, -1) for i, n in numbers.items())
 
-    def note(self, numbers: dict[int, float]) -> None:
+    def note(self, numbers: dict[int, int | float]) -> None:
         if self.is_novel(numbers):
             for index, number in numbers.items():
-                self._highest[index] = max(abs(number), self._highest.get(index, 0))
+                self._highest[index] = max(float(abs(number)), self._highest.get(index, 0))
 
     def curve(self, name: str) -> Curve:
         curve = self.curves.get(name)

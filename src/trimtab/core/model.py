@@ -141,8 +141,9 @@ class Work:
     row_bytes: int = 0
     piece_bytes: int = 0
     declared_bytes: int = 0
-    #: Its numeric arguments, by position. Any of them might set a size.
-    numbers: dict[int, float] = field(default_factory=dict)
+    #: Its numeric arguments, by position. Any of them might set a size. Compiled, a table of
+    #: `float` would convert the integers.
+    numbers: dict[int, int | float] = field(default_factory=dict)
     cpus: int = 0
     wait: float | None = None
     #: It could use a GPU, whether or not there is one.

@@ -20,7 +20,7 @@ from trimtab.backends.base import Card, NotSplittable, Paged
 from trimtab.calls.call import Call
 from trimtab.calls.store import Store
 from trimtab.core.commands import Copy, Stage
-from trimtab.core.memory import Gpu
+from trimtab.core.memory import SIDE_BY_SIDE, Gpu
 from trimtab.core.model import HOST, ON_HOST, RUNNING, Run
 from trimtab.devices.errors import clear_frames, drop_frames, requested_bytes
 from trimtab.devices.kernels import kernel_limit
@@ -104,6 +104,10 @@ class GpuLane:
         # cuBLAS and cuDNN keep memory and plans for each thread, so bodies share one if they can.
         self._bodies = SerialPool(name, outbox.crash)
         self._others = Pool(f"{name}-other", outbox.crash)
+        #: For bodies that run side by side, and which of those each has, by its run's id.
+        self._sharers = [self._bodies]
+        self._sharers += (SerialPool(f"{name}-{n}", outbox.crash) for n in range(1, SIDE_BY_SIDE))
+        self._seats: dict[int, Pool] = {}
         self._prepared: threading.Event | None = None
         self._woken = 0
         self._results = deque(SerialPool(f"{name}-results", outbox.crash) for _ in range(2))
@@ -122,8 +126,16 @@ class GpuLane:
         elif isinstance(command, Stage):
             self._uploads.run(self._stage, command.run, subject)
         else:
-            is_only = sum(run.state is RUNNING for run in self._books.runs) < 2
-            (self._bodies if is_only else self._others).run(self._execute, [(command, subject)])
+            self._pool_for(command).run(self._execute, [(command, subject)])
+
+    def _pool_for(self, run: Run) -> Pool:
+        if run.plan.shared:
+            running = {id(r) for r in self._books.runs if r.state is RUNNING and r is not run}
+            self._seats = {key: pool for key, pool in self._seats.items() if key in running}
+            free = (pool for pool in self._sharers if pool not in self._seats.values())
+            return self._seats.setdefault(id(run), next(free, self._others))
+        is_only = sum(other.state is RUNNING for other in self._books.runs) < 2
+        return self._bodies if is_only else self._others
 
     def unstage(self, run: Run) -> None:
         flight = self._flights.pop(run, None)
@@ -137,7 +149,13 @@ class GpuLane:
             self._backend.release_cache()
 
     def close(self) -> None:
-        for pool in (self._uploads, self._bodies, self._others, *self._results, self._write_backs):
+        for pool in (
+            self._uploads,
+            *self._sharers,
+            self._others,
+            *self._results,
+            self._write_backs,
+        ):
             pool.close()
         if self._opened and self._cap is not None and self.card.lost is None:
             self.card.set_cap(self, None)
@@ -235,8 +253,10 @@ class GpuLane:
                 if not run.whole and call.definition.options.combine == "concat":
                     self._results.rotate()
                 self._results[0].run(self._finish, run, call)
+            # Only the first of the threads goes on with a body that has the card to itself.
+            device = None if run.plan.shared else self._device
             del run, call
-            if following := self._outbox.report(None, self._device):
+            if following := self._outbox.report(None, device):
                 jobs.append(following)
             del following
 

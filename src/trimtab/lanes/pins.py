@@ -6,6 +6,7 @@ from typing import Any
 from trimtab.backends import registry
 from trimtab.calls.call import Call
 from trimtab.core.model import Run
+from trimtab.devices import activity
 from trimtab.values.contents import Contents
 
 
@@ -19,6 +20,10 @@ def offer(call: Call, run: Run, values: Sequence[Any], *, arrays: bool) -> None:
         if layout.pins is not None:
             return
         layout.pins = backend.pins()
+        # The program's `pin_memory()` would return the array itself, or its `share_memory_()`
+        # free pinned pages.
+        if not (call.task.awaited and activity.is_alone(call.thread)):
+            return
         for argument, value in zip(call.arguments, values, strict=True):
             role = argument.role
             if role.axis is not None and not (role.updates and is_buffered):

@@ -376,7 +376,7 @@ class Engine:
                     reporting.report("call", command.work.rows, command.work.rows)
             elif not isinstance(command, Run):
                 self._carry_out(command)
-            elif mine is None and command.device == device:
+            elif mine is None and command.device == device and not command.plan.shared:
                 mine = command
             else:
                 others.append(command)

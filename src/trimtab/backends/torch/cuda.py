@@ -3,8 +3,7 @@
 import ctypes
 import threading
 import weakref
-from collections.abc import Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import Literal
 
@@ -274,20 +273,6 @@ _cards: dict[int, Card] = {}
 
 def card(index: int) -> Card:
     return _cards.get(index) or _cards.setdefault(index, Card(index))
-
-
-@contextmanager
-def copies_stopped() -> Iterator[None]:
-    """No channel has a copy in flight, or starts one."""
-    with ExitStack() as stack:
-        for each in [each for each in list(_cards.values()) if each._streams is not None]:
-            # Also so that the calling thread makes no context on another card.
-            stack.enter_context(torch.cuda.device(each.index))
-            for channel in (each.streams().copy_in, each.streams().copy_out):
-                stack.enter_context(channel.lock)
-                with suppress(RuntimeError):  # A broken card copies nothing.
-                    mark(channel.stream).synchronize()
-        yield
 
 
 def count() -> int:

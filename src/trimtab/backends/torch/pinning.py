@@ -9,12 +9,12 @@ import os
 import threading
 import time
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
-from trimtab.backends.torch import cuda, host_copies
+from trimtab.backends.torch import host_copies, staging
 from trimtab.devices import system
 
 #: From this size, the C library gives an array pages of its own. Two pins cannot share a page.
@@ -26,9 +26,17 @@ _MARGIN = 2
 _PROBE_BYTES = 8 << 20
 _PORTABLE = 1  # cudaHostRegisterPortable: for every card.
 
+
+class _Pin(NamedTuple):
+    held: Any
+    nbytes: int
+    owner: "Pins"
+    card: int
+
+
 _lock = threading.RLock()
-#: The arrays that are pinned, each with its size and owner, by address.
-_pinned: dict[int, tuple[Any, int, "Pins"]] = {}
+#: By address.
+_pinned: dict[int, _Pin] = {}
 
 
 class Pins:
@@ -44,13 +52,13 @@ class Pins:
             return
         with _lock:
             self._crossings[address] = count = self._crossings.get(address, 0) + crossings
-            total = array.nbytes + sum(size for _, size, _ in _pinned.values())
+            total = array.nbytes + sum(pin.nbytes for pin in _pinned.values())
             if address in _pinned or total > _MOST_SHARE * system.memory_limit():
                 return
             if count >= _MARGIN * cost_in_copies() and _register(address, array.nbytes):
                 # A tensor may be given other memory, so it is the storage that is kept alive.
                 held = array.untyped_storage() if isinstance(array, torch.Tensor) else array
-                _pinned[address] = held, array.nbytes, self
+                _pinned[address] = _Pin(held, array.nbytes, self, torch.cuda.current_device())
 
     def release(self) -> None:
         if self._crossings:
@@ -92,11 +100,13 @@ def _register(address: int, nbytes: int) -> bool:
 
 def _release(is_over: Callable[[Pins], bool]) -> None:
     with _lock:
-        if addresses := [address for address, (*_, owner) in _pinned.items() if is_over(owner)]:
-            with cuda.copies_stopped():
+        if addresses := [address for address, pin in _pinned.items() if is_over(pin.owner)]:
+            with staging.direct_copies_stopped():
                 for address in addresses:
-                    if _check(_runtime().cudaHostUnregister(address)):
-                        del _pinned[address]
+                    # On that card, so that this thread makes no context on another.
+                    with torch.cuda.device(_pinned[address].card):
+                        if _check(_runtime().cudaHostUnregister(address)):
+                            del _pinned[address]
 
 
 def _check(status: Any) -> bool:

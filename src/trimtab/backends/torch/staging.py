@@ -8,7 +8,7 @@ import math
 import threading
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -39,6 +39,9 @@ class _Arrived(threading.local):
 
 
 ARRIVED = _Arrived()
+_direct_lock = threading.RLock()
+#: After each channel's latest copy that uses no buffer.
+_direct_ends: dict["Channel", torch.cuda.Event] = {}
 
 
 @dataclass(slots=True)
@@ -68,7 +71,7 @@ class Channel:
     def __init__(self, stream: torch.cuda.Stream, note: Callable[[torch.Tensor], None]) -> None:
         """`note` is told of each pinned tensor of the program's that the stream uses."""
         self.stream, self._note = stream, note
-        self.lock = threading.RLock()
+        self._lock = threading.Lock()
         self._idle: list[_Buffer] = []
         self._in_flight: deque[_Buffer] = deque()
         self._filling: _Buffer | None = None
@@ -115,17 +118,19 @@ class Channel:
     ) -> None:
         # On its own, `stream` would go back to device 0 in a way that creates a context there.
         device, stream = torch.cuda.device(self.stream.device), torch.cuda.stream(self.stream)
-        with ExitStack() as afterwards, self.lock, device, stream:
+        with ExitStack() as afterwards, self._lock, device, stream:
             total = sum(on_device.nbytes for on_device, _ in pairs)
             self._part_bytes = min(_BUFFER_BYTES, max(_LEAST_PART_BYTES, total // _PARTS))
-            has_pinned = False
+            end = None
             try:
                 for on_device, on_host in join(pairs, move):
-                    if (pinned := _if_pinned(on_device, on_host)) is not None:
-                        has_pinned = True
-                        self._note(pinned)
-                        move_pinned(on_device, pinned)
-                        continue
+                    with _direct_lock:
+                        if (pinned := _if_pinned(on_device, on_host)) is not None:
+                            self._note(pinned)
+                            move_pinned(on_device, pinned)
+                            end = _direct_ends[self] = torch.cuda.Event(blocking=True)
+                            end.record(self.stream)
+                            continue
                     for parts in _chunks(on_device, on_host, self._part_bytes):
                         _move_in_halves(move, *parts)
             finally:
@@ -136,8 +141,7 @@ class Channel:
                     for buffer in buffers:
                         buffer.drain()
                         self._idle.append(buffer)
-                    if has_pinned:
-                        (end := torch.cuda.Event(blocking=True)).record(self.stream)
+                    if end is not None:
                         # Without the lock, so that the next transfer can be queued behind it.
                         afterwards.callback(end.synchronize)
 
@@ -173,13 +177,25 @@ class Channel:
         return buffer
 
 
+@contextmanager
+def direct_copies_stopped() -> Iterator[None]:
+    """No channel has a copy of the program's pinned memory in flight, or starts one."""
+    with _direct_lock:
+        while _direct_ends:
+            with suppress(RuntimeError):  # A broken card copies nothing.
+                _direct_ends.popitem()[1].synchronize()
+        yield
+
+
 def _if_pinned(on_device: torch.Tensor, on_host: Array) -> torch.Tensor | None:
     """As a tensor, if the two are the same block of bytes. Small ones share buffers."""
     if on_device.nbytes <= _TINY_BYTES:
         return None
     if isinstance(on_host, np.ndarray):
         flags = on_host.flags
-        if not (flags.forc and flags.writeable and flags.aligned and on_host.dtype.isnative):
+        # The flags pass over axes of one element, whose strides may be anything.
+        is_regular = all(step >= 0 and not step % on_host.itemsize for step in on_host.strides)
+        if not (is_regular and flags.writeable and flags.aligned and on_host.dtype.isnative):
             return None
         on_host = torch.from_numpy(on_host)
     order = sorted(range(on_device.dim()), key=on_device.stride, reverse=True)
