@@ -1,4 +1,4 @@
-"""The policy in the simulator: beside StarPU on mirage, and on other graphs and machines.
+"""The policy in the simulator: beside StarPU on mirage, and beside HEFT on a family of machines.
 
 StarPU's makespans are the best of eight of its policies for each case, with its examples' hand-set
 priorities, from StarPU 1.4.99 under SimGrid 3.32.
@@ -7,9 +7,11 @@ priorities, from StarPU 1.4.99 under SimGrid 3.32.
 import csv
 from functools import partial
 from itertools import pairwise
-from statistics import geometric_mean
+from statistics import geometric_mean, mean
 
+import family
 import graphs
+import heft
 from harness import Result, alternate
 from msgspec.structs import replace
 
@@ -19,6 +21,7 @@ from trimtab.simulator.files import Machine, Workload
 
 #: For an added GPU: how many times longer its kernels take, and its link's bytes a second.
 POOR_GPUS = {"5 times slower": (5, 6e9), "20 times slower": (20, 6e9), "on 200 MB/s": (1, 2e8)}
+FAMILY = range(family.FIRST_UNSEEN, family.FIRST_UNSEEN + 180)
 
 
 def makespan(workload: Workload, machine: Machine, **options: object) -> float:
@@ -55,8 +58,8 @@ def beside_starpu() -> list[Result]:
             costs[row["gpu_tiles"] == "1359"].append(core_microseconds(workload, machine, 3))
     name, noisy = f"{len(ratios)} cases beside StarPU (simulated)", "times scattered by 20%"
     results = [
-        Result(name, "geometric mean", "", geometric_mean(ratios), at_most=0.98),
-        Result(name, "worst case", "", max(ratios), at_most=1.05),
+        Result(name, "geometric mean", "", geometric_mean(ratios), at_most=0.9),
+        Result(name, "worst case", "", max(ratios), at_most=1.0),
         Result(f"{noisy} (simulated)", "geometric mean", "", geometric_mean(losses), at_most=1.05),
         Result(f"{noisy} (simulated)", "worst case", "", max(losses), at_most=1.05),
     ]
@@ -71,6 +74,22 @@ def beside_starpu() -> list[Result]:
         *results,
         Result("the core, by number of tasks (real)", *sizes, many / few, at_most=1.1),
     ]
+
+
+def beside_heft(seeds: range = FAMILY) -> list[Result]:
+    ratios: dict[str, list[tuple[float, str]]] = {"all": []}
+    for seed in seeds:
+        workload, machine, graph, about = family.case(seed)
+        ratio = makespan(workload, machine) / heft.best(workload, machine).makespan
+        for key in ("all", graph):
+            ratios.setdefault(key, []).append((ratio, f"seed {seed}: {about}"))
+    results = []
+    for graph, found in ratios.items():
+        name, (worst, where) = f"beside HEFT: {graph} (simulated)", max(found)
+        over = f"{sum(ratio > 1.1 for ratio, _ in found)} of {len(found)} over 1.1"
+        results.append(Result(name, "mean", over, mean(ratio for ratio, _ in found), at_most=1.0))
+        results.append(Result(name, "worst case", where, worst, at_most=1.1))
+    return results
 
 
 def more_is_no_slower(*, warm: bool) -> list[Result]:
@@ -112,6 +131,7 @@ def other_machines() -> None:
 
 if __name__ == "__main__":
     print(*beside_starpu(), sep="\n")
+    print(*beside_heft(), sep="\n")
     for warm in (True, False):
         print(*more_is_no_slower(warm=warm), sep="\n")
     other_machines()
