@@ -50,9 +50,9 @@ class Decisions:
         self.gpus: dict[int, Gpu] = {}
         self.throttle = Throttle(cpus)
         self.cores = Cores(cpus, cpu_kind, self.throttle, self._out)
-        self.replicas = Replicas(self.gpus, self._out)
         self.placement = Placement(self.cores, self.gpus, self.throttle, self._to_cpu, self._out)
         self.lookahead = Lookahead(self.cores, self.gpus)
+        self.replicas = Replicas(self.gpus, self.lookahead.reuse.levels, self._out)
         self.dispatch = Dispatch(self.lookahead, self.cores, self.gpus, self._to_cpu)
         self._pipeline = Pipeline(self.replicas, self.dispatch.ready, self._out)
         #: The GPUs that have finished a run since the last decision.
@@ -125,6 +125,8 @@ class Decisions:
                     self._undo(run)
                     self._place_again(run.task)
                 again = True
+            if gpu.expected is not None and not gpu.lost:
+                self._pipeline.prefetch(gpu, gpu.expected)
             if gpu.lost:
                 self.replicas.forget_lost(gpu)
         return again

@@ -5,6 +5,9 @@ and a GPU that no group prefers, *steal* the tasks that they are relatively best
 with enough slack that the graph ends no later. No device takes a task whose data costs more to move
 than the move saves.
 
+The critical path should wait neither for copies nor behind other tasks. So when a GPU takes a task
+on it, the successor is *expected* there: its data is prefetched, and no lesser task is queued.
+
 The *horizon* is how long the rest of the graph is expected to take: the greater of its area bound
 and its critical path.
 """
@@ -14,6 +17,7 @@ from __future__ import annotations
 import math
 from bisect import bisect_right
 from collections.abc import Callable
+from operator import attrgetter
 from typing import NamedTuple
 
 from trimtab.core import sizing
@@ -26,8 +30,14 @@ from trimtab.core.task_groups import TaskGroup
 
 #: Runs on a GPU at once. With more its copies start sooner, but an urgent task waits longer.
 _DEPTH, _URGENT_DEPTH = 3, 2
-#: A chain of tasks takes about this much longer than its kernels alone.
-_STRETCH = 1.2
+#: The horizon is a lower bound, which a graph overruns. So a chain is taken to fit in it if this
+#: share of the chain does.
+_CHAIN_SHARE = 0.8
+#: A task whose path is over this share of the horizon has its data prefetched. Over the second, it
+#: is critical, and the GPU that runs its predecessor is kept free for it.
+_PREFETCHED, _CRITICAL = 0.6, 0.8
+#: When a core and a GPU are about as fast, a second of copying weighs this much more than waiting.
+_COPY_PRICE = 2.0
 #: How many tasks of each bucket a device considers stealing.
 _STEAL_CANDIDATES = 2
 #: A slow device's task may last this many times the horizon, scaled by the device's share of the
@@ -43,6 +53,8 @@ _RECALIBRATE = 0.05
 _SHARING = 0.3
 #: This share of what a datum's later updates would save may go on moving it.
 _REPAID = 0.1
+#: This share of the time of a datum's later updates may go on moving it from a busy to an idle GPU.
+_REBALANCED = 0.3
 #: An idle device may spend this share of the waiting work's time on copies, to take some over.
 _RELIEF = 0.1
 
@@ -102,26 +114,28 @@ class Dispatch:
         return [task for task in tasks if not self.take(task)]
 
     def place(self, now: float, spare_cores: int) -> None:
-        ready, area_bound, longest = self.ready, self._lookahead.area_bound, 0.0
+        ready, area_bound, lead, longest = self.ready, self._lookahead.area_bound, 0.0, 0.0
         for bucket in ready.buckets:
-            if bucket and bucket[-1][0] > longest:
-                longest = bucket[-1][0]
+            if bucket and bucket[-1][0] > lead:
+                lead, longest = bucket[-1][0], bucket[-1][2].path
         self.dirty, self._now, self._spare_cores = False, now, spare_cores
-        self._horizon = max(area_bound, longest, self._path_end - now)
+        self._horizon = max(area_bound, lead, self._path_end - now)
         depth = _DEPTH if area_bound > 2 * longest else _URGENT_DEPTH
         takers = [gpu for gpu in self._gpus.values() if len(gpu.runs) < depth]
         while takers and ready.tasks:
             gpu = min(takers, key=self._wait) if len(takers) > 1 else takers[0]
             wait = gpu.backlog(now)
             task = self._for_gpu(gpu, wait) if wait < math.inf else None
-            if task is not None:
-                self._bind(task, gpu, wait)
-            if task is None or len(gpu.runs) >= depth:
+            if task is None or self._is_kept_free(gpu, task):
                 takers.remove(gpu)
+            elif spare_cores > 0 and self._is_better_on_cpu(task, gpu.device, wait):
+                spare_cores -= self._send_to_cpu(task)
+            else:
+                self._bind(task, gpu, wait)
+                if len(gpu.runs) >= depth:
+                    takers.remove(gpu)
         while spare_cores > 0 and ready.tasks and (task := self._for_cpu()):
-            self._begin(task, HOST, 0.0)
-            self._to_cpu(task)
-            spare_cores -= task.work.cpus or 1
+            spare_cores -= self._send_to_cpu(task)
         if spare_cores > 0 and ready.tasks and not any(gpu.runs for gpu in self._gpus.values()):
             self.force()
 
@@ -131,8 +145,7 @@ class Dispatch:
         runnable = (device for device in range(len(group.period)) if group.runnable >> device & 1)
         device = min(runnable, key=lambda d: group.seconds[d] + sum(self._copies(task, d)[:2]))
         if device == HOST:
-            self._begin(task, HOST, 0.0)
-            self._to_cpu(task)
+            self._send_to_cpu(task)
         else:
             self._bind(task, self._gpus[device], 0.0)
 
@@ -150,10 +163,8 @@ class Dispatch:
             ready.skip_best(gpu)
         for bucket in ready.buckets:
             if bucket and bucket[-1][3].is_left_to_cpu:
-                path, _, task, group = bucket[-1]
-                is_urgent = (
-                    group.period[HOST] + (path - group.best_period) * _STRETCH > self._horizon
-                )
+                _, _, task, group = bucket[-1]
+                is_urgent = not self._has_slack(task, group, group.period[HOST])
                 is_needed = is_urgent or (best is None and wait < group.best_period)
                 if is_needed and group.preferred & group.known & bit:
                     its_score = ready.score(task, gpu)
@@ -162,6 +173,35 @@ class Dispatch:
         if best is None or (not wait and self._lookahead.groups.untimed & bit):
             return self._steal(device, wait) or best
         return best
+
+    def _is_kept_free(self, gpu: Gpu, task: Task) -> bool:
+        """Whether `gpu` should leave its next turn, or its memory, to a task that is not ready."""
+        if gpu.keeps_order and self._lookahead.reuse.is_too_early(task, gpu):
+            return True
+        expected = gpu.expected
+        if expected is None or expected.level <= task.level:
+            return False
+        # If the work outlasts the path, an idle GPU costs more than the path gains.
+        return expected.path > max(_CRITICAL * self._horizon, self._lookahead.area_bound)
+
+    def _is_better_on_cpu(self, task: Task, device: int, wait: float) -> bool:
+        """GPUs choose first, so this gives a spare core its chance at the most urgent tasks."""
+        group = task.group
+        if group is None or not group.known >> device & 1:
+            return False
+        if not group.known & ON_HOST:
+            # A group that always comes first would never be timed there, however well it suits.
+            return (
+                wait > 0
+                and self._lookahead.groups.has_compared(HOST)
+                and self._can_wait_for(task, group, HOST, 0.0, 1)
+                and self._is_worth_moving(task, group, HOST, 0.0)
+            )
+        if not group.preferred & ON_HOST:
+            return False
+        here, there = self._copies(task, HOST).before, self._copies(task, device).before
+        sooner_by = max(wait, there) + group.seconds[device] - here - group.seconds[HOST]
+        return sooner_by > _COPY_PRICE * (here - there)
 
     def _for_cpu(self) -> Task | None:
         """The most urgent task that no GPU will take first, or else a stolen one."""
@@ -189,7 +229,7 @@ class Dispatch:
                 items = bucket[: -_STEAL_CANDIDATES - 1 : -1] + bucket[:_STEAL_CANDIDATES]
             elif device == HOST and group.is_left_to_cpu:
                 # The most urgent that can wait for a core.
-                most = (self._horizon - group.seconds[HOST]) / _STRETCH + group.best_period
+                most = self._horizon + self.ready.area - group.seconds[HOST] + group.best_period
                 end = bisect_right(bucket, (most, 1)) or 1
                 items = bucket[max(0, end - _STEAL_CANDIDATES) : end][::-1]
             else:
@@ -224,7 +264,7 @@ class Dispatch:
         if wait > _DEPTH * before and group.seconds[device] > group.seconds[HOST]:
             return False  # A GPU slower than a core queues tasks only to hide their copies.
         seconds = max(wait, before) + group.seconds[device] + after
-        has_slack = seconds + (task.path - group.best_period) * _STRETCH <= horizon
+        has_slack = self._has_slack(task, group, seconds)
         rates = group.rates(self._cores.total)
         if group.known & bit:
             if has_slack and seconds - wait <= _RISK * horizon * rates[device] / sum(rates):
@@ -243,6 +283,13 @@ class Dispatch:
         queue = (peers - 1) / (sum(rates) - rates[device])
         return seconds <= theirs + group.best_period + queue
 
+    def _has_slack(self, task: Task, group: TaskGroup, seconds: float) -> bool:
+        """Whether the graph would end no later if `task` took this long."""
+        if seconds + (task.path - group.best_period) * _CHAIN_SHARE > self._horizon:
+            return False
+        # While its successors wait, the other ready tasks keep the devices busy.
+        return seconds + task.lead - group.best_period <= self._horizon + self.ready.area
+
     def _is_due_recalibration(self, device: int, seconds: float) -> bool:
         """A GPU that was found slow may have been so only for a while."""
         unused = self._now - self._gpus[device].last_end
@@ -256,7 +303,7 @@ class Dispatch:
         if loss <= horizon * (_SLACK_TRIAL if has_slack else _TRIAL):
             return True
         most = min(_CRITICAL_TRIAL * group.unfinished * group.best_period, 2 + _TRIAL * horizon)
-        return task.path >= horizon / 2 and loss <= most
+        return task.lead >= horizon / 2 and loss <= most
 
     def _is_worth_moving(self, task: Task, group: TaskGroup, device: int, relief: float) -> bool:
         """False if another device could run the task in the time that the copies here take."""
@@ -266,10 +313,13 @@ class Dispatch:
         if own - relief <= min(group.seconds):
             return True
         rivals = group.known & ~group.excluded & ~(1 << device)
+        is_idle = device != HOST and not self._gpus[device].runs
         for other, seconds in enumerate(group.seconds):
             if own - relief > seconds and rivals >> other & 1:
                 # Data with more updates to come repays its move with what each of them saves.
                 saved = max(0.0, seconds - group.seconds[device]) * (updates - 1) * _REPAID
+                if is_idle and other and len(self._gpus[other].runs) > 1:
+                    saved += seconds * (updates - 1) * _REBALANCED
                 delay = max(0.0, self._wait(self._gpus.get(other)) - _DEPTH * seconds)
                 theirs = delay + seconds + self._copies(task, other).own
                 if own - relief - min(written, saved) > theirs:
@@ -309,10 +359,29 @@ class Dispatch:
             device or not (group.preferred | group.tried) & ON_HOST
         ):  # Else the other cores may join in.
             group.calibrating |= ~group.known & 1 << device
-        end = self._now + wait + group.seconds[device] + task.path - group.best_period
+        end = self._now + wait + group.seconds[device] + task.lead - group.best_period
         if end > self._path_end:
             self._path_end = end
         return group
+
+    def _send_to_cpu(self, task: Task) -> int:
+        """Returns the cores that it will take."""
+        self._begin(task, HOST, 0.0)
+        self._to_cpu(task)
+        return task.work.cpus or 1
+
+    def _successor_to_expect(self, task: Task, device: int) -> Task | None:
+        least = _PREFETCHED * self._horizon
+        if task.path <= least or not task.successors:
+            return None
+        successor = max(task.successors, key=attrgetter("level"))
+        group, family = successor.group, successor.work.family
+        if successor.path <= least or group is None or not group.preferred >> device & 1:
+            return None
+        # Otherwise its uses may yet change, or it will be left to `Placement`.
+        is_plain = not (successor.inputs or successor.opaque or successor.parent)
+        fits = family is not None and not family.ran_out and successor.work.rows == 1
+        return successor if is_plain and fits else None
 
     def _bind(self, task: Task, gpu: Gpu, wait: float) -> None:
         device, missing, is_usual = gpu.device, 0, not task.work.numbers or not _is_novel(task)
@@ -338,6 +407,7 @@ class Dispatch:
         run.plan.why = _why(group, device)
         task.runs += 1
         gpu.runs.append(run)
+        gpu.expected = self._successor_to_expect(task, device)
         gpu.dirty = True
 
 

@@ -1,9 +1,10 @@
 """Looks at the unfinished tasks that use handles: how urgent each is, and how long all will take.
 
 A task's urgency is its *level*, the length of the longest chain of tasks that begins with it. The
-*area bound* is the time that all would take if they could be spread evenly over the devices.
+*area bound* is the time that all would take if they could be spread evenly over the devices. A
+task's *lead* joins the two: it is how long before the graph's end the task should start.
 
-`refresh` recomputes both in one pass over the graph. It is due only after a share of the tasks have
+`refresh` recomputes these for the whole graph. It is due only after a share of the tasks have
 been added or have finished, so its amortised cost for each task is constant.
 """
 
@@ -15,6 +16,7 @@ from operator import attrgetter
 from trimtab.core.cores import Cores
 from trimtab.core.memory import Gpu
 from trimtab.core.model import DONE, HOST, Task
+from trimtab.core.reuse import Reuse
 from trimtab.core.task_groups import TINY_S, TaskGroup, TaskGroups
 
 #: A group is left to the CPU if it gains less than this share of what GPUs gain on average.
@@ -27,13 +29,14 @@ _WORK_PER_REFRESH_S, _WORK_PER_TASK_S = 5e-3, 1e-4
 _WORK_PER_TASK_ON_DRIFT_S = 2e-5
 _IDLE_GROUPS = 64
 #: Reuse is judged from this many tasks, and each datum is uploaded at most this many times.
-_SAMPLE, _RELOADS = 32, 20
+_SAMPLE, _RELOADS = 32, 8
 
 
 class Lookahead:
     def __init__(self, cores: Cores, gpus: dict[int, Gpu]) -> None:
         self._cores, self._gpus = cores, gpus
         self.groups = TaskGroups(cores, gpus)
+        self.reuse = Reuse(gpus)
         #: In program order. Finished ones stay until the next refresh.
         self._tasks: list[Task] = []
         self.unfinished = 0
@@ -52,6 +55,7 @@ class Lookahead:
         if group is not None:
             if not group.period:
                 self.refresh_soon()
+            self.area_bound += group.area
             self._count(group)
 
     def remove(self, task: Task) -> None:
@@ -59,8 +63,12 @@ class Lookahead:
         if (group := task.group) is not None:
             group.unfinished -= 1
             task.group = None
+            self.area_bound -= group.area
             self._count(group)
+        if self.reuse.levels:
+            self.reuse.finishing(task)
         if not self.unfinished:
+            self.reuse.clear()
             self._tasks.clear()
             self._tasks_to_go = 0
             if len(self.groups.all) > _IDLE_GROUPS:
@@ -100,30 +108,55 @@ class Lookahead:
         if self._gpus:
             self._rank(self._balance())
         for task in reversed(tasks):
-            level = path = 0.0
+            level = 0.0
             for successor in task.successors:
                 if successor.level > level:
                     level = successor.level
-                if successor.path > path:
-                    path = successor.path
             group = task.group
-            task.level = level + (TINY_S if group is None else group.expected_period)
-            task.path = path if group is None else path + group.best_period
+            task.level = task.path = level + (TINY_S if group is None else group.best_period)
+        by_level = sorted(tasks, key=attrgetter("level"), reverse=True)
+        if self._gpus:
+            by_level = self._plan_memory(tasks, by_level)
+            _set_leads(by_level)
         # These tasks' priorities are permuted by level, so that all other tasks keep theirs. A task
         # whose result has consumers stays in program order, since early results take memory.
         movable = [task for task in tasks if task.parent is None and not task.consumers]
-        by_level = sorted(movable, key=attrgetter("level"), reverse=True)
+        if len(movable) < len(tasks):
+            by_level = [task for task in by_level if task.parent is None and not task.consumers]
         for task, place in zip(by_level, movable, strict=True):
             task.priority = place.order
+
+    def _plan_memory(self, tasks: list[Task], by_level: list[Task]) -> list[Task]:
+        """Returns the tasks in the order in which they are to run."""
+        if not self.reuse.is_short(tasks):
+            self.reuse.clear()
+            return by_level
+        serial = sum([group.unfinished * group.best_period for group in self.groups.all.values()])
+        width = max(1.0, serial / (self.area_bound + TINY_S))
+        keeps = self.reuse.choose_order(tasks, by_level, width)
+        self.reuse.keep_order(keeps)
+        if keeps:
+            by_level = self._keep_order(tasks)
+        self.reuse.note_uses(by_level)
+        return by_level
+
+    def _keep_order(self, tasks: list[Task]) -> list[Task]:
+        """Give the tasks the levels that they would have in one chain, copies included."""
+        level, per_byte = 0.0, min([gpu.upload.per_byte for gpu in self._gpus.values()])
+        for task in reversed(tasks):
+            group = task.group
+            level += TINY_S if group is None else group.best_period + per_byte * group.nbytes
+            task.level = level
+        return tasks
 
     def _expect_reuse(self, tasks: list[Task]) -> None:
         """Lower an idle GPU's miss rate, which is out of date, if these tasks reuse their data."""
         idle = [gpu for gpu in self._gpus.values() if not gpu.runs]
         data = [use.datum for task in tasks for use in task.uses] if idle else []
         if total := sum(datum.size for datum in data):
-            once = sum(datum.size / max(1, datum.pending) for datum in data) / total
+            missed = sum(datum.size / max(1, datum.pending / _RELOADS) for datum in data)
             for gpu in idle:
-                gpu.miss_rate = min(gpu.miss_rate, _RELOADS * once)
+                gpu.miss_rate = min(gpu.miss_rate, missed / total)
 
     def _count(self, group: TaskGroup) -> None:
         self._tasks_to_go -= 1
@@ -161,6 +194,7 @@ class Lookahead:
                 cpu, gpus = cpu + share * on_cpu, gpus - share * on_gpus
             shares.append((min(gain, _MOST_GAIN), on_gpus, share, group))
         self.area_bound = max(cpu, gpus)
+        _share_out(gpus, shares)
         return shares
 
     def _rank(self, shares: list[tuple[float, float, float, TaskGroup]]) -> None:
@@ -172,5 +206,28 @@ class Lookahead:
             # `preferred`.
             group.rank = round(2 * math.log2(gain)) + 0.5 * (not group.is_left_to_cpu)
             group.rank += group.preferred / (4 << len(group.period))
-            if group.is_left_to_cpu:
-                group.expected_period += share * (group.period[HOST] - group.best_period)
+
+
+def _share_out(seconds: float, shares: list[tuple[float, float, float, TaskGroup]]) -> None:
+    """Divide the area bound among the tasks. Those that the CPU takes cost the GPUs less."""
+    marginal = max([gain for gain, _, share, _ in shares if share], default=TINY_S)
+    weights = [on_gpus * min(1.0, gain / marginal) for gain, on_gpus, _, _ in shares]
+    scale = seconds / (sum(weights) or 1.0)
+    for weight, (_, _, _, group) in zip(weights, shares, strict=True):
+        group.area = scale * weight / group.unfinished
+
+
+def _set_leads(by_level: list[Task]) -> None:
+    """Tasks run in about the order of their levels, so all below a successor's come after it."""
+    areas: dict[Task, float] = {}
+    area = 0.0
+    for task in reversed(by_level):
+        group, after = task.group, 0.0
+        for successor in task.successors:
+            if (its := areas.get(successor, 0.0)) > after:
+                after = its
+        if group is not None:
+            after += group.best_period
+            area += group.area
+        task.lead = after if after > task.path else task.path
+        areas[task] = area

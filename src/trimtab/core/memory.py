@@ -54,6 +54,12 @@ class Gpu:
     #: Replicas that have been chosen for eviction, in order. Some may be in use again.
     victims: list[Datum] = field(default_factory=list)
     runs: list[Run] = field(default_factory=list)
+    #: A task on the critical path that waits for one of its runs, and is likely to follow it here.
+    expected: Task | None = None
+    #: Memory is short, and the graph's tasks upload the least in program order.
+    keeps_order: bool = False
+    #: The working memory that its latest run was planned with.
+    working_bytes: int = 0
     #: Something has happened that may let one of its runs move on.
     dirty: bool = False
     #: Some run of it waits for data to reach the host.
@@ -65,6 +71,11 @@ class Gpu:
     def resize(self, capacity: int, ceiling: int) -> None:
         self.capacity, self.ceiling = capacity, ceiling
         self.budget = capacity - capacity // _SLACK
+
+    @property
+    def replica_room(self) -> int:
+        """About how much of the budget is left for replicas."""
+        return max(self.budget // 4, self.budget - self.working_bytes)
 
     @property
     def paged_room(self) -> int:
@@ -82,6 +93,8 @@ class Gpu:
         if any(r.plan.alone and r.state is not DRAINING and not r.children for r in self.runs):
             return False  # What that run measures will size the next.
         states = [run.state for run in self.runs if not run.children]
+        if self.keeps_order:
+            return not states  # The next task in order may be waiting for the one that runs.
         return len(states) < _IN_FLIGHT and len(states) - states.count(DRAINING) < _DEPTH
 
     @property
@@ -138,6 +151,11 @@ class Gpu:
                 if run.plan.shared:
                     shared += run.plan.working_bytes
         return total + max(working, shared) if bodies else total
+
+    def has_spare(self, nbytes: int) -> bool:
+        """Whether that much more fits with no eviction, and no greater lease."""
+        total = self.committed() + nbytes
+        return total <= self.budget and total + total // _SLACK <= self.leased
 
     def to_lease(self, extra: Run | None = None) -> int:
         """The lease that its runs need: the whole capacity, if one's peak is unknown."""

@@ -243,6 +243,7 @@ class Task:
         "consumers",
         "group",
         "inputs",
+        "lead",
         "level",
         "opaque",
         "order",
@@ -276,11 +277,12 @@ class Task:
         #: Its place in the program, and its place in queues, where lower goes first.
         self.order = 0
         self.priority = 0
-        #: Only for a task that uses handles. `level` is the seconds of the longest chain of tasks
-        #: that begins with it (HEFT's upward rank), each on its likeliest device. `path` is the
-        #: same with each on its fastest. Other tasks have a negative level.
+        #: Only for a task that uses handles. `path` is the seconds of the longest chain of tasks
+        #: that begins with it (HEFT's upward rank), each on its fastest device. `level` is its
+        #: urgency: the same, unless program order is kept. Other tasks have a negative level.
+        #: `lead` is `path`, or more if the devices cannot do all the work after it in that time.
         self.group: TaskGroup | None = None
-        self.level, self.path = -1.0, 0.0
+        self.level, self.path, self.lead = -1.0, 0.0, 0.0
         self.blockers = 0
         self.successors: list[Task] = []
         #: Unfinished tasks that take its result.

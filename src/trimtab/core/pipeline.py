@@ -7,12 +7,14 @@ from trimtab.core.model import (
     DRAINING,
     FETCHING,
     HOST,
+    ON_HOST,
     OVER,
     QUEUED,
     RUNNING,
     STAGED,
     STAGING,
     Run,
+    Task,
 )
 from trimtab.core.ready import Ready
 from trimtab.core.replicas import Replicas
@@ -65,8 +67,36 @@ class Pipeline:
                 self._start(gpu, run, now)
         return rejected
 
+    def prefetch(self, gpu: Gpu, task: Task) -> None:
+        """Bring data for a task that is not ready yet, as far as there is free memory for it."""
+        blockers = task.blockers
+        for run in gpu.runs:
+            plan = run.plan
+            if run.state is QUEUED or run.state is FETCHING:
+                return  # Its own copies come first.
+            if plan.alone or plan.measure or plan.paged:
+                return  # It needs the card's memory to itself.
+            if not plan.from_host:
+                blockers -= run.task.successors.count(task)
+        for use in task.uses:
+            datum = use.datum
+            # No earlier task may update it elsewhere.
+            is_final = not blockers or datum.updates == use.writes
+            if datum in gpu.replicas or not (is_final and use.moves) or use.private:
+                continue
+            if not gpu.has_spare(datum.size):
+                return
+            if datum.valid & ON_HOST:
+                gpu.store(datum)
+                self._ready.arriving(datum, gpu)
+            self._replicas.copy_toward(datum, gpu.device)
+
     def remove(self, gpu: Gpu, run: Run) -> None:
         gpu.runs.remove(run)
+        if (expected := gpu.expected) is not None and not any(
+            expected in other.task.successors for other in gpu.runs
+        ):
+            gpu.expected = None
         gpu.dirty = True
         if run.state is STAGED:
             self._out.append(Unstage(run))
@@ -126,7 +156,7 @@ class Pipeline:
             gpu.store(datum)
             if is_new and datum.wanted_by:
                 self._ready.arriving(datum, gpu)
-        run.state = FETCHING
+        run.state, gpu.working_bytes = FETCHING, plan.working_bytes
         return True
 
     def _may_start(self, gpu: Gpu, shared: bool) -> bool:

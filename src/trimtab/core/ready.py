@@ -21,6 +21,8 @@ COPY_WEIGHT: Final = 10.0
 #: When a datum comes to a GPU, this many of the tasks that want it are scored anew.
 _RESCORED = 8
 _MAX_LOCAL = 64
+#: Moving data that a task updates counts its way back this often, since later updates follow it.
+_RETURNS = 2
 
 Item = tuple[float, int, Task, TaskGroup]
 
@@ -30,9 +32,11 @@ class Ready:
         self._gpus = gpus
         #: Each task, with its bucket and its item there.
         self.tasks: dict[Task, tuple[list[Item], Item]] = {}
-        #: One for each `TaskGroup.rank`, in that order. Each is sorted by `Task.path`.
+        #: One for each `TaskGroup.rank`, in that order. Each is sorted by `Task.lead`.
         self.buckets: list[list[Item]] = []
         self._ranks: list[float] = []
+        #: What they add to the area bound.
+        self.area = 0.0
         #: For each GPU, the tasks that suit it, by score. An item may be out of date.
         self._heaps: dict[Gpu, list[Item]] = {}
         #: For each device, tasks that it is slow at, but whose data it has. Some may have gone.
@@ -47,8 +51,9 @@ class Ready:
         if index == len(ranks) or ranks[index] != group.rank:
             ranks.insert(index, group.rank)
             self.buckets.insert(index, [])
-        bucket, item = self.tasks[task] = self.buckets[index], (task.path, -task.order, task, group)
+        bucket, item = self.tasks[task] = self.buckets[index], (task.lead, -task.order, task, group)
         insort(bucket, item)
+        self.area += group.area
         for use in task.uses:
             datum = use.datum
             datum.wanted_by[task] = group
@@ -62,10 +67,12 @@ class Ready:
 
     def remove(self, task: Task) -> None:
         bucket, item = self.tasks.pop(task)
+        self.area -= item[3].area
         del bucket[bisect_left(bucket, item)]
         for use in task.uses:
             del use.datum.wanted_by[task]
         if not self.tasks:
+            self.area = 0.0
             self._local.clear()
             for heap in self._heaps.values():
                 heap.clear()
@@ -75,7 +82,7 @@ class Ready:
         for task in tasks:
             for use in task.uses:
                 use.datum.wanted_by.clear()
-        self.tasks, self.buckets, self._ranks = {}, [], []
+        self.tasks, self.buckets, self._ranks, self.area = {}, [], [], 0.0
         self._local.clear()
         self._heaps = {gpu: [] for gpu in self._gpus.values()}
         return tasks
@@ -124,6 +131,6 @@ class Ready:
                 if not datum.valid & ON_HOST:
                     rate += self._gpus[datum.valid.bit_length() - 1].download.per_byte
                 if use.writes:
-                    rate += gpu.download.per_byte  # It will have to come back.
+                    rate += _RETURNS * gpu.download.per_byte
                 seconds += rate * datum.size
         return COPY_WEIGHT * seconds - task.level

@@ -17,8 +17,12 @@ _WRITE_BACKS = 4
 
 
 class Replicas:
-    def __init__(self, gpus: dict[int, Gpu], out: list[Command]) -> None:
+    def __init__(
+        self, gpus: dict[int, Gpu], levels: dict[Datum, list[float]], out: list[Command]
+    ) -> None:
         self._gpus = gpus
+        #: `Reuse.levels`, which tells when each datum is needed next.
+        self._levels = levels
         self._out = out
         self.in_flight = 0
         #: Data that nobody wants any more, but that is still being uploaded.
@@ -32,7 +36,7 @@ class Replicas:
             if not datum.valid >> device & 1:
                 there = False
                 if not datum.arriving >> device & 1:
-                    self._copy_toward(datum, device, paged)
+                    self.copy_toward(datum, device, paged)
             elif use.writes and datum.arriving:
                 there = False  # An eviction, or a cancelled task's upload, is still reading it.
         return there
@@ -90,7 +94,7 @@ class Replicas:
         """Work towards freeing `nbytes`. True if copies must end before more can be freed."""
         victims, replicas, kept = gpu.victims, gpu.replicas, [use.datum for use in keep]
         index, is_waiting = 0, False
-        while nbytes > 0 and (index < len(victims) or _add_victims(gpu, kept)):
+        while nbytes > 0 and (index < len(victims) or self._add_victims(gpu, kept)):
             datum = victims[index]
             if datum in gpu.pins or datum in kept:
                 del victims[index]
@@ -100,10 +104,11 @@ class Replicas:
                 self.drop(datum, gpu, True)
             else:
                 index, is_waiting = index + 1, True
-                self._copy_toward(datum, HOST)
+                self.copy_toward(datum, HOST)
         return is_waiting
 
-    def _copy_toward(self, datum: Datum, device: int, paged: bool = False) -> None:
+    def copy_toward(self, datum: Datum, device: int, paged: bool = False) -> None:
+        """Start the next copy on the way to `device`, unless it has been started."""
         if datum.valid & ON_HOST:
             source, target = HOST, device
         else:
@@ -113,22 +118,23 @@ class Replicas:
             self.in_flight += 1
             self._out.append(Copy(datum, source, target, 0, paged and target != HOST))
 
+    def _add_victims(self, gpu: Gpu, kept: list[Datum]) -> bool:
+        """Choose among the least recently used, so that the cost does not grow with the card."""
+        exempt = {*gpu.pins, *gpu.victims, *kept}
+        batch = list(islice(filterfalse(exempt.__contains__, gpu.replicas), _CANDIDATES))
+        batch.sort(key=self._urgency)
+        # With the next uses known, a choice is better for being made as late as possible.
+        gpu.victims += batch[: 1 if self._levels else _VICTIMS]
+        return bool(batch)
 
-def _add_victims(gpu: Gpu, kept: list[Datum]) -> bool:
-    """Choose among the least recently used, so that a big card costs no more than a small one."""
-    exempt = {*gpu.pins, *gpu.victims, *kept}
-    batch = list(islice(filterfalse(exempt.__contains__, gpu.replicas), _CANDIDATES))
-    batch.sort(key=_urgency)
-    gpu.victims += batch[:_VICTIMS]
-    return bool(batch)
-
-
-def _urgency(datum: Datum) -> float:
-    """Higher if it is needed sooner. Tasks run in about the order of their levels."""
-    if not datum.pending:
-        return -2.0
-    for task in datum.wanted_by:
-        return 2 * task.level
-    for task in datum.readers:
-        return task.level
-    return -1.0 if datum.writer is None else datum.writer.level
+    def _urgency(self, datum: Datum) -> float:
+        """Higher if it is needed sooner. Tasks run in about the order of their levels."""
+        if not datum.pending:
+            return -2.0
+        for task in datum.wanted_by:
+            return task.level
+        if (levels := self._levels.get(datum)) is not None:
+            return levels[-1]
+        for task in datum.readers:
+            return task.level
+        return -1.0 if datum.writer is None else datum.writer.level

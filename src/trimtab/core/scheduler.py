@@ -144,6 +144,8 @@ class Scheduler(Decisions):
     def copy_failed(self, copy: Copy, error: BaseException, *, no_memory: bool) -> None:
         datum = copy.datum
         self._mark_gpus_dirty()
+        for each in self.gpus.values():
+            each.expected = None  # A prefetch would only fail again.
         if no_memory and copy.target == HOST and self.replicas.write_back_again(copy):
             return
         self.replicas.arrived(copy, ok=False)

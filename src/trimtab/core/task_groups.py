@@ -62,9 +62,10 @@ class TaskGroup:
     tried: int = 0
     #: Where it is not to run: calibrating would risk too much, or the bus is contended.
     excluded: int = 0
-    #: Its period where it is fastest, and where it is likely to run.
+    #: Its period where it is fastest.
     best_period: float = 0.0
-    expected_period: float = 0.0
+    #: What one of its tasks adds to the area bound.
+    area: float = 0.0
     #: Higher for groups that gain more from a GPU. Groups of one rank are treated alike.
     rank: float = 0.0
     #: It gains so little that GPUs leave it to the CPU, unless it is urgent.
@@ -148,6 +149,10 @@ class TaskGroups:
             self._can_run(group, device) != group.runnable >> device & 1 for group in estimated
         )
 
+    def has_compared(self, device: int) -> bool:
+        """Whether guesses for `device` go by its times on other groups."""
+        return device in self._slowness
+
     def may_have_sped_up(self, device: int) -> bool:
         return self._outliers.get(device, 1.0) < 1
 
@@ -190,9 +195,7 @@ class TaskGroups:
                 if gpu is not fullest and (group.runnable & ~group.excluded) >> fullest.device & 1:
                     group.period[device] *= CPU_SLOWDOWN
                     group.excluded |= 1 << device
-        group.best_period = group.expected_period = (
-            max(min(group.period), TINY_S) if group.runnable else TINY_S
-        )
+        group.best_period = max(min(group.period), TINY_S) if group.runnable else TINY_S
         group.preferred = sum(
             1 << d for d in devices if group.period[d] <= _PREFERRED * group.best_period
         )

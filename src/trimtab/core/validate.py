@@ -134,6 +134,8 @@ def _gpu(gpu: Gpu) -> None:
             assert run.state is FETCHING or datum.valid & bit, "stale replica"
             if use.writes and run.state in (RUNNING, DRAINING):
                 assert not datum.valid & ~(bit | ON_HOST), "a stale copy survives"
+    if gpu.expected is not None:
+        assert any(gpu.expected in run.task.successors for run in gpu.runs), "expected"
     assert gpu.pins == _count(pinned), "pins"
     for datum in gpu.replicas:
         assert (datum.valid | datum.arriving) & bit or datum in gpu.pins, "space for nothing"
