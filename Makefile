@@ -78,6 +78,7 @@ bench-gpu:
 	@$(ON_GPU) benchmarks/waiting.py
 	@$(ON_GPU) benchmarks/resident_calls.py
 	@$(ON_GPU) benchmarks/paging.py
+	@$(ON_GPU) benchmarks/reuse.py
 
 # Run it where there is a network. FOR_PYTHON is the version on the machine with the card.
 gpu-packages:
@@ -124,6 +125,7 @@ bench: setup
 	@$(BIN)/python benchmarks/cholesky.py
 	@$(BIN)/python benchmarks/scheduling.py
 	@$(EMULATED) $(BIN)/python benchmarks/live_graphs.py
+	@$(EMULATED) $(BIN)/python benchmarks/reuse.py
 	@$(BIN)/trimtab-emulate --gpus 1 --memory 64MiB -- $(BIN)/python benchmarks/waiting.py
 	@$(BIN)/trimtab-emulate --gpus 1 --memory 64MiB -- $(BIN)/python benchmarks/resident_calls.py
 	@$(BIN)/trimtab-emulate --gpus 4 --memory 16MiB -- $(BIN)/python benchmarks/streaming.py

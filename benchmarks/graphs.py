@@ -7,6 +7,7 @@ which they publish with StarPU. All other times are made up.
 import csv
 import random
 from collections.abc import Callable
+from itertools import product
 from pathlib import Path
 
 from msgspec.structs import replace
@@ -133,6 +134,34 @@ def batch(count: int) -> Workload:
     for item in range(count):
         program.call("infer", ["model"], [item])
     return program.timed(infer=(40, 3))
+
+
+def wavefront(slabs: int, steps: int) -> Workload:
+    """A stencil in one dimension, ordered so that a slab has all its steps while it is resident."""
+    program = Program()
+    program.sizes = {str(slab): TILE for slab in range(slabs)}
+    for step, slab in sorted(product(range(steps), range(slabs)), key=sum):
+        edges = [("top", step % 2, slab + 1), ("bottom", step % 2, slab - 1)]
+        own = [slab, ("top", 1 - step % 2, slab), ("bottom", 1 - step % 2, slab)]
+        program.call("relax", edges, own, TILE // 256)
+    return program.timed(relax=(24, 1))
+
+
+def blocked_product(n: int, block: int) -> Workload:
+    """A product of matrices of n by n tiles, which finishes one square block of them at a time."""
+    program = Program()
+    for top, left, k in product(range(0, n, block), range(0, n, block), range(n)):
+        for row, column in product(range(top, top + block), range(left, left + block)):
+            program.call("gemm", [("a", row, k), ("b", k, column)], [("c", row, column)])
+    return program.timed(gemm=(88, 3))
+
+
+def chains(count: int, length: int) -> Workload:
+    """Independent items, each taken through all its stages before the next."""
+    program = Program()
+    for item, _ in product(range(count), range(length)):
+        program.call("stage", [], [item])
+    return program.timed(stage=(24, 1))
 
 
 OTHERS: dict[str, Callable[[], Workload]] = {
