@@ -38,20 +38,20 @@ def case(seed: int) -> Case:
     cards = [f"cuda:{index}" for index in range(rng.randint(1, 8))]
     cores, gain, rate = round(_spread(rng, 4, 64)), _spread(rng, 5, 300), _spread(rng, 6e9, 50e9)
     per_bus = rng.choice([1, 2, len(cards)])
-    machine = _machine(cores, cards, rate, per_bus, rng.uniform(1, 2))
+    built = machine(cores, cards, rate, per_bus, rng.uniform(1, 2))
     # One machine in four has cards of two generations.
     older = rng.uniform(1.5, 4) if rng.random() < 0.25 else 1.0
     slowness = {card: older if index % 2 else 1.0 for index, card in enumerate(cards)}
     workload = _timed(build(rng.randint(least, most)), gain, slowness, rng)
     about = f"{cores} cores, {len(cards)} cards of {gain:.0f}x, {per_bus} a bus"
-    return Case(workload, machine, graph, f"{about}, {rate / 1e9:.0f} GB/s")
+    return Case(workload, built, graph, f"{about}, {rate / 1e9:.0f} GB/s")
 
 
 def _spread(rng: random.Random, low: float, high: float) -> float:
     return math.exp(rng.uniform(math.log(low), math.log(high)))
 
 
-def _machine(cores: int, cards: list[str], rate: float, per_bus: int, width: float) -> Machine:
+def machine(cores: int, cards: list[str], rate: float, per_bus: int, width: float) -> Machine:
     """A bus carries both directions of `per_bus` cards, at `width` times one link's rate."""
     buses = {card: f"bus {index // per_bus}" for index, card in enumerate(cards)}
     routes = [

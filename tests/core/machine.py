@@ -34,7 +34,7 @@ FAULTS = {
     "copy": 0.03,
     "body": 0.05,
     "undeclared write": 0.03,
-    "no snapshot": 0.4,
+    "no snapshot": 0.8,
     "describe": 0.1,
     "uncut": 0.3,
     "growth": 0.2,
@@ -189,6 +189,9 @@ class Machine:
                 array.enter(id(command), target, writes=True)
                 for weights in array.weights_of.written if array.weights_of else ():
                     weights.read(array.weights_of, HOST)
+                if gpu := self.core.gpus.get(target):
+                    self.seen["prefetch"] += array not in gpu.pins
+                    self.seen["in program order"] += gpu.keeps_order
                 if target and not command.paged:
                     self._lanes.check_room(target, array.size_on(target))
                 self.spawn(self._lanes.copy(command))

@@ -7,8 +7,9 @@ import sys
 import campaign
 import pytest
 from machine import FAULTS
+from programs import Program
 
-from trimtab.core import model
+from trimtab.core import dispatch, model, reuse
 from trimtab.core.scheduler import Scheduler
 
 SEEDS = 1000
@@ -35,6 +36,19 @@ def test_no_deadlock_leak_or_lost_or_doubled_update():
         *("piece in place", "paged piece", "detour: page"),
     ]
     assert [name for name in expected if not seen[name]] == []
+
+
+def test_nor_in_graphs_that_prefetch_and_keep_order_whenever_they_can(monkeypatch):
+    def graphs_only(program, machine, plain=Program.__init__):
+        plain(program, machine)
+        program._kinds = [program._tile] * 12 + program._kinds
+
+    monkeypatch.setattr(Program, "__init__", graphs_only)
+    monkeypatch.setattr(dispatch, "_PREFETCHED", 0.0)
+    monkeypatch.setattr(reuse, "_GAIN", 100.0)
+    seen, reports = campaign.play_all(range(SEEDS), most_failures=3)
+    assert not reports, "\n\n".join(reports)
+    assert seen["prefetch"] > 20 and seen["in program order"] > 20
 
 
 def test_a_seed_replays_alike_whatever_the_hashes_and_addresses():

@@ -4,7 +4,9 @@ import csv
 import random
 from collections import Counter
 
+import family
 import graphs
+import heft
 import pytest
 from graphs import TILE, Program, mirage, slowed, with_card
 from msgspec.structs import replace
@@ -41,6 +43,20 @@ def test_it_is_no_slower_than_starpu(case):
     machine = mirage(int(case["cpus"]), int(case["gpus"]))
     makespan = run(workload, machine).makespan
     assert lower_bound(workload, machine) <= makespan <= float(case["starpu_best_s"])
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_the_offline_scheduler_makes_schedules_that_could_run(seed):
+    workload, machine, *_ = family.case(seed)
+    schedule = heft.best(workload, machine)
+    check(workload, machine, schedule)
+    assert schedule.makespan >= lower_bound(workload, machine) - 1e-9
+
+
+def test_it_keeps_up_with_the_offline_scheduler_on_small_graphs():
+    cases = [case for case in map(family.case, range(60)) if len(case.workload.tasks) < 400]
+    ratios = [run(*case[:2]).makespan / heft.best(*case[:2]).makespan for case in cases]
+    assert sum(ratios) / len(ratios) < 1.06
 
 
 def random_case(rng):
