@@ -106,7 +106,7 @@ class TaskGroups:
             if group is not None:
                 group.unfinished -= 1
             sizes = (nbytes, work.plain_bytes, work.declared_bytes)
-            key = (work.family, work.shape, work.devices, work.cpus, sizes)
+            key = (work.family, work.shape, work.devices, work.cpus, work.pages, sizes)
             if (group := self.all.get(key)) is None:
                 group = self.all[key] = TaskGroup(work, nbytes)
             group.unfinished += 1
