@@ -35,9 +35,9 @@ _DEPTH, _URGENT_DEPTH = 3, 2
 _CHAIN_SHARE = 0.8
 #: A task whose path is over this share of the horizon has its data prefetched. Over the second, it
 #: is critical, and the GPU that runs its predecessor is kept free for it.
-_PREFETCHED, _CRITICAL = 0.6, 0.8
+_PREFETCHED, _CRITICAL = 0.4, 0.8
 #: When a core and a GPU are about as fast, a second of copying weighs this much more than waiting.
-_COPY_PRICE = 2.0
+_COPY_PRICE = 6.0
 #: How many tasks of each bucket a device considers stealing.
 _STEAL_CANDIDATES = 2
 #: A slow device's task may last this many times the horizon, scaled by the device's share of the
