@@ -274,14 +274,20 @@ class Dispatch:
         elif self._is_worth_timing(task, group, seconds - group.best_period, has_slack=has_slack):
             return True
         # It can still be the soonest, if the faster devices are busy or far from the data.
-        preferred = [other for other in range(len(rates)) if group.preferred >> other & 1]
-        theirs = min(
-            [self._wait(self._gpus.get(d)) + self._copies(task, d).before for d in preferred]
+        is_comparable = False
+        for other in range(len(rates)):
+            its_wait = (
+                self._wait(self._gpus.get(other)) if group.preferred >> other & 1 else math.inf
+            )
+            if its_wait < math.inf:
+                is_comparable, queue = True, (peers - 1) / (sum(rates) - rates[device])
+                theirs = its_wait + self._copies(task, other).before
+                if seconds > theirs + group.best_period + queue:
+                    return False
+        # If they are all calibrating, their wait is unknown.
+        return is_comparable or (
+            peers > 1 and (not group.known & bit or has_slack or device == HOST)
         )
-        if theirs == math.inf:  # They are calibrating, so their wait is unknown.
-            return peers > 1 and (not group.known & bit or has_slack or device == HOST)
-        queue = (peers - 1) / (sum(rates) - rates[device])
-        return seconds <= theirs + group.best_period + queue
 
     def _has_slack(self, task: Task, group: TaskGroup, seconds: float) -> bool:
         """Whether the graph would end no later if `task` took this long."""

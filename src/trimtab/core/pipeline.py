@@ -69,6 +69,11 @@ class Pipeline:
 
     def prefetch(self, gpu: Gpu, task: Task) -> None:
         """Bring data for a task that is not ready yet, as far as there is free memory for it."""
+        for use in task.uses:
+            if use.datum not in gpu.replicas:
+                break
+        else:
+            return
         blockers = task.blockers
         for run in gpu.runs:
             plan = run.plan

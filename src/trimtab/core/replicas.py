@@ -123,8 +123,8 @@ class Replicas:
         exempt = {*gpu.pins, *gpu.victims, *kept}
         batch = list(islice(filterfalse(exempt.__contains__, gpu.replicas), _CANDIDATES))
         batch.sort(key=self._urgency)
-        # With the next uses known, a choice is better for being made as late as possible.
-        gpu.victims += batch[: 1 if self._levels else _VICTIMS]
+        # While order is kept the next uses are exact, so the latest choice is best.
+        gpu.victims += batch[: 1 if gpu.keeps_order else _VICTIMS]
         return bool(batch)
 
     def _urgency(self, datum: Datum) -> float:
