@@ -11,7 +11,7 @@ from trimtab.simulator.files import CPU, Machine, Route, Workload
 
 #: The policy's constants were chosen on seeds below this one, and figures are given from it on.
 FIRST_UNSEEN = 1000
-#: Each graph, and the range of its size. They have from 50 to 1,500 tasks.
+#: Each graph, and the range of its size. They have from about 50 to 1,500 tasks.
 GRAPHS = {
     "Cholesky": (graphs.cholesky, 6, 20),
     "LU": (graphs.lu, 5, 16),

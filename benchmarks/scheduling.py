@@ -113,7 +113,7 @@ def more_is_no_slower(*, warm: bool) -> list[Result]:
 
 
 def other_machines() -> None:
-    """With no peer, each makespan is given over the lower bound, which ignores copies."""
+    """Each makespan is given over the lower bound, which ignores copies."""
     print(f"{'over the bound (simulated)':28} 9+3   24 tiles  unequal  fast on a slow bus")
     one = graphs.mirage(11, 1)
     slow_bus = replace(one, bus_bytes_per_s={"host": one.bus_bytes_per_s["host"] / 3})
