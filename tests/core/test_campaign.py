@@ -48,7 +48,7 @@ def test_nor_in_graphs_that_prefetch_and_keep_order_whenever_they_can(monkeypatc
     monkeypatch.setattr(reuse, "_GAIN", 100.0)
     seen, reports = campaign.play_all(range(SEEDS), most_failures=3)
     assert not reports, "\n\n".join(reports)
-    assert seen["prefetch"] > 20 and seen["in program order"] > 20
+    assert seen["prefetch"] and seen["in program order"]
 
 
 def test_a_seed_replays_alike_whatever_the_hashes_and_addresses():

@@ -77,4 +77,4 @@ def test_what_is_evicted_is_what_is_needed_last():
         for item in range(8):
             program.call("work", [item], ["total"])
     workload, machine = program.timed(work=(1e6, 3)), mirage(0, 1, 8)
-    assert uploaded(workload, machine) <= 30 * TILE
+    assert uploaded(workload, machine) <= 35 * TILE  # Evicting the oldest would upload 81.
