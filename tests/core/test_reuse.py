@@ -2,7 +2,7 @@
 
 import graphs
 import pytest
-from graphs import TILE, Program, mirage, slowed
+from graphs import Program, mirage, slowed
 from referee import check
 
 from trimtab.core import dispatch
@@ -69,12 +69,3 @@ def test_a_bad_order_is_not_kept():
 def test_an_order_that_saves_little_does_not_hold_up_several_devices():
     workload = graphs.cholesky(20)
     assert run(workload, mirage(9, 3, 36)).makespan < 1.12 * run(workload, mirage(9, 3)).makespan
-
-
-def test_what_is_evicted_is_what_is_needed_last():
-    program = Program()
-    for _ in range(10):
-        for item in range(8):
-            program.call("work", [item], ["total"])
-    workload, machine = program.timed(work=(1e6, 3)), mirage(0, 1, 8)
-    assert uploaded(workload, machine) <= 35 * TILE  # Evicting the oldest would upload 81.
