@@ -305,6 +305,7 @@ def test_random_draws_are_no_reason_for_a_veto_and_the_sample_leaves_no_trace(ca
             lambda m, x, y: plain_mean(m, x, y) * np.random.uniform(1, 9),
             "two runs on the same rows",
         ),
+        (lambda m, x, y: m(x)[5:].sum(), "give no gradient"),
         (lambda m, x, y: m(x).topk(8, dim=0).values.mean(), "raised RuntimeError"),
     ],
 )

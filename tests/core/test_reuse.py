@@ -45,6 +45,7 @@ def test_a_good_order_is_kept(name, kernels, warm):
     assert uploaded(workload, machine, warm=warm) <= 1.2 * in_order(workload, machine)
 
 
+@pytest.mark.skipif(not dispatch.__file__.endswith(".py"), reason="it patches the compiled core")
 def test_it_is_kept_for_tasks_that_are_placed_as_lone_calls(monkeypatch):
     """As those of a function that has once run out of memory are."""
     monkeypatch.setattr(dispatch.Dispatch, "take", lambda *_: False)

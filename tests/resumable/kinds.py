@@ -19,6 +19,7 @@ import datasets
 import numpy as np
 import torch
 import torchmetrics
+from accelerate import PartialState
 from accelerate.data_loader import prepare_data_loader
 from torch import nn
 from torch.utils import data
@@ -530,6 +531,7 @@ def accelerated_stateful(workers):
 
 @among(ITERABLES)
 def accelerated_stream(workers):
+    PartialState().device = torch.device("cpu")  # It ignores the loader's, and a fork has no CUDA.
     return _accelerated(_stream(), workers, False, dispatch_batches=True, put_on_device=True)
 
 

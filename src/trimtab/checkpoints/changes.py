@@ -290,7 +290,11 @@ class Changes:
         is_listed = new.parent is None and self._snapshot.holds(obj)
         # With no change to be seen, its state may be in a closure or the like.
         is_hidden = not any(new in part.lineage() for part in self.changed)
-        if not (is_listed or is_replayed) and (lost or (is_hidden and new.parent is None)):
+        # Loading a loader's spent iterator would move the start of its sampler's next pass.
+        is_spent = is_ours and is_a(obj, libraries.LOADER_ITERATOR)
+        if not (is_listed or is_replayed or is_spent) and (
+            lost or (is_hidden and new.parent is None)
+        ):
             with suppress(Exception):  # The program never asked for it to be saved.
                 self._record(new, "state_dict", self._plain(new, obj.state_dict()))
         self._lost = [

@@ -139,6 +139,8 @@ def position(loader: Any, *, under_way: bool, is_replayed: bool) -> dict[str, An
     """What its attributes do not tell."""
     # The program has itself loaded a position, for a pass that is yet to start.
     saved: dict[str, Any] = {"loaded": True} if vars(loader).get(_next_start(loader)) else {}
+    if saved and is_a(loader, STREAM) and type(loader._starting_state_dict) is dict:
+        saved["loaded"] = loader._starting_state_dict
     if is_replayed:
         return saved
     if is_a(loader, NODES_LOADER):
@@ -188,8 +190,9 @@ def _is_plain(dataset: Any) -> bool:
 
 def prepare(loader: Any, saved: dict[str, Any]) -> None:
     """The step before its attributes are restored, since it changes them."""
-    if _next_start(loader) in vars(loader) and not saved.get("loaded"):
-        setattr(loader, _next_start(loader), None)  # As a (get, set) pair may just have set it.
+    # A (get, set) pair may just have set it to where the last pass ended.
+    if _next_start(loader) in vars(loader) and saved.get("loaded") is not True:
+        setattr(loader, _next_start(loader), saved.get("loaded"))
     if "resting" in saved:  # Only a loader of nodes has it.
         if loader._it is None:
             loader._it = sys.modules["torchdata.nodes.loader"].LoaderIterator(loader)

@@ -83,6 +83,8 @@ def _compare(outbox: Outbox, call: Call, run: Run, rows: int) -> tuple[str | Non
             break
     else:
         return f"{_UNKNOWN}: its gradients are not finite", False
+    if differences.are_zero(whole.gradients):  # As when those rows are masked.
+        return f"{_UNKNOWN}: its first {rows} rows give no gradient", False
     difference = _difference(whole, add_up([0, rows // 2, rows]))
     if difference is None:
         return None, True

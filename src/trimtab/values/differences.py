@@ -46,6 +46,10 @@ def are_finite(gradients: dict[str, Any]) -> bool:
     return all(np.isfinite(_numbers(each)).all() for each in gradients.values())
 
 
+def are_zero(gradients: dict[str, Any]) -> bool:
+    return bool(gradients) and not any(_numbers(each).any() for each in gradients.values())
+
+
 def _tolerance(epsilon: float) -> float:
     """Of the largest element. Errors grow through a deep model, but half types add in float32."""
     return max(0.02, 8 * epsilon) if epsilon > 1e-4 else max(1e-9, 2500 * epsilon)

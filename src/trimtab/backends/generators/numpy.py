@@ -42,7 +42,9 @@ class _RoutedLock(_Lock):
     @property
     @hook
     def __exit__(self) -> Any:
-        return _exit if HERE.scope is not None or HERE.is_foreign else super().__exit__
+        is_routed = HERE.scope is not None or HERE.is_foreign
+        # Not by `super()`, since another thread may have just changed the lock's class back.
+        return _exit if is_routed else _RLock.__exit__.__get__(self)
 
 
 _lock = _Lock()
