@@ -25,7 +25,7 @@ def test_the_api_works_without_torch(python):
         emulator.occupy(1, "1MiB")
         print(*emulator.stats(1), len(emulator.violations()), "torch" in sys.modules)
     """
-    counters = "kernels h2d_bytes d2h_bytes peak_bytes ooms spin_waits allocations"
+    counters = "kernels h2d_bytes d2h_bytes peak_bytes ooms spin_waits allocations copies"
     assert python(code) == f"{counters} {len(emulator.violations())} False"
     assert torch.cuda.mem_get_info(1)[0] == 63 << 20
 

@@ -101,7 +101,7 @@ MUTATIONS = [
     Mutation(
         "rollback: of what a call only reads",
         "lanes/effects.py",
-        "self._held.restore(only_draws=not self._call.task.awaited)",
+        "self._held.restore()",
         f"{RERUNS}::test_seeded_programs",
     ),
     Mutation(
@@ -126,7 +126,7 @@ MUTATIONS = [
     Mutation(
         "scaling a piece's backward",
         "backends/torch/gradients.py",
-        "2.0 ** math.floor(math.log2(rows / total.call.rows))",
+        "2.0 ** math.floor(math.log2(rows / total.scaled_for))",
         SUMS,
         "1.0",
     ),
