@@ -174,9 +174,9 @@ OTHERS: dict[str, Callable[[], Workload]] = {
 }
 
 
-def mirage(cpus: int, gpus: int, tiles: int = 1359) -> Machine:
+def mirage(cpus: int, gpus: int, tiles: float = 1359) -> Machine:
     whole = load_machine("mirage")
-    memory = dict.fromkeys(whole.devices[1 : gpus + 1], tiles * TILE)
+    memory = dict.fromkeys(whole.devices[1 : gpus + 1], int(tiles * TILE))
     routes = [route for route in whole.routes if {route.src, route.dst} - {CPU} <= set(memory)]
     return Machine(cpus, memory, whole.bus_bytes_per_s, routes)
 

@@ -56,17 +56,29 @@ def isolated(tmp_path, monkeypatch):
     monkeypatch.setattr(costs, "_warm", {})
     torch.default_generator.manual_seed(0)
     faults = []
-    submit, decide = Scheduler.submit, Scheduler.decide
+    decide = Scheduler.decide
 
-    @functools.wraps(submit)
-    def recording_submit(core, task):
-        vars(core).setdefault("tasks", []).append(task)
-        submit(core, task)
+    # By the core's id, since a compiled one takes no attributes.
+    submitted = {}
+
+    def recording(method):
+        """Of `submit` and `adopt`. Compiled, the second calls the first behind this patch."""
+
+        @functools.wraps(method)
+        def recorded(core, given):
+            if not core._submitted:  # It may have the id of an earlier one.
+                submitted[id(core)] = []
+            tasks, task = submitted.setdefault(id(core), []), getattr(given, "task", given)
+            if tasks[-1:] != [task]:
+                tasks.append(task)
+            method(core, given)
+
+        return recorded
 
     @functools.wraps(decide)
     def validating_decide(core, now):
         commands = decide(core, now)
-        tasks = vars(core).get("tasks", [])
+        tasks = submitted.get(id(core), []) if core._submitted else []
         if len(tasks) <= MOST_VALIDATED or len(tasks) % 100 == 0:
             tasks[:] = [task for task in tasks if task.state is not DONE]
         if len(tasks) <= MOST_VALIDATED:
@@ -77,7 +89,8 @@ def isolated(tmp_path, monkeypatch):
                 raise
         return commands
 
-    monkeypatch.setattr(Scheduler, "submit", recording_submit)
+    for name in ("submit", "adopt"):
+        monkeypatch.setattr(Scheduler, name, recording(getattr(Scheduler, name)))
     monkeypatch.setattr(Scheduler, "decide", validating_decide)
     yield
     started = list(current._started)

@@ -28,7 +28,8 @@ print(total.get(), tt.__file__)
 """
 WHERE = "from trimtab.core import scheduler; print(scheduler.__file__)"
 OF_THE_CORE = [
-    "tests/core",
+    # Not the campaign, which subclasses the core's classes.
+    *(f"tests/core/test_{name}.py" for name in ("costs", "critical_path", "paging", "reuse")),
     "tests/test_random_programs.py",
     *(f"tests/gpu/test_{name}.py" for name in ("memory", "inline", "paged_tasks", "side_by_side")),
 ]
