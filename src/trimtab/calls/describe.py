@@ -90,6 +90,7 @@ class Description:
             layout.rows = splittable.count_rows(call, self.arguments)
         has_tensors = any(contents.tensors for _, contents in self._parts)
         work.movable = options.on != "cpu" and (call.definition.wants_gpu or has_tensors)
+        work.is_host_code = not has_tensors
         if options.split or (work.movable and gpus.mask(options.on)):
             layout.holdings = holdings.survey(call, self.arguments)
         work.devices, work.serial = self._devices(gpus), bool(layout.in_place)

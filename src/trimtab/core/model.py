@@ -148,6 +148,8 @@ class Work:
     wait: float | None = None
     #: It could use a GPU, whether or not there is one.
     movable: bool = False
+    #: It has no tensors, so the plain program runs it on the CPU, and trying that loses nothing.
+    is_host_code: bool = False
     quota: Quota | None = None
     #: Its pieces take turns, since they use an object in place.
     serial: bool = False

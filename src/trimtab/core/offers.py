@@ -185,13 +185,14 @@ def _worth_trying_cpu(
 ) -> bool:
     work = task.work
     timed = [other for other in offers if other.body is not None]
+    worst = CPU_SLOWDOWN if work.is_host_code else _WORST_SLOWDOWN
     if not timed or work.family is None:
-        return backlog > _WORST_SLOWDOWN * (len(offers) - 1) * work.rows
+        return backlog > worst * (len(offers) - 1) * work.rows
     best = min(timed, key=lambda other: other.seconds)
     first = offer.curve.first_call(work.shape) if offer.curve else None
     # While a body only launches kernels, or runs Python, the card's pace does not show.
     in_kernels = 1 - work.family.host_share
-    slowdown = CPU_SLOWDOWN + in_kernels * (_WORST_SLOWDOWN - CPU_SLOWDOWN)
+    slowdown = CPU_SLOWDOWN + in_kernels * (worst - CPU_SLOWDOWN)
     guess = offer.copies + (slowdown * (best.body or 0.0) if first is None else first)
     settled = best.curve is not None and best.curve.count(work.shape) >= _SETTLED
     return guess <= drain or (settled and guess <= exploring_budget(task))
