@@ -131,3 +131,9 @@ def in_a_new_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("TMPDIR", str(tmp_path))
     monkeypatch.setenv("PATH", str(Path(sys.executable).parent), prepend=os.pathsep)
+
+
+@pytest.fixture
+def validated_seldom(monkeypatch):
+    """For simulations of large graphs."""
+    monkeypatch.setitem(globals(), "MOST_VALIDATED", 40)

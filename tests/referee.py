@@ -2,7 +2,16 @@
 
 from collections import Counter, defaultdict
 
+from trimtab.simulator.driver import Simulation
+
 SLACK = 1e-9
+
+
+def run(workload, machine, **options):
+    """The policy's schedule, once it has passed."""
+    schedule = Simulation(workload, machine, **options).run()
+    check(workload, machine, schedule)
+    return schedule
 
 
 def check(workload, machine, schedule):

@@ -4,20 +4,9 @@ import family
 import graphs
 import pytest
 from graphs import TILE, Program, mirage, slowed
-from referee import check
+from referee import run
 
-from trimtab.simulator.driver import Simulation
-
-
-@pytest.fixture(autouse=True)
-def validated_seldom(monkeypatch):
-    monkeypatch.setattr("tests.conftest.MOST_VALIDATED", 40)
-
-
-def run(workload, machine, **options):
-    schedule = Simulation(workload, machine, **options).run()
-    check(workload, machine, schedule)
-    return schedule
+pytestmark = pytest.mark.usefixtures("validated_seldom")
 
 
 def devices(workload, schedule, kind):

@@ -3,10 +3,9 @@
 import graphs
 import pytest
 from graphs import Program, mirage, slowed
-from referee import check
+from referee import run
 
 from trimtab.core import dispatch
-from trimtab.simulator.driver import Simulation
 
 WELL_ORDERED = {
     "wavefront, barely": (graphs.wavefront(32, 8), 10),
@@ -15,16 +14,7 @@ WELL_ORDERED = {
     "chains": (graphs.chains(32, 8), 6),
 }
 
-
-@pytest.fixture(autouse=True)
-def validated_seldom(monkeypatch):
-    monkeypatch.setattr("tests.conftest.MOST_VALIDATED", 40)
-
-
-def run(workload, machine, **options):
-    schedule = Simulation(workload, machine, **options).run()
-    check(workload, machine, schedule)
-    return schedule
+pytestmark = pytest.mark.usefixtures("validated_seldom")
 
 
 def uploaded(workload, machine, **options):

@@ -10,23 +10,14 @@ import heft
 import pytest
 from graphs import TILE, Program, mirage, slowed, with_card
 from msgspec.structs import replace
-from referee import check
+from referee import check, run
 
 from trimtab.simulator import driver
 from trimtab.simulator.bounds import lower_bound
 from trimtab.simulator.driver import Simulation, noisy_times
 from trimtab.simulator.files import Machine, Route, Step, Workload
 
-
-@pytest.fixture(autouse=True)
-def validated_seldom(monkeypatch):
-    monkeypatch.setattr("tests.conftest.MOST_VALIDATED", 40)
-
-
-def run(workload, machine, **options):
-    schedule = Simulation(workload, machine, **options).run()
-    check(workload, machine, schedule)
-    return schedule
+pytestmark = pytest.mark.usefixtures("validated_seldom")
 
 
 def places(workload, schedule):
