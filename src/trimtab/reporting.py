@@ -15,12 +15,19 @@ VARIABLE: Final = "TRIMTAB_PROGRESS"
 #: Names the file that every runtime writes its trace to.
 TRACE_VARIABLE: Final = "TRIMTAB_TRACE"
 
-#: Who reports: the program itself, a resumable loop, or a `map` or split call.
-Source = Literal["program", "loop", "call"]
+#: Who reports: the program itself, a resumable loop, a progress bar, or a `map` or split call.
+Source = Literal["program", "loop", "bar", "call"]
 #: Each has a file of its own. The first that exists speaks for the job.
-SUFFIXES: Final[dict[Source, str]] = {"program": "", "loop": ".loop", "call": ".call"}
+SUFFIXES: Final[dict[Source, str]] = {
+    "program": "",
+    "loop": ".loop",
+    "bar": ".bar",
+    "call": ".call",
+}
 
 _EVERY_S = 0.05
+#: Every report is as long as this, so that it covers the one before.
+_LINE_BYTES = 64
 _written: dict[Source, float] = {}
 #: Whether `leases_for_itself` has been called.
 is_leasing = False
@@ -51,6 +58,8 @@ def leases_for_itself() -> None:
 
 
 def _write(path: str, text: str) -> None:
+    """Over the last report, since a kill just after emptying the file would lose that too."""
     # A full disk is no reason to stop the work that is being reported.
-    with suppress(OSError), open(path, "w") as file:
-        file.write(text)
+    with suppress(OSError), open(os.open(path, os.O_WRONLY | os.O_CREAT, 0o666), "wb", 0) as file:
+        file.write(text.rjust(_LINE_BYTES).encode())
+        file.truncate()

@@ -25,7 +25,7 @@ from trimtab.doctor import baseline
 from trimtab.doctor import files as doctor
 from trimtab.doctor import model as checkups
 from trimtab.history import History, Measurement, Usage
-from trimtab.jobs import limits, records
+from trimtab.jobs import limits, records, sweeps
 from trimtab.jobs.limits import Limits
 from trimtab.ledger import entries
 from trimtab.ledger import files as ledger
@@ -145,6 +145,23 @@ def test_a_job_record():
     assert record.limits == Limits(cpus=1, gpu_memory=6 * GiB, fallback="cpu")
     assert (record.name, record.cwd, record.submitted) == ("train", "/srv/train", 1798200000)
     assert (record.environment, record.withheld) == ({"PATH": "/usr/bin"}, ["HF_TOKEN"])
+
+
+def test_a_sweeps_record():
+    folder = records.root() / "1b2c3d4e"
+    placed("job-2.json", folder / "job.json")
+    placed("sweep-values-2.json", folder / "values.json")
+    placed("sweep-jobs-2.txt", folder / "jobs.txt")
+    sweep = records.load("1b2c3d4e")
+    assert (sweep.after, sweep.limits) == (["0a1b2c3d"], Limits(priority=-2, time=3600))
+    assert [
+        (job.id, job.command[-1], job.state, job.exit_status, job.seconds)
+        for job in sweeps.members(sweep)
+    ] == [
+        ("1b2c3d4en1", "--rate=0.1", "finished", 0, 61.5),
+        ("1b2c3d4en2", "--rate=très vite", "failed", -9, 2),
+        ("1b2c3d4en3", "--rate=1e-3", "open", None, None),
+    ]
 
 
 def test_a_ledger_entry():

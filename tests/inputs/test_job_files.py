@@ -12,7 +12,7 @@ from spoiling import SAMPLES, assert_clear, seeded, strict_json
 from trimtab.cli import display
 from trimtab.errors import TrimtabError
 from trimtab.history import History
-from trimtab.jobs import eta, launching, planning, progress, records
+from trimtab.jobs import eta, launching, planning, progress, records, requeueing
 from trimtab.jobs.boot import _trimtab_child as child
 from trimtab.ledger import files
 from trimtab.ledger.claim import Claim
@@ -46,10 +46,10 @@ def test_a_spoilt_record_stops_neither_status_nor_the_other_jobs(seed, folder, m
         claim.release()
         return True
 
-    monkeypatch.setattr(launching, "_hand_over", hand_over)
+    monkeypatch.setattr(launching, "hand_over", hand_over)
     plant(runnable(folder, id="later", submitted=1e11, limits={}), "later")
     path = plant(data := spoiling.spoilt_json(random.Random(seed), runnable(folder)))
-    problems = {job: problem for job, _, problem in launching.resume()}
+    problems = {job: problem for job, _, problem in requeueing.resume()}
     assert problems["later"] == ""
     try:
         records.load(JOB)

@@ -2,8 +2,11 @@
 
 import random
 import statistics
+from collections import Counter
 
 import pytest
+from launch import python
+from support import eventually
 
 import trimtab as tt
 from trimtab.jobs import progress
@@ -116,3 +119,17 @@ def test_the_file_as_programs_write_it(data, fraction, tmp_path):
 def test_progress_takes_only_numbers():
     with pytest.raises(tt.TrimtabError, match="two numbers"):
         tt.progress(1, None)
+
+
+def test_a_report_is_never_missing_while_the_next_is_written(tmp_path, start):
+    program = """
+        import itertools, trimtab as tt
+        for n in itertools.cycle((10**9, 1)):
+            tt.progress(n, n)
+    """
+    start(python(program), env={"TRIMTAB_PROGRESS": str(tmp_path / "progress")})
+    eventually(lambda: progress.read(tmp_path), 30)
+    seen = Counter()
+    while len(seen) < 2 or seen.total() < 5000:
+        seen[progress.read(tmp_path).done] += 1
+    assert {1, 10**9} <= set(seen)

@@ -148,6 +148,7 @@ def test_bad_entries_are_passed_over(plant, tmp_path):
 def test_no_value_in_an_entry_breaks_a_reader(seed, plant):
     from trimtab.cli import display
     from trimtab.devices import nvml
+    from trimtab.ledger import shares
 
     rng, uuids = random.Random(seed), [*nvml.cards(), "unknown"]
 
@@ -168,13 +169,20 @@ def test_no_value_in_an_entry_breaks_a_reader(seed, plant):
             "request": rng.choice([None, request]),
             "short": rng.sample(["gpu", "cores", "memory", "slot"], 2),
             "beat": time.monotonic(),
-            "report": {"ends": [number(), number(), number()], "lasts": number()},
+            "report": {"ends": [number(), number(), number()], "lasts": number()}
+            | rng.choice([{}, {"started": 1, "processes": [number()]}])
+            | rng.choice([{}, {}, {"tally": {"total": number(), "failed": number(), "mean_s": 1}}]),
+            "sweep": rng.choice(["", "a", "b"]),
+            "priority": rng.choice([0, 1, -1]),
+            "ceiling": number(),
+            "gpu_range": rng.choice([None, {key: number() for key in ("least", "need", "most")}]),
         }
         plant(line(GOOD | varied))
     assert len(entries()) == 25
     display.show(watch=False, as_json=False)
     claim = Claim("job", "reader")
     claim.attempt(Request(cpus=1, cores=(5,), memory=1, gpus=1, cards=tuple(nvml.cards())))
+    assert all(nbytes >= 0 for nbytes in shares.divide(claim.look(nvml.cards())).values())
     claim.release()
 
 

@@ -298,7 +298,8 @@ class TestLearning:
     def test_the_cpu_keeps_its_place(self):
         assert self.retry(self.ran_out(64), fallback="cpu") == (0, False)
         assert self.retry(self.ran_out(64), fallback="cpu", page=True) == (0, False)
-        assert self.start(self.ran_out(64), fallback="cpu") == (64, False)
+        assert self.start(self.ran_out(64), fallback="cpu") == (0, False)
+        assert self.start(self.ran_out(20), fallback="cpu") == (40, False)
 
     def test_paging_is_not_tried_twice_or_where_it_cannot_help(self):
         assert self.retry(self.ran_out(64), page=True) is None

@@ -163,11 +163,10 @@ def test_cancel_ends_the_whole_tree_even_of_a_stopped_job(start):
     assert "has ended already" in refusal("cancel", "tree")
 
 
-def test_cancel_asks_which_of_two(start):
+def test_cancel_ends_all_of_a_name(start):
     running = start.running("--name twin")
     waiter = start.queued("--name twin --max-concurrent 1")
-    *_, one, other = refusal("cancel", "twin").split()
-    output("cancel", one, other)
+    assert output("cancel", "twin").count("cancelled") == 2
     assert running.wait() == waiter.wait() == -signal.SIGTERM
 
 

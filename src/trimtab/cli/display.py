@@ -11,33 +11,42 @@ from rich.live import Live
 from rich.table import Table
 from rich.text import Text
 
+from trimtab.jobs.outcomes import verdict
 from trimtab.jobs.overview import Json, overview
 from trimtab.ledger.paging import Paging
-from trimtab.units import format_duration, format_size, printable
+from trimtab.units import brief, format_duration, format_size, printable
 
 _WATCH_S = 1.0
+_MOST_FAILURES = 10
 _COMMAND_CHARACTERS = 200
+_HINTS = {"orphaned": "its launcher was killed; `trimtab resume` ends it and starts it anew"}
 
 
-def show(*, watch: bool, as_json: bool) -> None:
+def show(*, watch: bool, as_json: bool, in_full: bool = False) -> None:
+    def render() -> RenderableType:
+        return _render(overview(in_full=in_full), in_full)
+
     # Lines are wrapped only for a terminal, so that they can be searched.
     console = Console(width=None if sys.stdout.isatty() else 10_000)
     if watch and not as_json and console.is_terminal:
-        with Live(_render(overview()), console=console, auto_refresh=False) as live:
+        with Live(render(), console=console, auto_refresh=False) as live:
             while True:
                 time.sleep(_WATCH_S)
-                live.update(_render(overview()), refresh=True)
+                live.update(render(), refresh=True)
     while True:
         if as_json:
-            print(json.dumps(overview(), indent=None if watch else 2), flush=True)
+            print(json.dumps(overview(in_full=in_full), indent=None if watch else 2), flush=True)
         else:
-            console.print(_render(overview()))
+            console.print(_render(state := overview(in_full=in_full), in_full))
+            # Line by line, since a table of 100,000 rows takes a minute to lay out.
+            for sweep in state["sweeps"]:
+                sys.stdout.writelines(f"{_member_line(job)}\n" for job in sweep["jobs"] or ())
         if not watch:
             return
         time.sleep(_WATCH_S)
 
 
-def _render(state: Json) -> RenderableType:
+def _render(state: Json, in_full: bool) -> RenderableType:
     cores, memory = state["cores"], state["memory"]
     parts: list[RenderableType] = []
     if state["cards"]:
@@ -56,12 +65,14 @@ def _render(state: Json) -> RenderableType:
         )
     )
     parts.append(Text())
-    if state["jobs"]:
+    sweeps = {sweep["id"] for sweep in state["sweeps"]}
+    if jobs := [job for job in state["jobs"] if in_full or job["sweep"] not in sweeps]:
         headings = ["Job", "Name", "User", "State", "For", "Cores", "GPU", "Done", "Remaining"]
-        parts.append(_table(headings, map(_job_row, state["jobs"])))
-        parts += [line for job in state["jobs"] for line in _details(job)]
-    else:
+        parts.append(_table(headings, map(_job_row, jobs)))
+        parts += [line for job in jobs for line in _details(job)]
+    elif not state["jobs"] and not any(sweep["reason"] for sweep in state["sweeps"]):
         parts.append(Text("No jobs are queued or running."))
+    parts += [_text(_sweep_line(sweep)) for sweep in state["sweeps"]]
     for lease in state["leases"]:
         what = lease["reason"] or f"holds {_cards(lease) or 'part of the host'}"
         parts.append(_text(f"process {lease['pid']} ({lease['name']}) of {lease['user']}: {what}"))
@@ -72,9 +83,36 @@ def _render(state: Json) -> RenderableType:
         )
         parts += [Text(), _table(["Ended", "Name", "State", "Done", "Log"], rows)]
         parts += [_text(f"{job['id']}  {_paging(job)}") for job in state["ended"] if job["paging"]]
-    if any(job["state"] == "interrupted" for job in state["ended"]):
+    if more := state["not_shown"]["total"]:
+        failed = state["not_shown"]["failed"]
+        of_which = f", of which {failed:,} failed" * bool(failed)
+        parts.append(Text(f"`trimtab status --all` lists {more:,} more{of_which}."))
+    if any(job["state"] == "interrupted" for job in state["ended"] + state["sweeps"]):
         parts.append(Text("`trimtab resume` queues the interrupted jobs again."))
     return Group(*parts)
+
+
+def _sweep_line(sweep: Json) -> str:
+    counts = sweep["counts"]
+    parts = [f"{counts['finished']:,} of {counts['total']:,} finished"]
+    parts += [
+        f"{counts[key]:,} {key}" for key in ("running", "waiting", "cancelled") if counts[key]
+    ]
+    if counts["failed"]:
+        values = [brief(job["value"]) for job in (sweep["failures"] or ())[:_MOST_FAILURES]]
+        rest = ["..."] * (len(values) < counts["failed"])
+        parts.append(
+            f"{counts['failed']:,} failed" + f" ({', '.join(values + rest)})" * bool(values)
+        )
+    last = sweep["reason"] if sweep["eta_s"] is None else f"{format_duration(sweep['eta_s'])} left"
+    whose = f"sweep {sweep['id']} ({sweep['name']}) of {sweep['user']}"
+    return f"{whose}, {sweep['state']}: {', '.join(parts)}" + f"; {last}" * bool(last)
+
+
+def _member_line(job: Json) -> str:
+    state = verdict(job["state"], job["exit_status"])
+    took = "" if job["elapsed_s"] is None else format_duration(job["elapsed_s"])
+    return printable(f"{job['id']:<15}  {state:<22}  {took:>10}  {job['value']}")
 
 
 def _job_row(job: Json) -> list[object]:
@@ -102,7 +140,7 @@ def _details(job: Json) -> list[Text]:
     if command and len(command) > _COMMAND_CHARACTERS:
         command = command[:_COMMAND_CHARACTERS] + "..."
     log = job["log"] and f"log: {job['log']}"
-    lines = (command and f"$ {command}", job["reason"], _paging(job), log)
+    lines = (command and f"$ {command}", job["reason"], _HINTS.get(job["state"]), _paging(job), log)
     return [_text(f"{job['id']}  {line}") for line in lines if line]
 
 

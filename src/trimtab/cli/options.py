@@ -15,6 +15,8 @@ LIMITS = {
     "wait": ("TIME", "the longest wait in the queue"),
     "fallback": ("cpu", "run without a GPU if none is to be had"),
     "retries": ("N", "try again up to N times after running out of GPU memory"),
+    "priority": ("N", "go ahead of your waiting jobs of lower priority; the default is 0"),
+    "time": ("DURATION", "end the job once it has run for so long"),
 }
 
 #: For `--help`, by command: a description, and examples with what each does.
@@ -38,9 +40,8 @@ ABOUT = {
             "run --gpu-memory 6GiB --wait 10min --fallback cpu -- python embed.py": (
                 "wait for room on a card, but use the CPU after ten minutes"
             ),
-            "run --name sweep --max-concurrent 1 --detach -- ./trial.sh 3": (
-                "queue in the background, one at a time"
-            ),
+            "run --each 1-50 -- python trial.py --seed {}": "a sweep: one job for each value",
+            "run --detach --after train -- python report.py": "once the job named train succeeds",
             "run --trace run.trace -- ./model": "record what it uses, for `trimtab explain`",
         },
     ),
@@ -49,14 +50,32 @@ ABOUT = {
         "jobs, with their progress and what they wait for.",
         {"status --watch": "follow the queue", "status --json": "the same facts, for a script"},
     ),
+    "wait": (
+        "Wait until jobs of yours have ended. The exit status is 1 unless all succeeded.",
+        {"wait sweep": "by name", "wait 0a1b2c3d --json": "by id, and say how each ended"},
+    ),
+    "logs": (
+        "Show what a job in the background, or each job of a sweep, has written.",
+        {"logs train --follow": "as it comes", "logs 0a1b2c3dn7": "the seventh job of a sweep"},
+    ),
+    "retry": (
+        "Queue again, in the background, jobs of yours that failed. Of a sweep, that is\n"
+        "every job that failed or was cancelled.",
+        {"retry sweep": "by name", "retry 0a1b2c3dn7": "the seventh job of a sweep"},
+    ),
+    "pause": (
+        "Stop jobs of yours, and lend out their cores. A paged job lends its GPU memory too.",
+        {"pause train": "until `trimtab resume train`"},
+    ),
     "cancel": (
         "End jobs of yours, queued or running, with all their processes.",
         {"cancel 0a1b2c3d": "by the id that `trimtab status` shows", "cancel sweep": "by name"},
     ),
     "resume": (
         "Queue again, in the background, your jobs that were cut off, as by a reboot.\n"
-        "A job goes on from its checkpoint if it keeps one.",
-        {"resume": "after a reboot"},
+        "A job goes on from its checkpoint if it keeps one. A paused job must be named,\n"
+        "and goes on once it has back what it lent out.",
+        {"resume": "after a reboot", "resume train": "after `trimtab pause train`"},
     ),
     "simulate": (
         "Predict how a graph of tasks would run on some machine, by running trimtab's\n"
@@ -123,15 +142,30 @@ def parse(arguments: list[str]) -> argparse.Namespace:
         help="let PyTorch use host memory when its share of the card is full; by default, only"
         " after the job has run out",
     )
+    many: dict[str, Any] = {"action": "append", "default": []}
+    each = "one job for each of 1-50, a,b,c or the lines of @FILE; the value replaces {}"
+    run.add_argument("--each", metavar="VALUES", help=each, **many)
+    run.add_argument(
+        "--after", metavar="JOB", help="start once it has succeeded; repeatable", **many
+    )
     run.add_argument("--trace", metavar="PATH", help="record it, for `trimtab explain`")
     run.add_argument("--detach", action="store_true", help="run in the background; print the id")
     run.add_argument("command", nargs=argparse.REMAINDER, help=argparse.SUPPRESS)
 
     status = add("status", "show the cards, the cores and every job")
     status.add_argument("--watch", action="store_true", help="show it anew every second")
+    status.add_argument("--all", action="store_true", help="list every job, and each of a sweep")
+    wait = add("wait", "wait until jobs have ended")
+    logs = add("logs", "show a job's output")
+    logs.add_argument("job", metavar="JOB", help="an id, or a name")
+    logs.add_argument("--follow", action="store_true", help="go on until it has ended")
+    retry = add("retry", "queue failed jobs again")
     cancel = add("cancel", "end jobs, with all their processes")
-    cancel.add_argument("jobs", nargs="+", metavar="JOB", help="an id, or a name")
-    resume = add("resume", "queue again your jobs that were cut off")
+    pause = add("pause", "stop jobs, and lend out what they hold")
+    resume = add("resume", "go on with jobs that were cut off or paused")
+    for each_of in (wait, retry, cancel, pause, resume):
+        count = "*" if each_of is resume else "+"
+        each_of.add_argument("jobs", nargs=count, metavar="JOB", help="an id, or a name")
     simulate = add("simulate", "predict how a graph of tasks would run on some machine")
     simulate.add_argument("workload", metavar="WORKLOAD", help="a JSON file, or a trace")
     simulate.add_argument("--machine", help="a JSON file, or mirage, laptop, workstation or server")
@@ -147,7 +181,7 @@ def parse(arguments: list[str]) -> argparse.Namespace:
     doctor = add("doctor", "measure this machine, and say what is wrong with it")
     doctor.add_argument("--save", metavar="FILE", help="also write the result to this file")
     doctor.add_argument("--compare", metavar="FILE", help="compare with a saved result")
-    for report in (status, resume, simulate, explain, doctor):
+    for report in (status, wait, retry, resume, simulate, explain, doctor):
         report.add_argument("--json", action="store_true", help="print JSON")
 
     options, unknown = parser.parse_known_args(arguments or ["--help"])

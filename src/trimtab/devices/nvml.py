@@ -5,6 +5,7 @@ import os
 from collections.abc import Callable
 from typing import Any, TypeVar
 
+import psutil
 import pynvml
 from msgspec import Struct
 
@@ -63,6 +64,13 @@ def has_driver() -> bool:
     return True
 
 
+def close() -> None:
+    """Before a fork whose child will ask. The next question opens the driver again."""
+    if has_driver():
+        pynvml.nvmlShutdown()
+        has_driver.cache_clear()
+
+
 @functools.cache
 def cards() -> dict[str, Card]:
     """By UUID. One that cannot be asked, such as one kept from this container, is left out."""
@@ -81,7 +89,7 @@ def context_bytes(total: int) -> int:
 
 def free_bytes(uuid: str) -> int | None:
     """None if NVML cannot say, as for a MIG slice."""
-    return _ask(lambda: int(pynvml.nvmlDeviceGetMemoryInfo(_handle(uuid)).free))
+    return _ask(lambda: _memory(_handle(uuid))[1])
 
 
 def spills(uuid: str) -> bool:
@@ -176,6 +184,21 @@ def other_holders(uuid: str, own_bytes: int) -> list[Holder]:
     return [holder for holder in others if holder.nbytes]
 
 
+def unattributed(uuid: str, own_bytes: int) -> int:
+    """What neighbours hold that the driver does not list, as in a container or on Windows.
+
+    This process's allocator holds `own_bytes`. Less than a context's worth is the driver's own.
+    """
+    card, free, listed = cards().get(uuid), free_bytes(uuid), holders(uuid)
+    if card is None or free is None:
+        return 0
+    context = context_bytes(card.total)
+    rest = card.total - free - sum(holder.nbytes for holder in listed)
+    if not any(holder.nbytes >= max(1, own_bytes) for holder in listed):
+        rest -= own_bytes + context * bool(own_bytes)
+    return rest if rest > context else 0
+
+
 def _ask(question: Callable[[], T]) -> T | None:
     try:
         return question() if has_driver() else None
@@ -187,6 +210,18 @@ def _handle(uuid: str) -> Any:
     return pynvml.nvmlDeviceGetHandleByUUID(uuid)
 
 
+def _memory(handle: Any) -> tuple[int, int]:
+    """In all, and free. A card with no figures, such as a GB10, shares the host's memory."""
+    try:
+        memory = pynvml.nvmlDeviceGetMemoryInfo(handle)
+    except pynvml.NVMLError as error:
+        if error.value != pynvml.NVML_ERROR_NOT_SUPPORTED:
+            raise
+        host = psutil.virtual_memory()
+        return host.total, host.available
+    return int(memory.total), int(memory.free)
+
+
 def _describe(index: int) -> Card:
     handle = pynvml.nvmlDeviceGetHandleByIndex(index)
     words = -(-(os.cpu_count() or 1) // _MASK_BITS)
@@ -194,9 +229,7 @@ def _describe(index: int) -> Card:
     bits = range(len(masks) * _MASK_BITS)
     # The first version of this call counts what the driver keeps for itself as used.
     memory = _ask(lambda: pynvml.nvmlDeviceGetMemoryInfo(handle, pynvml.nvmlMemory_v2))
-    total = (
-        memory.total - memory.reserved if memory else pynvml.nvmlDeviceGetMemoryInfo(handle).total
-    )
+    total = memory.total - memory.reserved if memory else _memory(handle)[0]
     return Card(
         index,
         pynvml.nvmlDeviceGetUUID(handle),

@@ -1,5 +1,5 @@
 """What one user's earlier runs have measured on this machine."""
 
-from trimtab.history.store import History, Measurement, Usage, home
+from trimtab.history.store import RUNS_KEPT, History, Measurement, Usage, home
 
-__all__ = ["History", "Measurement", "Usage", "home"]
+__all__ = ["RUNS_KEPT", "History", "Measurement", "Usage", "home"]

@@ -22,6 +22,7 @@ T = TypeVar("T")
 #: Stored as SQLite's `user_version`.
 FORMAT = 1
 _MAX_ROWS = 100_000
+RUNS_KEPT = 20
 _LOCK_TIMEOUT_S = 2.0
 _TROUBLE = (
     sqlite3.Error,
@@ -52,7 +53,10 @@ CREATE INDEX IF NOT EXISTS runs_by_job ON runs (job);
 PRAGMA user_version = {FORMAT};
 COMMIT;
 """
-
+_TRIM_RUNS = (
+    "DELETE FROM runs WHERE rowid IN"
+    " (SELECT rowid FROM runs {} ORDER BY rowid DESC LIMIT -1 OFFSET ?)"
+)
 
 _Amount = Annotated[int, msgspec.Meta(ge=0, le=MOST_BYTES)]
 _Seconds = Annotated[float, msgspec.Meta(ge=0, le=MOST_SECONDS)]
@@ -143,8 +147,11 @@ class History:
             with closing(self._connect()) as database, database:
                 fields = msgspec.to_builtins(usage)
                 row = (job, json.dumps({**fields, "crc": _checksum(fields)}))
-                last = database.execute("INSERT INTO runs VALUES (?, ?)", row).lastrowid
-                database.execute("DELETE FROM runs WHERE rowid <= ? - ?", (last, _MAX_ROWS))
+                database.execute("INSERT INTO runs VALUES (?, ?)", row)
+                # Its own go first, so that a sweep does not push out all other jobs.
+                database.execute(_TRIM_RUNS.format("WHERE job = ?"), (job, RUNS_KEPT))
+                if database.execute("SELECT count(*) FROM runs").fetchone()[0] > _MAX_ROWS:
+                    database.execute(_TRIM_RUNS.format(""), (_MAX_ROWS,))
 
     def _connect(self) -> sqlite3.Connection:
         database = sqlite3.connect(self.path, timeout=_LOCK_TIMEOUT_S)

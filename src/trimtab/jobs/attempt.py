@@ -1,28 +1,33 @@
 """One run of a job's command, from its grant until all its processes have gone."""
 
+import math
 import os
+import signal
 import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import TYPE_CHECKING
 
 import msgspec
+import psutil
 
 from trimtab import documents, reporting
-from trimtab.devices import nvml
+from trimtab.devices import nvml, visible
 from trimtab.devices.errors import tells_of_gpu_memory, tells_of_torch_memory
 from trimtab.history import Usage
-from trimtab.jobs import environment, paging_reports, progress
+from trimtab.jobs import environment, paging_reports, progress, tree
 from trimtab.jobs.boot import _trimtab_child as child
+from trimtab.jobs.boot._trimtab_cards import OVERRIDE_FILE
 from trimtab.jobs.boot._trimtab_paging import UNPAGED_FILE
 from trimtab.jobs.eta import Estimator
+from trimtab.jobs.holding import Holding
 from trimtab.jobs.monitor import Monitor
 from trimtab.jobs.planning import Plan
-from trimtab.jobs.records import FORMAT, Record, State
-from trimtab.jobs.signals import Inbox
+from trimtab.jobs.records import Record, State
+from trimtab.jobs.signals import CUTTING_OFF, Inbox
 from trimtab.jobs.tree import Ending, Launch, Tree
 from trimtab.ledger.claim import Claim
-from trimtab.ledger.entries import Bytes, Grant, Report, Request
+from trimtab.ledger.entries import MOST_PROCESSES, Bytes, Grant, Report
 from trimtab.ledger.files import LedgerError
 from trimtab.ledger.paging import Paging
 from trimtab.units import brief
@@ -32,6 +37,7 @@ if TYPE_CHECKING:
 
 #: How often progress is read, and a job that has yet to reserve a card is heard.
 _LISTEN_S = 0.25
+_ENDING = {signal.SIGINT, *CUTTING_OFF}
 _LONGEST_S = 1e11
 _MOST_REPORT_BYTES = 1 << 20
 
@@ -45,6 +51,8 @@ class LastWords(msgspec.Struct, frozen=True):
     torch: bool
     #: Its Python and its PyTorch are ones that can be paged.
     pageable: bool = False
+    #: It had imported a library that can use GPUs.
+    knows_of_gpus: bool = False
 
 
 class Attempt:
@@ -68,13 +76,14 @@ class Attempt:
         #: When the launcher last got each signal.
         self.signalled: dict[int, float] = {}
         self._claim, self._say = claim, say
-        self._is_gated = plan.gated
-        self._told = ""
+        self.is_over_time = False
+        self._has_warned = False
+        #: While it is paused: its processes, and since when. And how long earlier pauses took.
+        self._stopped: list[psutil.Process] | None = None
+        self._paused_at = self._paused_s = 0.0
         self._trace: JobTrace | None = None
         #: Leases or jobs have been seen inside it; and GPU memory that none of them covers.
         self._has_members = self._uses_card_itself = False
-        #: What it has given up while it waits for its card.
-        self._lent = Grant()
         # Until the job reports again, it is taken to be where it was.
         self._restored = claim.entry.report.progress
         self._estimator = Estimator(() if self._restored else durations, time.monotonic())
@@ -90,7 +99,10 @@ class Attempt:
         progress.clear(record.folder)
         for stale in record.folder.glob("gpu-*"):
             stale.unlink()
-        variables = environment.for_job(self.plan, self.grant, record.folder, record.limits.memory)
+        self._holding = Holding(record, self.plan, self._claim, self._say)
+        variables = environment.for_job(
+            self.plan, self.grant, record.folder, record.limits.memory, self._holding.limit.nbytes
+        )
         self.monitor = Monitor(self.grant)
         if record.trace is not None:
             from trimtab.jobs import tracing
@@ -104,7 +116,7 @@ class Attempt:
 
     def finish(self) -> None:
         monitor, trace = self.monitor, self._trace
-        while (ending := self.tree.wait(self._pause())) is None:
+        while (ending := self.tree.wait(self._rest())) is None:
             self._note_signals()
             if trace is not None and time.monotonic() >= trace.due:
                 trace.sample(self.tree.root)
@@ -112,23 +124,24 @@ class Attempt:
             if time.monotonic() >= monitor.due:
                 self._sample()
                 self._hear_of_paging()
+                self._warn_of_cards()
                 self._publish()
             else:
                 monitor.glance(self.tree.root)
                 if is_first_news:
                     self._publish()
-            if self._is_gated:
-                with suppress(LedgerError):
-                    self._mind_gate()
+            with suppress(LedgerError):
+                self._steer()
         self._note_signals()
         monitor.finish()
         self.ending: Ending = ending
-        self.seconds = time.monotonic() - monitor.began
+        self.seconds = self._running_s
         for path in self.record.folder.glob(f"{child.REPORT_PREFIX}*"):
             with suppress(OSError, documents.Unusable):
                 words = documents.parse(path, _MOST_REPORT_BYTES)
-                self.last_words.append(documents.convert(words, LastWords, FORMAT))
+                self.last_words.append(documents.convert(words, LastWords, 1))
         self._hear_of_paging()
+        self._warn_of_cards()
         if trace is not None:
             trace.finish(ran_out=self.ran_out)
 
@@ -137,9 +150,13 @@ class Attempt:
         return [words.error for words in self.last_words if words.error]
 
     @property
+    def knows_of_gpus(self) -> bool:
+        return self._has_warned or any(words.knows_of_gpus for words in self.last_words)
+
+    @property
     def ran_out(self) -> bool:
         """Whether it died of GPU memory. Some frameworks print the error and exit with 1."""
-        if self.ending.status <= 0 or self.signalled:
+        if self.ending.status <= 0 or self.signalled or self.is_over_time:
             return False
         is_silent = self.ending.status == 1 and not self.errors
         caught = is_silent and any(words.ooms for words in self.last_words)
@@ -162,6 +179,7 @@ class Attempt:
 
     def usage(self, state: State) -> Usage:
         monitor, ending = self.monitor, self.ending
+        held = min(self.grant.cards.values(), default=0)
         leases = self._has_members and not self._uses_card_itself
         # A program that pages by itself will do so again, with no help from the launcher.
         paging = self.paging if self.is_paged and not leases else None
@@ -174,14 +192,25 @@ class Attempt:
             succeeded=state == "finished",
             from_start=not (self.record.resumes or self._estimator.began_midway),
             leases=leases,
-            ran_out_at=min(self.grant.cards.values(), default=0) if self.ran_out else None,
+            ran_out_at=max(self._holding.limit.nbytes, held) if self.ran_out else None,
             pageable=self.is_pageable,
             needed_gpu_memory=0 if paging is None else paging.needed_bytes,
         )
 
-    def _pause(self) -> float:
+    @property
+    def _running_s(self) -> float:
+        until = time.monotonic() if self._stopped is None else self._paused_at
+        return until - self.monitor.began - self._paused_s
+
+    @property
+    def _time_left(self) -> float:
+        limit = math.inf if self.is_over_time else self.record.limits.time or math.inf
+        return limit - (self.record.seconds or 0) - self._running_s
+
+    def _rest(self) -> float:
         due = self.monitor.due if self._trace is None else min(self.monitor.due, self._trace.due)
-        return min(_LISTEN_S, due - time.monotonic())
+        left = self._time_left if self._stopped is None else math.inf
+        return min(_LISTEN_S, self._holding.patience, due - time.monotonic(), left)
 
     def _note_signals(self) -> None:
         while self.tree.signals:
@@ -217,6 +246,8 @@ class Attempt:
             self._estimator.note(when, reading)
             if before is None or reading.done != before.done:
                 self.monitor.note_activity()
+        elif reading is None:
+            self._estimator.end_bar()
         self._listened_at = now
         return before is None and reading is not None
 
@@ -237,7 +268,7 @@ class Attempt:
     def _publish(self) -> None:
         now, monitor, estimator = time.monotonic(), self.monitor, self._estimator
         is_waiting = self._claim.entry.request is not None
-        if is_waiting:
+        if is_waiting := is_waiting or self._stopped is not None:
             monitor.note_activity()
         forecast = None if monitor.is_stalled or is_waiting else estimator.forecast(now)
         ends = None if forecast is None else [min(now + s, _LONGEST_S) for s in forecast]
@@ -246,37 +277,88 @@ class Attempt:
             cores=round(monitor.cores, 2),
             memory=monitor.memory,
             stalled=monitor.is_stalled,
+            paused=self._stopped is not None and self.record.is_paused,
+            gpu_busy=round(monitor.gpu_busy, 2),
             progress=self._restored if estimator.latest is None else estimator.fraction,
             ends=None if ends is None else (ends[0], ends[1], ends[2]),
             paging=self.paging,
+            processes=tuple(member.pid for member in monitor.members[:MOST_PROCESSES]),
         )
         with suppress(LedgerError):  # A report is not worth a running job.
             self._claim.publish(announce=False, report=report)
 
-    def _mind_gate(self) -> None:
-        """Reserve its card for a job that was not expected to use it, but does."""
-        folder, claim = self.record.folder, self._claim
-        is_blocked = (folder / child.ASK_FILE).exists()
-        if not (is_blocked or self._uses_card_itself):
+    def _warn_of_cards(self) -> None:
+        if self._has_warned or not (self.grant.cards or self.plan.hides_cards):
             return
-        self._uses_card_itself = True
-        cards, lent = tuple(self.grant.cards), self._lent
-        nbytes = self.plan.part_of_card
-        outcome = claim.attempt(
-            Request(len(lent.cores), lent.cores, lent.memory, len(cards), cards, gpu_memory=nbytes)
-        )
-        if isinstance(outcome, Grant):
-            self._is_gated = False
-            self.monitor.grant = self.grant
-            (folder / f"{child.ANSWER_PREFIX}{min(outcome.cards.values())}").touch(0o600)
+        others = (uuid for uuid in nvml.cards() if uuid not in self.grant.cards)
+        if (path := self.record.folder / OVERRIDE_FILE).is_file():
+            with suppress(OSError, documents.Unusable):
+                setting = brief(
+                    documents.contents(path, _MOST_REPORT_BYTES).decode(errors="replace")
+                )
+                indices = ", ".join(str(nvml.cards()[uuid].index) for uuid in self.grant.cards)
+                has = f"keeps to the job's GPU {indices}" if indices else "the job has no card"
+                self._say(f"it sets {visible.VARIABLE} to {setting!r}, but {has}")
+                self._has_warned = True
+        elif stray := next((u for u in others if self.monitor.is_on(u, self.tree.root)), None):
+            self._say(
+                f"it uses GPU {nvml.cards()[stray].index}, which it has not reserved; if it sets"
+                f" {visible.VARIABLE}, take that out"
+            )
+            self._has_warned = True
+
+    def _steer(self) -> None:
+        """Obey the user, and the limit on its time, and keep its grant in step with its needs."""
+        record, holding = self.record, self._holding
+        is_cancelled = record.is_cancelled
+        self.is_over_time |= self._time_left <= 0 and not is_cancelled
+        if is_cancelled or self.is_over_time:
+            self.tree.end()
+        if is_cancelled or self.is_over_time or self._is_signal_recent():
+            # It needs to run in order to save, and is not kept waiting for that.
+            self._go_on()
+            holding.let_go_on()
+        if is_cancelled or self.is_over_time:
             return
-        if is_blocked and (self.grant.cores or self.grant.memory):
-            # Whoever has the card may be waiting for these.
-            self._lent = self.grant
-            claim.publish(grant=Grant(cards=self.grant.cards, slot=self.grant.slot))
-        if not self._told:
-            self._told = claim.entry.reason
-            self._say(f"it has begun to use a GPU, and is waiting for {self._told}")
+        if record.is_paused and not self._is_signal_recent():
+            self._pause()
+        elif self._stopped is not None:
+            if holding.take_back():
+                self._go_on()
+            elif self._claim.entry.report.paused:
+                self._publish()
+        elif holding.is_gated:
+            if (is_blocked := holding.limit.is_asked_for) or self._uses_card_itself:
+                self._uses_card_itself = True
+                holding.reserve_card(is_blocked=is_blocked)
+        else:
+            needed = 0 if self.paging is None else self.paging.needed_bytes
+            holding.peak = max(self.monitor.peak_gpu_memory, needed)
+            holding.adjust()
+        self.monitor.move(self.tree.root, self.grant)
+
+    def _is_signal_recent(self) -> bool:
+        """Whether it has been told to end, and may be saving."""
+        times = (when for number, when in self.signalled.items() if number in _ENDING)
+        return any(time.monotonic() - when < tree.CANCEL_S for when in times)
+
+    def _pause(self) -> None:
+        if self._stopped is None:
+            if not self._holding.empty_card():
+                return
+            self._stopped, self._paused_at = tree.stop(self.tree.root), time.monotonic()
+        if not self._claim.entry.report.paused:
+            self._holding.lend_cores()
+            self._publish()
+
+    def _go_on(self) -> None:
+        if (stopped := self._stopped) is not None:
+            self.monitor.move(self.tree.root, self.grant)
+            tree.let_go_on(stopped)
+            paused_s, self._stopped = time.monotonic() - self._paused_at, None
+            self._paused_s += paused_s
+            self._estimator.skip(paused_s)
+            self._publish()
 
 
 def _start(launch: Launch, inbox: Inbox, lock: int | None) -> Tree:

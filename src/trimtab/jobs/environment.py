@@ -10,7 +10,8 @@ import psutil
 from trimtab import ranks, reporting
 from trimtab.devices import nvml, system, visible
 from trimtab.history import home
-from trimtab.jobs.boot import _trimtab_child as child
+from trimtab.jobs.boot import _trimtab_limit as child
+from trimtab.jobs.boot._trimtab_cards import CARDS_VARIABLE
 from trimtab.jobs.boot._trimtab_paging import PACKAGES_VARIABLE, PAGE_VARIABLE
 from trimtab.jobs.planning import Plan
 from trimtab.jobs.reporter import MEMORY_VARIABLE
@@ -74,8 +75,10 @@ def anchored(environment: Mapping[str, str]) -> dict[str, str]:
     return {**environment, **{name: str(path) for name, path in folders.items() if os.getenv(name)}}
 
 
-def for_job(plan: Plan, grant: Grant, folder: Path, memory: int | None = None) -> dict[str, str]:
-    """`memory` is the job's `--memory`. A reservation that was only learned is no limit."""
+def for_job(
+    plan: Plan, grant: Grant, folder: Path, memory: int | None = None, limit: int = 0
+) -> dict[str, str]:
+    """`memory` is the job's `--memory`, and `limit` what it may take of each card."""
     environment = anchored(os.environ)
     environment[reporting.JOB_VARIABLE] = str(folder)
     environment[reporting.VARIABLE] = str(folder / "progress")
@@ -86,21 +89,19 @@ def for_job(plan: Plan, grant: Grant, folder: Path, memory: int | None = None) -
     if plan.pages(grant):
         folders = [str(Path(module.__file__ or "").parents[1]) for module in (reporting, psutil)]
         environment |= {PAGE_VARIABLE: "1", PACKAGES_VARIABLE: os.pathsep.join(folders)}
-    if grant.cards or plan.pages(grant):  # A MIG slice is not among its cards.
-        boot, path = os.path.dirname(child.__file__), environment.get("PYTHONPATH")
-        rest = [entry for entry in path.split(os.pathsep) if entry != boot] if path else []
-        environment["PYTHONPATH"] = os.pathsep.join([boot, *rest])
+    boot, path = os.path.dirname(child.__file__), environment.get("PYTHONPATH")
+    rest = [entry for entry in path.split(os.pathsep) if entry != boot] if path else []
+    environment["PYTHONPATH"] = os.pathsep.join([boot, *rest])
     if grant.cores:
         _limit_pools(environment, len(grant.cores))
     elif (budget := system.cpu_budget()) < len(system.cores()):
         _limit_pools(environment, budget)  # Libraries see a container's cores, but not its quota.
     if grant.cards or plan.hides_cards:
         # UUIDs, since CUDA's indices need not be the driver's.
-        environment[visible.VARIABLE] = ",".join(grant.cards)
+        environment[visible.VARIABLE] = environment[CARDS_VARIABLE] = ",".join(grant.cards)
     if grant.cards:
         if (rank := ranks.current()) is not None:
             environment[ranks.DEALT_VARIABLE] = rank.launcher
-        limit = min(grant.cards.values())
         environment[child.LIMIT_VARIABLE] = child.ASK if plan.gated else str(limit)
         # JAX would take most of the card at once, and its true peak could not be learned.
         environment.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")

@@ -42,8 +42,8 @@ class Estimator:
         latest = self.latest
         if latest is None:
             return None
-        is_over = self._has_many_calls or latest.fraction == 1
-        return None if latest.source == "call" and is_over else latest.fraction
+        is_over = latest.fraction == 1 or (latest.source == "call" and self._has_many_calls)
+        return None if is_over and not latest.is_of_whole else latest.fraction
 
     @property
     def began_midway(self) -> bool:
@@ -59,12 +59,22 @@ class Estimator:
             is_new_call = reading.done < last.done or reading.total != last.total
             if reading.source == last.source == "call" and is_new_call:
                 self._has_many_calls = True
-            if reading.source != last.source or reading.done < last.done:
+            is_new_bar = reading.source == "bar" and is_new_call
+            if reading.source != last.source or reading.done < last.done or is_new_bar:
                 self._points.clear()
         if not self._points or (reading.done > self._points[-1][1] and when > self._points[-1][0]):
             self._points.append((when, reading.done))
         if len(self._points) > _MOST_POINTS:
             del self._points[1 : _MOST_POINTS * 3 // 4 : 2]
+
+    def end_bar(self) -> None:
+        if self.latest is not None and self.latest.source == "bar":
+            self.latest, self._points = None, []
+
+    def skip(self, seconds: float) -> None:
+        """The job has been paused for so long, which says nothing of its speed."""
+        self._began += seconds
+        self._points = [(when + seconds, done) for when, done in self._points]
 
     def forecast(self, now: float) -> Forecast | None:
         fraction = self.fraction

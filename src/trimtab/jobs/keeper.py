@@ -8,12 +8,14 @@ so has the terminal as it would without trimtab.
 
 import ctypes
 import json
+import math
 import os
 import resource
 import select
 import signal
 import subprocess
 import sys
+import time
 import traceback
 from contextlib import suppress
 
@@ -21,13 +23,15 @@ import psutil
 from msgspec.structs import astuple
 
 from trimtab.jobs import tree
-from trimtab.jobs.signals import Canary, Inbox
+from trimtab.jobs.signals import CUTTING_OFF, FORWARDED, SPREAD_S, Canary, Inbox
 from trimtab.jobs.tree import Ending, Launch
 
 _PR_SET_PDEATHSIG, _PR_SET_NAME, _PR_SET_CHILD_SUBREAPER = 1, 15, 36
 _CANCEL_POLL_S = 0.25
 #: Added to a signal's number if the launcher's whole group has had it.
 _TO_GROUP = 128
+#: The order that is no signal.
+_END = 0
 
 
 class KeptTree:
@@ -77,10 +81,16 @@ class KeptTree:
         _Reaper().end_all(tree.ORPHAN_S)
         return Ending(-signal.SIGKILL)
 
+    def end(self) -> None:
+        self._order(_END)
+
     def _pass_on(self, number: int, *, to_group: bool) -> None:
         self.signals.append(number)
+        self._order(number + _TO_GROUP * to_group)
+
+    def _order(self, order: int) -> None:
         with suppress(BrokenPipeError):
-            os.write(self._orders, bytes([number + _TO_GROUP * to_group]))
+            os.write(self._orders, bytes([order]))
 
     def _close(self) -> None:
         self._news.close()
@@ -119,7 +129,11 @@ class _Keeper(_Reaper):
         super().__init__()
         self._launch, self._orders, self._told = launch, orders, told
         self._launcher, self._group = os.getppid(), os.getpgrp()
-        self._is_orphaned = False
+        self._is_orphaned = self._is_cancelled = False
+        #: The signals that the launcher has had; those of its whole group; and the keeper's own.
+        self._passed: set[int] = set()
+        self._to_group: set[int] = set()
+        self._own: set[int] = set()
 
     def run(self) -> None:
         inbox, launch = Inbox(), self._launch
@@ -141,26 +155,57 @@ class _Keeper(_Reaper):
         # session, it would have the kernel hang up a stopped launcher when the command ended.
         os.setsid()
         self._tell(0)
-        is_cancelled = False
-        while self.reap() and self.status is None and not (is_cancelled or self._is_orphaned):
-            inbox.wait(_CANCEL_POLL_S, self._orders)
-            inbox.take()
-            self._obey()
-            is_cancelled = launch.cancel_file.exists()
-        grace = tree.CANCEL_S if is_cancelled else tree.LEFTOVER_S
-        had_ended = self.status is not None
+        while self.reap() and self.status is None and not (self._is_cancelled or self._is_orphaned):
+            self._listen(inbox, _CANCEL_POLL_S)
+        had_ended, began = self.status is not None, time.monotonic()
+        grace = self._grace(inbox) if had_ended and self.reap() else tree.CANCEL_S
 
         def patience() -> float:
-            self._obey()
+            nonlocal grace
+            self._listen(inbox, 0)
+            if self._is_cancelled:
+                grace = min(grace, time.monotonic() - began + tree.CANCEL_S)
             return tree.ORPHAN_S if self._is_orphaned else grace
 
-        count = tree.end(self.remaining, patience)
+        count = tree.end(self.remaining, patience, self._has_been_asked)
+        had_ended &= grace == tree.LEFTOVER_S
         usage = resource.getrusage(resource.RUSAGE_CHILDREN)
         biggest = usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024)
         seconds = usage.ru_utime + usage.ru_stime
         self._tell(astuple(Ending(self.status or 0, seconds, biggest, count * had_ended)))
-        if is_cancelled and os.getppid() == self._launcher:
+        if self._is_cancelled and os.getppid() == self._launcher:
             os.kill(self._launcher, signal.SIGCONT)  # It may have been stopped with Ctrl-Z.
+
+    def _listen(self, inbox: Inbox, seconds: float) -> None:
+        inbox.wait(seconds, self._orders)
+        self._own.update(inbox.take())
+        self._obey()
+        self._is_cancelled |= self._launch.cancel_file.exists()
+
+    def _grace(self, inbox: Inbox) -> float:
+        """For what the command has left running.
+
+        A shell script dies of a signal at once. What it has started gets the time to save that it
+        would have had as the command itself.
+        """
+        status = self.status or 0
+        number = -status if status < 0 else status - 128
+        deadline = time.monotonic() + 5 * SPREAD_S
+        while number in FORWARDED and number not in self._passed and not self._is_orphaned:
+            if (left := deadline - time.monotonic()) <= 0:
+                break
+            self._listen(inbox, left)  # If the launcher has had it too, it is about to say so.
+        if number in self._passed and number in CUTTING_OFF:
+            return math.inf
+        return tree.CANCEL_S if self._is_cancelled or number in self._passed else tree.LEFTOVER_S
+
+    def _has_been_asked(self, process: psutil.Process) -> bool:
+        """Programs take a second signal to mean that they must not wait to save."""
+        with suppress(OSError):
+            is_in_group = os.getpgid(process.pid) == self._group
+            is_for_all = signal.SIGTERM in self._to_group | self._own
+            return is_in_group and is_for_all and not self._is_cancelled
+        return False
 
     def _prepare(self) -> None:
         _prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
@@ -172,6 +217,10 @@ class _Keeper(_Reaper):
             return
         orders = os.read(self._orders, 256)
         self._is_orphaned = not orders
+        self._is_cancelled |= _END in orders
+        orders = orders.replace(bytes([_END]), b"")
+        self._passed.update(order % _TO_GROUP for order in orders)
+        self._to_group.update(order - _TO_GROUP for order in orders if order > _TO_GROUP)
         # Until it has been reaped, the command's pid is its own.
         for order in orders if self.status is None else b"":
             with suppress(OSError):
@@ -184,6 +233,11 @@ class _Keeper(_Reaper):
 
 
 _libc = ctypes.CDLL(None)
+
+
+def end_with_parent() -> None:
+    """Have this process cut off if its parent dies."""
+    _prctl(_PR_SET_PDEATHSIG, signal.SIGTERM)
 
 
 def _prctl(option: int, value: int | bytes) -> None:

@@ -1,30 +1,34 @@
-"""The ways in which a job begins: here, in the background, or again after it was cut off."""
+"""The ways in which a job begins: here, or in the background."""
 
 import os
 import shutil
 import subprocess
 import sys
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import Literal
 
 from msgspec.structs import replace
 
 from trimtab import ranks, reporting
-from trimtab.devices import processes
 from trimtab.errors import TrimtabError, UsageError
-from trimtab.jobs import environment, limits, records
+from trimtab.jobs import each, environment, limits, outcomes, records, sweeps
 from trimtab.jobs.boot._trimtab_paging import PAGE_VARIABLE
+from trimtab.jobs.finding import Finder
+from trimtab.jobs.launcher import CANNOT_RUN, NOT_FOUND, Launcher
 from trimtab.jobs.records import Record
 from trimtab.jobs.signals import Inbox
-from trimtab.jobs.supervisor import CANNOT_RUN, NOT_FOUND, Supervisor
+from trimtab.jobs.supervisor import Supervisor
 from trimtab.ledger import files
 from trimtab.ledger.claim import Claim
-from trimtab.ledger.entries import MAX_NAME, Entry
+from trimtab.ledger.entries import MAX_NAME
 from trimtab.units import parse_path
 
 #: What an unattended supervisor answers: it has the job, or another one has.
 IN_LINE, TAKEN = "in line", "taken"
+
+How = Literal["start", "resume", "retry"]
 
 
 class CannotRun(TrimtabError):
@@ -34,16 +38,21 @@ class CannotRun(TrimtabError):
         super().__init__(f"cannot run {program!r}: {'not executable' if exists else 'not found'}")
 
 
-def check_program(program: str) -> None:
+def _check_program(program: str, *, is_sweep: bool) -> None:
     """Now, rather than after hours in the queue."""
-    if shutil.which(program) is None:
+    if not (is_sweep and each.MARK in program) and shutil.which(program) is None:
         raise CannotRun(program)
 
 
 def describe(
-    command: list[str], name: str | None, flags: Mapping[str, object], trace: str | None = None
+    command: list[str],
+    name: str | None,
+    flags: Mapping[str, object],
+    trace: str | None = None,
+    after: Sequence[str] = (),
+    values: Sequence[str] = (),
 ) -> Record:
-    """A new job's record, which has no id or folder yet."""
+    """The record of a new job, or with `values` of a sweep. It has no id or folder yet."""
     if not command:
         raise UsageError("no command given; try: trimtab run -- python train.py")
     if name is not None and not 0 < len(name.strip()) <= MAX_NAME:
@@ -55,13 +64,18 @@ def describe(
     # Never an argument, since other users see the name.
     known_as = os.path.basename(command[0]) if name is None else name
     asked = limits.resolve(flags, known_as, Path(cwd))
-    check_program(command[0])
+    _check_program(command[0], is_sweep=bool(values))
+    if values:
+        each.check(command, trace, values)
+    earlier = outcomes.now(Finder().latest(after)) if after else []
+    outcomes.check_dependencies(earlier)
     rank = ranks.current()
     if trace is not None:
         from trimtab.trace.files import check
 
         trace = os.path.abspath(parse_path(trace, "--trace"))
-        check(Path(trace := trace if rank is None else ranks.trace_path(rank, trace)))
+        trace = trace if rank is None else ranks.trace_path(rank, trace)
+        check(Path(each.filled(trace, values[0]) if values else trace))
     outer = reporting.job_id()
     is_inside = bool(outer) and any(e.job == outer for e in files.read_all(files.location()))
     if is_inside and asked.page is None and os.environ.get(PAGE_VARIABLE):
@@ -81,63 +95,53 @@ def describe(
         nested=is_inside or rank is not None,
         trace=trace,
         submitted=time.time(),
+        after=[job.id for job, ended in earlier if ended in outcomes.UNFINISHED],
+        count=len(values),
     )
 
 
-def run(record: Record) -> int:
+def launcher_of(record: Record, claim: Claim, *, is_watched: bool = False) -> Launcher:
+    """Raises UsageError if the job could never start."""
+    _check_program(record.command[0], is_sweep=bool(record.count))
+    if not record.count:
+        return Supervisor(record, claim, dict(os.environ))
+    from trimtab.jobs.runner import Runner
+
+    return Runner(record, claim, shows_output=is_watched)
+
+
+def run(record: Record, values: Sequence[str] = ()) -> int:
     """The job's exit status, negative for a signal."""
     inbox = Inbox()
     claim = Claim("job", record.name)
-    supervisor = Supervisor(record, claim, dict(os.environ))
-    _enter(record, claim)
-    return supervisor.run(inbox)
+    launcher = launcher_of(record, claim, is_watched=True)
+    _enter(record, claim, values)
+    return launcher.run(inbox)
 
 
-def detach(record: Record) -> None:
+def detach(record: Record, values: Sequence[str] = ()) -> None:
     claim = Claim("job", record.name)
-    Supervisor(record, claim, dict(os.environ))  # For its errors, while somebody is there to see.
-    _enter(record, claim)
+    launcher_of(record, claim)  # For its errors, while somebody is there to see.
+    _enter(record, claim, values)
     claim.release()
     try:
-        _hand_over(record, environment.anchored(os.environ), "start")
+        hand_over(record, environment.anchored(os.environ), "start")
     except TrimtabError:
         # The user is told that it has not started, so `resume` must not start it later.
         record.state, record.exit_status, record.environment = "failed", 2, {}
+        if values:
+            sweeps.close(record)
         record.save()
         raise
 
 
-def resume() -> Iterator[tuple[str, Record | None, str]]:
-    """Queue the jobs that were cut off. Gives each one's id, its record, and what went wrong."""
-    found = []
-    for job in records.ids():
-        try:
-            found.append(records.load(job))
-        except TrimtabError as error:
-            yield job, None, str(error)
-    for record in sorted(found, key=lambda record: record.submitted):
-        try:
-            is_cut_off = record.is_resumable and not live_entries(record)
-            if is_cut_off and _hand_over(
-                record, environment.for_resuming(record.environment), "resume"
-            ):
-                yield record.id, record, ""
-        except TrimtabError as error:
-            yield record.id, record, str(error)
-
-
-def live_entries(record: Record) -> list[Entry]:
-    """The entries that stand for a job, in this ledger or the one that it was started in."""
-    folders = {files.location(), Path(record.ledger)}
-    everything = (entry for folder in folders for entry in files.read_all(folder))
-    return [e for e in everything if e.job == record.id and e.uid == processes.own_uid()]
-
-
-def _enter(record: Record, claim: Claim) -> None:
+def _enter(record: Record, claim: Claim, values: Sequence[str]) -> None:
     """The entry comes first, or the record would be that of a job that was cut off."""
     record.id = records.new_id()
     try:
         claim.publish(job=record.id)
+        if values:
+            sweeps.create(record, values)
         record.submitted = time.time()
         record.save()
     except TrimtabError:
@@ -146,7 +150,7 @@ def _enter(record: Record, claim: Claim) -> None:
         raise
 
 
-def _hand_over(record: Record, variables: Mapping[str, str], how: str) -> bool:
+def hand_over(record: Record, variables: Mapping[str, str], how: How) -> bool:
     """Start a supervisor that has no terminal. False if the job turns out to have one."""
     try:
         with open(record.log, "ab", opener=records.private) as log:

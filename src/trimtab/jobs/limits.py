@@ -1,8 +1,11 @@
 """What a user asks for a job: in flags, or by the job's name in `trimtab.toml`."""
 
+import os
 import re
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from functools import partial
+from itertools import islice
 from pathlib import Path
 from typing import Annotated, Any, Final, Literal
 
@@ -11,6 +14,7 @@ import msgspec
 from trimtab import documents, units
 from trimtab.errors import UsageError
 from trimtab.history import home
+from trimtab.ledger.entries import MOST_PRIORITY, Priority
 
 FILE_NAME: Final = "trimtab.toml"
 FORMAT: Final = 1
@@ -18,6 +22,8 @@ _MAX_FILE_BYTES = 1 << 20
 #: tomllib takes time and memory by the square of a dotted key's parts.
 _MOST_DOTS = 200
 _MAX_COUNT = 1 << 20
+#: A folder of data may have millions of files.
+_MOST_LISTED = 20_000
 
 _Count = Annotated[int, msgspec.Meta(ge=0, le=_MAX_COUNT)]
 _Bytes = Annotated[int, msgspec.Meta(ge=0, le=units.MOST_BYTES)]
@@ -36,12 +42,14 @@ class Limits(msgspec.Struct, frozen=True, omit_defaults=True):
     fallback: Literal["cpu"] | None = None
     retries: _Count | None = None
     page: bool | None = None
+    priority: Priority | None = None
+    time: _Seconds | None = None
 
 
 def resolve(flags: Mapping[str, object], name: str, folder: Path) -> Limits:
     """Flags win over the file in `folder`, and that over the one in trimtab's home."""
     values: dict[str, Any] = {}
-    for path in (home() / FILE_NAME, folder / FILE_NAME):
+    for path in map(_settings_file, (home(), folder)):
         table = _table(path, name)
         try:
             values |= _parse(table, "")
@@ -54,6 +62,35 @@ def resolve(flags: Mapping[str, object], name: str, folder: Path) -> Limits:
             raise UsageError("--gpu-memory needs a GPU, but gpus is 0")
         return msgspec.structs.replace(limits, gpu_memory=None)
     return limits
+
+
+def _settings_file(folder: Path) -> Path:
+    """In any letter case, which makes no difference where it may have been written."""
+    names = []
+    with suppress(OSError), os.scandir(folder) as listing:
+        names = [e.name for e in islice(listing, _MOST_LISTED) if e.name.lower() == FILE_NAME]
+    if FILE_NAME not in names and not names[1:]:
+        return folder / (FILE_NAME if os.path.exists(folder / FILE_NAME) or not names else names[0])
+    used = FILE_NAME if FILE_NAME in names else min(names)
+    for name in sorted(set(names) - {used}):
+        from trimtab.logs import log  # Only now, to keep launches quick.
+
+        log.warning("%r is ignored, since %r is there too", str(folder / name), used)
+    return folder / used
+
+
+def _priority(value: Any, name: str) -> int:
+    is_digits = isinstance(value, str) and re.fullmatch(r"\s*[-+]?[0-9]{1,9}\s*", value)
+    priority = int(value) if is_digits else value
+    if type(priority) is not int or abs(priority) > MOST_PRIORITY:
+        raise UsageError(f"{name}={value!r} must be a whole number, within {MOST_PRIORITY:,} of 0")
+    return priority
+
+
+def _time(value: Any, name: str) -> float:
+    if not (seconds := units.parse_duration(value, name)):
+        raise UsageError(f"{name}={value!r} must be more than 0")
+    return seconds
 
 
 def _count(value: Any, name: str, *, least: int) -> int:
@@ -86,6 +123,8 @@ _PARSERS: dict[str, Callable[[Any, str], object]] = {
     "fallback": _fallback,
     "retries": partial(_count, least=0),
     "page": _switch,
+    "priority": _priority,
+    "time": _time,
 }
 
 

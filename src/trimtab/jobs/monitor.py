@@ -41,11 +41,15 @@ class Monitor:
         self._exact_due = self._glance_due = self._glanced_at = self.began
         #: Since the last sample: how long its cards were busy, and a process ran beside that.
         self._busy_s = self._beside_s = 0.0
-        self._members: Sequence[psutil.Process] = ()
+        self.members: Sequence[psutil.Process] = ()
 
     @property
     def is_stalled(self) -> bool:
         return self._sampled_at - self._active_at > STALLED_S
+
+    @property
+    def gpu_busy(self) -> float:
+        return self.phases["gpu"] / (sum(self.phases.values()) or 1)
 
     def note_activity(self) -> None:
         self._active_at = time.monotonic()
@@ -69,7 +73,7 @@ class Monitor:
         """Measure the descendants of `root`."""
         now = time.monotonic()
         elapsed, self._sampled_at = now - self._sampled_at, now
-        members = self._members = tree.descendants(root)
+        members = self.members = tree.descendants(root)
         before = self.cpu_seconds
         self._sample_host(root, members, now)
         self.cores = (self.cpu_seconds - before) / elapsed
@@ -83,6 +87,18 @@ class Monitor:
         cost, self._cost = time.thread_time() - self._cost if self._cost else 0, time.thread_time()
         interval = min(max((now - self.began) / 10, _INTERVAL_S[0]), _INTERVAL_S[1])
         self.due = now + max(interval, min(cost / _MOST_COST, STALLED_S / 3))
+
+    def move(self, root: int, grant: Grant) -> None:
+        """Follow a new grant, which may have other cores."""
+        before, self.grant = self.grant, grant
+        if grant.cores and grant.cores != before.cores and hasattr(os, "sched_setaffinity"):
+            for member in tree.descendants(root):
+                with suppress(psutil.Error, OSError):
+                    for thread in member.threads():
+                        os.sched_setaffinity(thread.id, grant.cores)
+
+    def is_on(self, uuid: str, root: int) -> bool:
+        return any(root in processes.lineage(holder.pid)[1:] for holder in nvml.holders(uuid))
 
     def held(self, uuid: str, root: int) -> int | None:
         """The memory that the descendants of `root` have on a card; None if they are not on it."""
@@ -134,7 +150,7 @@ class Monitor:
         self.peak_gpu_memory = max(self.peak_gpu_memory, self.gpu_memory)
         elapsed, self._glanced_at = now - self._glanced_at, now
         self._busy_s += busy * elapsed
-        if busy > _BUSY and any(map(_wants_a_core, self._members)):
+        if busy > _BUSY and any(map(_wants_a_core, self.members)):
             self._beside_s += elapsed
 
     def _confine(self, members: Sequence[psutil.Process]) -> None:

@@ -6,7 +6,6 @@ from pathlib import Path
 from msgspec import Struct
 
 from trimtab import documents
-from trimtab.jobs.records import FORMAT
 from trimtab.jobs.reporter import REPORT_PREFIX
 from trimtab.ledger.entries import Bytes, Seconds
 from trimtab.ledger.paging import LONGEST_OPERATOR, MOST_OPERATORS, Paging
@@ -55,7 +54,7 @@ def _read(folder: Path) -> list[_Report]:
         with suppress(OSError, documents.Unusable):
             if path.is_file():
                 report = documents.parse(path, _MOST_REPORT_BYTES)
-                reports.append(documents.convert(report, _Report, FORMAT))
+                reports.append(documents.convert(report, _Report, 1))
     return reports
 
 

@@ -17,6 +17,7 @@ class PlainTree:
         self.root = os.getpid()
         self.signals: list[int] = []
         self._launch, self._inbox = launch, inbox
+        self._is_ending = False
         self._process = subprocess.Popen(launch.command, env=launch.environment)
         #: Nobody adopts orphans here, so processes are remembered while they can be found.
         self._seen: set[psutil.Process] = set()
@@ -33,19 +34,16 @@ class PlainTree:
                 self._process.terminate()
         has_ended = self._process.poll() is not None
         self._remaining()
-        if not has_ended and not self._launch.cancel_file.exists():
+        if not (has_ended or self._is_ending or self._launch.cancel_file.exists()):
             return None
         count = tree.end(self._remaining, lambda: tree.LEFTOVER_S if has_ended else tree.CANCEL_S)
         return Ending(self._process.wait(), leftovers=count * has_ended)
 
+    def end(self) -> None:
+        self._is_ending = True
+
     def _remaining(self) -> list[psutil.Process]:
         if self._process.poll() is None:
             self._seen.update(tree.descendants(self.root))
-        self._seen = set(filter(_is_alive, self._seen))
+        self._seen = set(filter(tree.is_alive, self._seen))
         return list(self._seen)
-
-
-def _is_alive(process: psutil.Process) -> bool:
-    with suppress(psutil.Error):
-        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
-    return False

@@ -15,15 +15,16 @@ from trimtab.devices import nvml, system, visible
 from trimtab.errors import UsageError
 from trimtab.history import Usage
 from trimtab.jobs.limits import Limits
+from trimtab.ledger import queue
+from trimtab.ledger.accounts import Account
 from trimtab.ledger.books import Books
 from trimtab.ledger.claim import RETURN_S, Claim
-from trimtab.ledger.entries import Grant, Request
-from trimtab.ledger.queue import WHOLE
+from trimtab.ledger.entries import Grant, Range, Request
 from trimtab.ranks import neighbours
 from trimtab.units import MOST_BYTES, format_size
 
 #: A learned reservation is this many times the highest peak of so many runs.
-_MARGIN = 1.2
+MARGIN = 1.2
 _RUNS = 5
 #: A peak of host memory below this is not worth a reservation.
 _LEAST_MEMORY = 64 << 20
@@ -41,6 +42,10 @@ class Plan(Struct):
     fell_back: bool = False
     #: The most that it could ever have on each of its cards.
     most_gpu_memory: int = 0
+    #: Its size was not given, so it may outgrow that.
+    is_guess: bool = False
+    #: How many visible cards it goes without, though it has not said how many it needs.
+    cards_withheld: int = 0
     #: What stands in for a card to itself, for a rank that must leave room for others.
     part_of_card: int | None = None
     #: The longest wait before the CPU or giving up; None for no limit.
@@ -55,6 +60,14 @@ class Plan(Struct):
     @property
     def least_paged(self) -> int:
         return int(_LEAST_PAGED * self.most_gpu_memory)
+
+    @property
+    def gpu_range(self) -> Range | None:
+        """What it could start with beside other paged jobs, if it can be paged itself."""
+        if not (self.paged_below and self.request.gpus) or self.request.gpu_memory == 0:
+            return None
+        wanted = self.request.gpu_memory or self.most_gpu_memory
+        return Range(min(wanted, self.least_paged), wanted, wanted)
 
     def pages(self, grant: Grant) -> bool:
         return not self.hides_cards and self.pages_with(min(grant.cards.values(), default=0))
@@ -97,6 +110,11 @@ def plan(
             made.hides_cards = True
             made.notes.append(f"running on the CPU: {error}")
             return made
+        if limits.fallback and (had := _too_little(made, limits, runs)):
+            made = made.on_cpu()
+            made.patience = limits.wait
+            made.notes.append(f"running on the CPU: {_ran_out(had)} before")
+            return made
     if seen.problem and nvml.has_driver():
         made.notes.append(seen.problem)
     if limits.fallback and limits.wait is None and made.request.gpus:
@@ -106,12 +124,22 @@ def plan(
     return made
 
 
+def for_sweep(limits: Limits, runs: Sequence[Usage], count: int) -> Limits:
+    """One job for each core. A job with cores to itself starts no more threads than that."""
+    if limits.max_concurrent:
+        return limits
+    cores = system.cpu_budget()
+    uses_gpu = limits.gpus or limits.gpu_memory or any(run.gpu_memory for run in runs[:_RUNS])
+    cpus = limits.cpus or (None if uses_gpu else max(1, cores // count))
+    return replace(limits, cpus=cpus, max_concurrent=max(1, cores // (cpus or 1)))
+
+
 def after_running_out(made: Plan, run: Usage, limits: Limits, tries_left: int) -> Plan | None:
     """The next try of a job that has died of GPU memory, if there is one."""
     had, most = run.ran_out_at, made.most_gpu_memory
     if had is None or tries_left <= 0:
         return None
-    again = Plan(made.request, most_gpu_memory=most, patience=made.patience)
+    again = Plan(made.request, most_gpu_memory=most, is_guess=made.is_guess, patience=made.patience)
     was_paged = made.pages_with(had)
     if had >= most and limits.fallback:
         return made.on_cpu()
@@ -119,7 +147,7 @@ def after_running_out(made: Plan, run: Usage, limits: Limits, tries_left: int) -
         return None
     is_last_on_gpu = tries_left <= (2 if limits.fallback else 1)
     more = most if is_last_on_gpu or not had else min(2 * had, most)
-    least = min(more, int(_MARGIN * had) + 1)
+    least = min(more, int(MARGIN * had) + 1)
     if was_paged:
         again.paged_below = MOST_BYTES
     elif had and may_start_paging(limits, run):
@@ -152,6 +180,20 @@ def durations(runs: Sequence[Usage], *, on_gpu: bool) -> list[float]:
     return [run.seconds for run in alike[:_RUNS]]
 
 
+def _too_little(made: Plan, limits: Limits, runs: Sequence[Usage]) -> int:
+    """What it ran out of lately, if it can have no more now. After some runs it tries again."""
+    latest = next(iter(_lessons(runs[:_RUNS])), None)
+    had = 0 if latest is None else latest.ran_out_at or 0
+    is_fixed = limits.gpu_memory and not limits.retries
+    can_have = limits.gpu_memory if is_fixed else made.most_gpu_memory
+    # One that is paged now may not have been then.
+    return had if had >= (can_have or 0) and not limits.page else 0
+
+
+def _lessons(runs: Sequence[Usage]) -> list[Usage]:
+    return [run for run in runs if run.gpus and (run.succeeded or run.ran_out_at is not None)]
+
+
 def _plan_cores(made: Plan, limits: Limits, rank: ranks.Rank | None) -> None:
     if limits.cpus is None:
         return
@@ -172,7 +214,7 @@ def _plan_memory(
     made: Plan, limits: Limits, runs: Sequence[Usage], books: Books, together: int
 ) -> None:
     memory = limits.memory
-    learned = int(_MARGIN * max((run.memory for run in runs[:_RUNS]), default=0))
+    learned = int(MARGIN * max((run.memory for run in runs[:_RUNS]), default=0))
     if not memory and (memory == 0 or learned < _LEAST_MEMORY):
         return
     job = books.memory_job
@@ -180,7 +222,7 @@ def _plan_memory(
     if memory is None:
         # A guess must not keep a job waiting for programs outside the ledger.
         returning = sum(entry.report.memory for entry in books.memory_holders)
-        room = min(most, int((system.memory_headroom() + returning) / _MARGIN))
+        room = min(most, int((system.memory_headroom() + returning) / MARGIN))
         memory = min(learned, room // together)
     elif memory > most:
         where = "this machine or container" if job is None else "the job around this one"
@@ -200,7 +242,7 @@ def _plan_cards(
     seen: visible.Visible,
     rank: ranks.Rank | None,
 ) -> None:
-    lessons = [run for run in runs if run.gpus and (run.succeeded or run.ran_out_at is not None)]
+    lessons = _lessons(runs)
     gpus = limits.gpus or 1
     if limits.gpus is None and limits.gpu_memory is None and lessons:
         gpus = max(1, min(lessons[0].gpus, len(seen.cards)))
@@ -211,17 +253,20 @@ def _plan_cards(
         cards, together = tuple(cards[i] for i in share), ranks.most_on_a_card(rank, gpus)
     accounts = [books.accounts[uuid] for uuid in cards]
     biggest = sorted((account.total for account in accounts), reverse=True)[gpus - 1]
-    # What the driver does not put down to a computation, such as a desktop, will not go away.
-    usable = (a.total - max(0, a.outside - sum(p.nbytes for p in a.strangers)) for a in accounts)
-    made.most_gpu_memory = sorted(usable, reverse=True)[gpus - 1] // together
+    made.most_gpu_memory = sorted(map(_usable, accounts), reverse=True)[gpus - 1] // together
+    made.is_guess = limits.gpu_memory is None
+    if limits.gpus is None and rank is None:
+        made.cards_withheld = len(cards) - gpus
     if together > 1:
-        rooms = (max(int(WHOLE * a.total), a.total - a.outside) for a in accounts)
+        rooms = (max(queue.to_itself(a), a.without_outsiders) for a in accounts)
         made.part_of_card = min(made.most_gpu_memory, min(rooms) // together)
 
     _learn_paging(made, limits, lessons)
     nbytes, least = limits.gpu_memory, None
     if nbytes is None:
         nbytes, least = _learned(lessons, made.most_gpu_memory)
+        if limits.fallback and lessons and (had := lessons[0].ran_out_at):
+            least = _clearly_more(had, made.most_gpu_memory)  # Or else the CPU.
         expects_gpu = bool(limits.gpus or limits.fallback) and not (lessons and lessons[0].leases)
         is_described = bool(limits.cpus or limits.memory or limits.max_concurrent)
         if nbytes == 0 or (nbytes is None and is_described):
@@ -231,7 +276,7 @@ def _plan_cards(
             made.hint = "its need is not known yet; --gpu-memory SIZE or --gpus 0 would tell"
         if not made.gated and (made.pages_with(nbytes) or _paged_need(limits, lessons)):
             # An unknown need takes a card to itself as usual, if outsiders leave one.
-            free_cards = sum(a.total - a.outside >= int(WHOLE * a.total) for a in accounts)
+            free_cards = sum(not queue.is_taken(account) for account in accounts)
             if nbytes or free_cards < gpus:
                 nbytes = nbytes or made.most_gpu_memory
                 least = min(least or nbytes, made.least_paged)
@@ -249,6 +294,12 @@ def _plan_cards(
     made.request = replace(made.request, gpus=gpus, cards=cards, gpu_memory=nbytes, gpu_least=least)
 
 
+def _usable(account: Account) -> int:
+    """A little that the driver puts down to nobody is its own. More is a neighbour's."""
+    unnamed = max(0, account.outside - sum(process.nbytes for process in account.strangers))
+    return account.total - (unnamed if unnamed <= nvml.context_bytes(account.total) else 0)
+
+
 def _not_for_all(option: str, together: int) -> UsageError:
     return UsageError(
         f"{together} ranks cannot all run at once with {option}; ask for less, or start the"
@@ -259,7 +310,7 @@ def _not_for_all(option: str, together: int) -> UsageError:
 def _learn_paging(made: Plan, limits: Limits, lessons: Sequence[Usage]) -> None:
     """A job is paged unasked if it gets less than earlier runs show that it needs."""
     if needed := _paged_need(limits, lessons):
-        made.paged_below = int(_MARGIN * needed)
+        made.paged_below = int(MARGIN * needed)
         made.paging_cause = f"it has needed {format_size(needed)} of GPU memory"
     if not lessons or (had := lessons[0].ran_out_at) is None:
         return
@@ -281,7 +332,7 @@ def _paged_need(limits: Limits, lessons: Sequence[Usage]) -> int:
 
 def _clearly_more(had: int, most: int) -> int:
     """The least that is worth trying without paging, after running out with `had`."""
-    return max(had + 1, min(most, int(_MARGIN * had) + 1))
+    return max(had + 1, min(most, int(MARGIN * had) + 1))
 
 
 def _ran_out(had: int) -> str:
@@ -297,7 +348,7 @@ def _learned(lessons: Sequence[Usage], most: int) -> tuple[int | None, int | Non
     recent = [run for run in lessons[:_RUNS] if run.succeeded]
     is_covered = all(run.leases or not run.gpu_memory for run in recent)
     peak = 0 if is_covered else max(max(run.gpu_memory, run.needed_gpu_memory) for run in recent)
-    return min(most, int(_MARGIN * peak)), min(most, peak)
+    return min(most, int(MARGIN * peak)), min(most, peak)
 
 
 def _how_few(seen: visible.Visible) -> str:

@@ -28,6 +28,11 @@ class Reading(NamedTuple):
     def fraction(self) -> float:
         return min(1.0, self.done / self.total)
 
+    @property
+    def is_of_whole(self) -> bool:
+        """Whether it is sure to be of the whole job, and not of one stage."""
+        return self.source in ("program", "loop")
+
 
 def parse(text: str) -> tuple[float, float] | None:
     """From the last line, if that is `DONE TOTAL`, `DONE/TOTAL` or `PERCENT%`."""
@@ -46,8 +51,15 @@ def read(folder: Path) -> Reading | None:
             status = os.fstat(file.fileno())
             file.seek(max(0, status.st_size - _TAIL_BYTES))
             numbers = parse(file.read(_TAIL_BYTES).decode("utf-8-sig", "replace"))
-            return numbers and Reading(source, *numbers, min(status.st_mtime, time.time()))
+            if numbers or source != "bar":  # Between bars, the file is empty.
+                return numbers and Reading(source, *numbers, min(status.st_mtime, time.time()))
     return None
+
+
+def kept(folder: Path) -> float | None:
+    """How far a job that is not running had got."""
+    reading = read(folder)
+    return reading.fraction if reading and reading.is_of_whole else None
 
 
 def _at_once(path: str, flags: int) -> int:

@@ -3,11 +3,12 @@
 import hashlib
 import json
 import os
+import re
 import shutil
 import socket
 import time
-from collections.abc import Iterator
-from contextlib import suppress
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Annotated, Final, Literal
 
@@ -17,11 +18,14 @@ from trimtab import documents
 from trimtab.devices import system
 from trimtab.errors import TrimtabError
 from trimtab.history import home
+from trimtab.jobs.each import MOST_VALUES
 from trimtab.jobs.limits import Limits
+from trimtab.ledger.entries import JobId, Seconds
 from trimtab.ledger.paging import Paging
-from trimtab.units import MOST_SECONDS
+from trimtab.units import brief
 
-FORMAT: Final = 1
+#: Format 1 is written where that says it all, so that older versions can go on reading it.
+FORMAT: Final = 2
 _FILE = "job.json"
 #: A command line and an environment together cannot come near this.
 _MAX_BYTES = 32 << 20
@@ -34,7 +38,7 @@ State = Literal["open", "finished", "failed", "cancelled"]
 
 
 class Record(msgspec.Struct, kw_only=True):
-    format: int = FORMAT
+    format: int = 1
     id: str
     name: str
     #: The name was given, rather than taken from the program's.
@@ -42,7 +46,7 @@ class Record(msgspec.Struct, kw_only=True):
     command: list[str]
     cwd: str
     limits: Limits
-    #: Emptied once the job cannot be resumed any more.
+    #: Emptied once the job can be neither resumed nor retried.
     environment: dict[str, str]
     #: Variables that look like secrets. Their values are not kept.
     withheld: list[str]
@@ -53,12 +57,23 @@ class Record(msgspec.Struct, kw_only=True):
     #: The absolute path of its trace.
     trace: str | None = None
     state: State
-    submitted: Annotated[float, msgspec.Meta(ge=0, le=MOST_SECONDS)]
+    submitted: Seconds
+    ended: Seconds | None = None
+    #: How long its command ran, the last time that it was queued.
+    seconds: Seconds | None = None
     resumes: Annotated[int, msgspec.Meta(ge=0)] = 0
     #: Negative for a signal.
     exit_status: int | None = None
     #: That of its last attempt.
     paging: Paging | None = None
+    #: The jobs that have yet to finish before it is queued.
+    after: list[JobId] = []
+    #: For a sweep, how many jobs it has.
+    count: Annotated[int, msgspec.Meta(ge=0, le=MOST_VALUES)] = 0
+
+    @property
+    def title(self) -> str:
+        return self.name
 
     @property
     def folder(self) -> Path:
@@ -73,8 +88,25 @@ class Record(msgspec.Struct, kw_only=True):
         return self.folder / "cancel"
 
     @property
+    def pause_file(self) -> Path:
+        return self.folder / "pause"
+
+    @property
+    def retry_file(self) -> Path:
+        """It tells a sweep's runner that jobs have been queued again."""
+        return self.folder / "retry"
+
+    @property
+    def is_cancelled(self) -> bool:
+        return self.cancel_file.exists()
+
+    @property
+    def is_paused(self) -> bool:
+        return self.pause_file.exists()
+
+    @property
     def is_resumable(self) -> bool:
-        return self.state == "open" and not (self.nested or self.cancel_file.exists())
+        return self.state == "open" and not (self.nested or self.is_cancelled)
 
     @property
     def key(self) -> str:
@@ -82,8 +114,21 @@ class Record(msgspec.Struct, kw_only=True):
         same = [self.name] if self.named else [self.cwd, *self.command]
         return hashlib.sha256(json.dumps(same).encode()).hexdigest()[:32]
 
+    def reloaded(self) -> "Record":
+        return load(self.id)
+
+    def close(self) -> None:
+        """Save it as its launcher leaves."""
+        if self.state != "open":
+            self.ended = time.time()
+            self.pause_file.unlink(missing_ok=True)
+        if self.state == "finished" or (self.state == "cancelled" and not self.count):
+            self.environment = {}
+        self.save()
+
     def save(self) -> None:
         """Atomic and durable, since a power cut is what it is for."""
+        self.format = FORMAT if self.after or self.count or self.limits.time else 1
         draft = self.folder / f"{_FILE}.new"
         try:
             with open(draft, "w", opener=private) as file:
@@ -95,11 +140,11 @@ class Record(msgspec.Struct, kw_only=True):
             system.sync_folder(self.folder)
         except OSError as error:
             if self.state == "open" or not self._overwrite():
-                raise _unwritable(error) from None
+                raise unwritable(error) from None
 
     def _overwrite(self) -> bool:
         """Note its end on a full disk, or it would look cut off and be run again."""
-        path = self.folder / _FILE
+        path, self.environment = self.folder / _FILE, {}
         try:
             with open(path, "r+") as file:
                 json.dump(msgspec.to_builtins(self), file)  # Smaller, with no environment.
@@ -132,16 +177,28 @@ def new_id() -> str:
                 system.sync_folder(root())
                 return name
     except OSError as error:
-        raise _unwritable(error) from None
+        raise unwritable(error) from None
+
+
+def exists(job: str) -> bool:
+    return bool(re.fullmatch("[0-9a-z]{1,32}", job)) and os.path.lexists(root() / job / _FILE)
 
 
 def load(job: str) -> Record:
-    path = root() / job / _FILE
-    try:
-        record = documents.convert(documents.parse(path, _MAX_BYTES), Record, FORMAT)
+    with explained(path := root() / job / _FILE):
+        data = documents.parse(path, _MAX_BYTES)
+        is_older = isinstance(data, dict) and data.get("format") in (1, "1")
+        record = documents.convert(data, Record, 1 if is_older else FORMAT)
         if record.id != job:
             raise documents.Unusable("it is not this job's")
         _check_can_start(record)
+    return record
+
+
+@contextmanager
+def explained(path: Path) -> Iterator[None]:
+    try:
+        yield
     except (OSError, documents.Unusable) as error:
         cause = error.strerror if isinstance(error, OSError) else error
         is_damaged = type(error) is documents.Unusable
@@ -149,7 +206,16 @@ def load(job: str) -> Record:
             f"cannot read the job record {str(path)!r}: {cause}"
             + "; delete its folder to forget the job" * is_damaged
         ) from None
-    return record
+
+
+def check_texts(texts: Iterable[str]) -> None:
+    for text in texts:
+        try:
+            is_possible = b"\0" not in os.fsencode(text)
+        except UnicodeEncodeError:
+            is_possible = False
+        if not is_possible:
+            raise documents.Unusable(f"no process can be given {brief(text)!r}")
 
 
 def _check_can_start(record: Record) -> None:
@@ -158,13 +224,7 @@ def _check_can_start(record: Record) -> None:
         raise documents.Unusable("it has no command")
     variables = record.environment
     paths = (record.cwd, record.ledger, record.trace or "")
-    for text in (*record.command, *paths, *variables, *variables.values()):
-        try:
-            is_possible = b"\0" not in os.fsencode(text)
-        except UnicodeEncodeError:
-            is_possible = False
-        if not is_possible:
-            raise documents.Unusable(f"no process can be given {text!r}")
+    check_texts((*record.command, *paths, *variables, *variables.values()))
     for name in variables:
         if "=" in (name[1:] if os.name == "nt" else name):  # Windows has ones such as "=C:".
             raise documents.Unusable(f"no variable can be named {name!r}")
@@ -190,13 +250,21 @@ def prune() -> None:
     with suppress(OSError):
         # One run in sixteen is enough, and spares the rest the listing.
         if os.urandom(1)[0] < 16 and len(os.listdir(root())) > _MAX_RECORDS:
-            for record in list(readable())[_MAX_RECORDS // 2 :]:
-                log_age = time.time() - record.log.stat().st_mtime if record.log.exists() else None
-                if not record.is_resumable and (log_age is None or log_age > _KEEP_LOGS_S):
+            everything = list(readable())
+            awaited = {job for r in everything if r.state != "finished" for job in r.after}
+            for record in everything[_MAX_RECORDS // 2 :]:
+                if not (record.is_resumable or record.id in awaited or _is_worth_keeping(record)):
                     shutil.rmtree(record.folder)
 
 
-def _unwritable(error: OSError) -> TrimtabError:
+def _is_worth_keeping(record: Record) -> bool:
+    if record.count and record.state != "finished":
+        return True
+    log = record.folder if record.count else record.log
+    return log.exists() and time.time() - log.stat().st_mtime < _KEEP_LOGS_S
+
+
+def unwritable(error: OSError) -> TrimtabError:
     return TrimtabError(
         f"cannot record the job in {str(home())!r}: {error.strerror};"
         " set TRIMTAB_HOME to a folder that you can write to"

@@ -7,7 +7,7 @@ from msgspec.structs import replace
 from trimtab.devices import nvml
 from trimtab.devices.errors import hidden_cause, paging_limit
 from trimtab.history import Usage
-from trimtab.jobs import planning, signals
+from trimtab.jobs import outcomes, planning
 from trimtab.jobs.attempt import Attempt
 from trimtab.units import brief, format_duration, format_size
 
@@ -17,12 +17,10 @@ _PHASES = {"gpu": "GPU", "cpu": "CPU alone", "idle": "idle"}
 _PAGED_NEXT = "it is paged next time"
 
 
-def lines(attempt: Attempt, usage: Usage, verdict: str, queued: float) -> list[str]:
-    grant, status = attempt.grant, attempt.ending.status
-    if status < 0:
-        verdict += f" by {signals.name_of(-status)}" if verdict != "cancelled" else ""
-    elif status:
-        verdict += f" with status {status}"
+def figures(attempt: Attempt, usage: Usage, state: str, queued: float) -> list[str]:
+    grant, verdict = attempt.grant, outcomes.verdict(state, attempt.ending.status)
+    if attempt.is_over_time:
+        verdict = f"ran past its --time of {format_duration(attempt.record.limits.time or 0)}"
     times = f"queued {format_duration(queued)}, ran {format_duration(usage.seconds)}"
     cores = f"{usage.cpu_seconds / max(usage.seconds, 1e-3):.1f}"
     uses = [
@@ -36,7 +34,7 @@ def lines(attempt: Attempt, usage: Usage, verdict: str, queued: float) -> list[s
     if total := sum(phases.values()):
         shown = [key for key in _PHASES if key != "gpu" or grant.cards]
         times += f" ({', '.join(f'{_PHASES[key]} {phases[key] / total:.0%}' for key in shown)})"
-    return [f"{verdict}: {times}", f"used {', '.join(uses)}", *_remarks(attempt, usage)]
+    return [f"{verdict}: {times}", f"used {', '.join(uses)}"]
 
 
 def _against(used: int, reserved: int, what: str) -> str:
@@ -45,7 +43,7 @@ def _against(used: int, reserved: int, what: str) -> str:
     )
 
 
-def _remarks(attempt: Attempt, usage: Usage) -> list[str]:
+def remarks(attempt: Attempt, usage: Usage) -> list[str]:
     remarks, monitor, ending = [], attempt.monitor, attempt.ending
     has_torch = any(words.torch for words in attempt.last_words)
     failed_on_card = ending.status > 0 and usage.gpu_memory and not usage.leases
@@ -65,10 +63,13 @@ def _remarks(attempt: Attempt, usage: Usage) -> list[str]:
     elif usage.ran_out_at is not None:
         what = f"its {format_size(usage.ran_out_at)} of " if usage.ran_out_at else ""
         remarks.append(f"it ran out of {what}GPU memory{_advice(attempt, usage)}")
-    elif (
-        ending.status == -getattr(signal, "SIGKILL", 9) and not attempt.record.cancel_file.exists()
-    ):
+    elif attempt.record.is_cancelled or attempt.is_over_time:
+        pass
+    elif ending.status == -getattr(signal, "SIGKILL", 9):
         remarks.append("if nobody killed it, the kernel may have, for a lack of host memory")
+    elif ending.status and not attempt.signalled and _may_lack_cards(attempt, usage):
+        had, withheld = len(attempt.grant.cards), attempt.plan.cards_withheld
+        remarks.append(f"it had {had} of the {had + withheld} cards; for more, give --gpus N")
     if monitor.spun > max(_SPIN_S, _SPIN_SHARE * monitor.phases["gpu"]) and not has_torch:
         remarks.append(
             f"a core was busy through {format_duration(monitor.spun)} of its GPU phases; if it"
@@ -78,6 +79,12 @@ def _remarks(attempt: Attempt, usage: Usage) -> list[str]:
         count = ending.leftovers
         remarks.append(f"ended {count} process{'es' * (count > 1)} that it left running")
     return remarks
+
+
+def _may_lack_cards(attempt: Attempt, usage: Usage) -> bool:
+    """A program can fail of that in any words, and before it uses a card."""
+    is_cpu_job = attempt.plan.gated and not (usage.gpu_memory or attempt.knows_of_gpus)
+    return bool(attempt.plan.cards_withheld) and not is_cpu_job
 
 
 def _advice(attempt: Attempt, usage: Usage) -> str:

@@ -6,86 +6,79 @@ import signal
 import stat
 import sys
 import time
-from collections.abc import Callable
 from contextlib import suppress
 from statistics import median
 
-from trimtab.errors import TrimtabError
-from trimtab.history import History
-from trimtab.jobs import planning, progress, records, summary
+from msgspec.structs import replace
+
+from trimtab.history import RUNS_KEPT, History, Usage
+from trimtab.jobs import planning, progress, summary
+from trimtab.jobs.asking import Asking
 from trimtab.jobs.attempt import Attempt
+from trimtab.jobs.launcher import (
+    CANNOT_RUN,
+    NOT_FOUND,
+    RAN_TOO_LONG,
+    WAITED_TOO_LONG,
+    Launcher,
+    Stopped,
+)
 from trimtab.jobs.planning import Plan
 from trimtab.jobs.records import Record, State
-from trimtab.jobs.signals import SPREAD_S, Inbox, name_of
-from trimtab.ledger.claim import Claim
+from trimtab.jobs.signals import CUTTING_OFF, SPREAD_S
+from trimtab.jobs.sweeps import Member
+from trimtab.ledger.claim import RETURN_S, Claim
 from trimtab.ledger.entries import Report
-from trimtab.units import format_duration, format_size, printable
+from trimtab.units import format_duration, format_size
 
-#: Exit statuses of the launcher's own. The first is EX_TEMPFAIL, and the last two are a shell's.
-WAITED_TOO_LONG, CANNOT_RUN, NOT_FOUND = 75, 126, 127
-
-_RUNS_READ = 20
 #: A reason for waiting that keeps changing is repeated this seldom.
 _RETELL_S = 30.0
 #: A job that ends this soon after a signal is taken to have ended of it. systemd allows as much.
 _OBEYS_S = 90.0
-#: These come of a shutdown or a lost connection, so the job can be resumed.
-_CUTTING_OFF = {signal.SIGTERM, getattr(signal, "SIGHUP", signal.SIGTERM)}
 
 
-class _Stopped(Exception):
-    """The job ended before it started."""
-
-    def __init__(self, state: State, status: int, why: str) -> None:
-        self.state, self.status, self.why = state, status, why
-
-
-class Supervisor:
+class Supervisor(Launcher):
     def __init__(self, record: Record, claim: Claim, environment: dict[str, str]) -> None:
         """Raises UsageError if the job could never start."""
-        self._record, self._claim, self._history = record, claim, History()
-        self._runs = self._history.load_runs(record.key, _RUNS_READ)
-        slot = claim.entry.name if record.named or record.limits.max_concurrent else ""
-        self._plan = planning.plan(record.limits, slot, self._runs, claim, environment)
-        self._queued, self._has_run, self._unpaged = 0.0, False, ""
+        super().__init__(record, claim)
+        self._history, self._environment = History(), environment
+        self._is_member = isinstance(record, Member)
+        self._plan = self._make_plan()
+        self._queued, self._unpaged = 0.0, ""
+        self._is_plan_stale = bool(record.after)
 
-    def run(self, inbox: Inbox, in_line: Callable[[], None] = lambda: None) -> int:
-        """The exit status, negative for a signal. `in_line` is called once it has its place."""
-        record, self._inbox, self._in_line = self._record, inbox, in_line
-        try:
-            record.state, record.exit_status = self._attempts()
-        except _Stopped as stopped:
-            record.state, record.exit_status = stopped.state, stopped.status
-            self._say(stopped.why)
-        except TrimtabError as error:
-            record.state, record.exit_status = "failed", 2
-            self._say(str(error))
-        if record.state == "failed" and record.resumes and not self._has_run:
-            record.state = "open"  # It is no less cut off than before.
-        if record.state != "open":
-            record.environment = {}
-        try:
-            record.save()  # Before its entry goes, or it would look cut off.
-        except TrimtabError as error:
-            self._say(str(error))
-        self._claim.release()
-        records.prune()
-        return record.exit_status
+    def _make_plan(self) -> Plan:
+        record, limits = self._record, self._record.limits
+        slot = self._claim.entry.name if record.named or limits.max_concurrent else ""
+        self._runs, self._own_runs = self._history.load_runs(record.key, RUNS_KEPT), []
+        if isinstance(record, Member):
+            self._own_runs = self._history.load_runs(record.own_key, RUNS_KEPT)
+            self._runs = self._own_runs or self._runs
+            limits = planning.for_sweep(limits, self._runs, record.sweep.count)
+            slot = slot or f"sweep {record.sweep.id}"
+        return planning.plan(limits, slot, self._runs, self._claim, self._environment)
 
-    def _attempts(self) -> tuple[State, int]:
-        record, plan = self._record, self._plan
+    def _work(self) -> tuple[State, int]:
+        record = self._record
+        plan = self._make_plan() if self._is_plan_stale else self._plan
         for note in plan.notes:
             self._say(note)
         stdin = _Input()
-        tries_left = record.limits.retries or 0
+        tries_left, record.seconds = record.limits.retries or 0, None
         while True:
             attempt = self._attempt(self._queue(plan))
             usage = attempt.usage(state := self._outcome(attempt))
-            self._history.save_run(record.key, usage)
-            record.paging = attempt.paging
+            record.paging, record.seconds = attempt.paging, (record.seconds or 0) + attempt.seconds
             verdict = "was cut off" if state == "open" else state
-            for line in summary.lines(attempt, usage, verdict, self._queued):
+            lines = summary.remarks(attempt, usage)
+            if state != "finished" or not self._is_member:
+                lines = summary.figures(attempt, usage, verdict, self._queued) + lines
+            self._claim.give_back()  # The next job need not wait for the disk.
+            self._learn(usage)
+            for line in lines:
                 self._say(line)
+            if attempt.is_over_time:
+                return state, RAN_TOO_LONG
             next_plan = None
             if state == "failed":
                 next_plan = planning.after_running_out(
@@ -99,45 +92,63 @@ class Supervisor:
             plan, tries_left = next_plan, tries_left - 1
             nbytes = plan.request.gpu_memory
             self._say(f"trying again {f'with {format_size(nbytes)}' if nbytes else 'on the CPU'}")
-            self._claim.give_back()
+
+    def _close(self) -> None:
+        record = self._record
+        if record.state == "failed" and record.resumes and not (self._has_run or self._is_member):
+            record.state = "open"  # It is no less cut off than before.
+        super()._close()
+
+    def _learn(self, usage: Usage) -> None:
+        record = self._record
+        self._history.save_run(record.key, usage)
+        # One that is unlike the rest of its sweep has a history of its own from then on.
+        if isinstance(record, Member) and (self._own_runs or usage.ran_out_at is not None):
+            self._history.save_run(record.own_key, usage)
 
     def _queue(self, plan: Plan) -> Plan:
         """Wait for a grant, and return the plan that it is for."""
         began, limits, claim = time.monotonic(), self._record.limits, self._claim
-        earlier = progress.read(self._record.folder)
-        fraction = earlier.fraction if earlier and earlier.source != "call" else None
+        fraction = progress.kept(self._record.folder)
         lasts = median(d) * (1 - (fraction or 0)) if (d := self._durations(plan)) else None
-        claim.publish(announce=False, report=Report(progress=fraction, lasts=lasts))
+        report = Report(progress=fraction, lasts=lasts)
+        claim.publish(announce=False, report=report, priority=limits.priority or 0)
+        self._rest(0)
         told_at = -_RETELL_S
 
         def tell(reason: str) -> None:
             nonlocal told_at
-            self._in_line()
-            if time.monotonic() - told_at > _RETELL_S:
+            hint = f" ({plan.hint})" if plan.hint and "gpu" in claim.entry.short else ""
+            self._news(reason + hint)
+            if time.monotonic() - told_at > _RETELL_S and not self._is_member:
                 told_at = time.monotonic()
-                hint = f" ({plan.hint})" if plan.hint and "gpu" in claim.entry.short else ""
                 self._say(f"waiting for {reason}{hint}")
 
         patience = plan.patience
-        while claim.wait(plan.request, patience, tell, pause=self._pause) is None:
+        while True:
+            claim.entry = replace(claim.entry, gpu_range=plan.gpu_range)
+            asking = Asking(plan.request, self._say, makes_do=plan.is_guess and patience is None)
+            if claim.wait(plan.request, patience, tell, pause=self._rest, adapt=asking) is not None:
+                break
             waited = f"waited {format_duration(time.monotonic() - began)} for {claim.entry.reason}"
-            if limits.fallback and plan.request.gpus and "gpu" in claim.lacking:
+            is_its_turn = not (self._is_member and {"slot", "cores"}.intersection(claim.lacking))
+            if limits.fallback and plan.request.gpus and "gpu" in claim.lacking and is_its_turn:
                 self._say(f"running on the CPU: {waited}")
                 plan, patience = plan.on_cpu(), limits.wait
-            elif limits.wait is not None:
-                raise _Stopped("failed", WAITED_TOO_LONG, f"gave up: {waited}")
-        self._in_line()
-        self._pause(0)
+            elif limits.wait is not None and not self._waits_for_its_sweep():
+                raise Stopped("failed", WAITED_TOO_LONG, f"gave up: {waited}")
+            else:
+                patience = max(patience or 0, RETURN_S)
+        if claim.entry.gpu_range is not None:
+            claim.publish(gpu_range=None)  # It can give nothing back until its pager runs.
+        self._check_stop()
+        self._news("")
         self._queued = time.monotonic() - began
         return plan
 
-    def _pause(self, seconds: float) -> None:
-        self._inbox.wait(seconds)
-        if self._record.cancel_file.exists():
-            raise _Stopped("cancelled", -signal.SIGTERM, "cancelled while queued")
-        for number in self._inbox.take():
-            state: State = "open" if number in _CUTTING_OFF else "cancelled"
-            raise _Stopped(state, -number, f"ended by {name_of(number)} while queued")
+    def _waits_for_its_sweep(self) -> bool:
+        sweep = self._claim.entry.sweep
+        return bool(sweep) and any(entry.sweep == sweep for entry in self._claim.others())
 
     def _attempt(self, plan: Plan) -> Attempt:
         attempt = Attempt(
@@ -152,7 +163,7 @@ class Supervisor:
             # The program itself was found before it was queued.
             cause = "it or its interpreter is missing" if status == NOT_FOUND else error.strerror
             why = f"cannot run {self._record.command[0]!r}: {cause}"
-            raise _Stopped("failed", status, why) from None
+            raise Stopped("failed", status, why) from None
         self._has_run = True
         attempt.finish()
         self._unpaged = attempt.unpaged
@@ -160,13 +171,18 @@ class Supervisor:
 
     def _outcome(self, attempt: Attempt) -> State:
         status, now = attempt.ending.status, time.monotonic()
-        received = [number for number, when in attempt.signalled.items() if now - when < _OBEYS_S]
-        if self._record.cancel_file.exists():
+        fatal = {-status, status - 128}
+        received = [
+            n for n, when in attempt.signalled.items() if now - when < _OBEYS_S or n in fatal
+        ]
+        if self._record.is_cancelled:
             return "cancelled"
-        if not received and {-status, status - 128} & _CUTTING_OFF:
+        if attempt.is_over_time:
+            return "failed"
+        if not received and fatal & CUTTING_OFF:
             time.sleep(SPREAD_S)  # In a shutdown, the launcher's turn may be yet to come.
             received += self._inbox.take()
-        if _CUTTING_OFF.intersection(received):
+        if CUTTING_OFF.intersection(received):
             return "open"  # Even with status 0, as from a program that saves and leaves.
         if signal.SIGINT in received and status:
             return "cancelled"
@@ -174,11 +190,6 @@ class Supervisor:
 
     def _durations(self, plan: Plan) -> list[float]:
         return planning.durations(self._runs, on_gpu=bool(plan.request.gpus))
-
-    def _say(self, text: str) -> None:
-        with suppress(OSError):  # The terminal may have gone.
-            line = f"trimtab: {self._claim.entry.name}: {printable(text)}\n"
-            os.write(2, line.encode(errors="backslashreplace"))
 
 
 class _Input:

@@ -44,6 +44,9 @@ class Tree(Protocol):
     def wait(self, seconds: float) -> Ending | None:
         """Pass signals on for up to `seconds`. There is an ending once every process has gone."""
 
+    def end(self) -> None:
+        """Begin to end it, as if it were cancelled."""
+
 
 def descendants(pid: int) -> list[psutil.Process]:
     with suppress(psutil.Error):
@@ -51,19 +54,48 @@ def descendants(pid: int) -> list[psutil.Process]:
     return []
 
 
-def end(find: Callable[[], list[psutil.Process]], grace: Callable[[], float]) -> int:
-    """Ask what `find` gives to end, and kill it after `grace()` seconds. Returns how many.
+def is_alive(process: psutil.Process) -> bool:
+    with suppress(psutil.Error):
+        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+    return False
 
-    psutil checks a process's start time before it signals, so a reused pid is safe.
+
+def stop(pid: int) -> list[psutil.Process]:
+    """Stop the descendants of `pid`, those that are being started included, and return them."""
+    stopped: list[psutil.Process] = []
+    while fresh := [process for process in descendants(pid) if process not in stopped]:
+        for process in fresh:
+            with suppress(psutil.Error):
+                process.suspend()
+        stopped += fresh
+    return stopped
+
+
+def let_go_on(stopped: Sequence[psutil.Process]) -> None:
+    """Children first, or a shell with job control would see them stopped."""
+    for process in reversed(stopped):
+        with suppress(psutil.Error):
+            process.resume()
+
+
+def end(
+    find: Callable[[], list[psutil.Process]],
+    grace: Callable[[], float],
+    knows: Callable[[psutil.Process], bool] = lambda process: False,
+) -> int:
+    """Ask what `find` gives to end, unless it `knows`, and kill it after `grace()` seconds.
+
+    Returns how many there were. psutil checks a process's start time, so a reused pid is safe.
     """
     began = time.monotonic()
     asked = remaining = find()
     for process in asked:
         with suppress(psutil.Error):
-            process.send_signal(signal.SIGTERM)
+            if not knows(process):
+                process.send_signal(signal.SIGTERM)
             process.resume()
     while remaining:
-        time.sleep(0.02)
+        time.sleep(min(0.02 + (time.monotonic() - began) / 50, 0.25))
         remaining = find()
         if time.monotonic() - began > grace():
             for process in remaining:

@@ -45,6 +45,10 @@ class Account(Struct):
     #: For a job that asks for more: what the entries inside it hold, which would become its own.
     members: Counter[str] = field(default_factory=Counter)
 
+    @property
+    def without_outsiders(self) -> int:
+        return max(0, self.total - self.outside)
+
     def claim(self, holder: str) -> int:
         return max(self.used[holder], self.reserved[holder])
 
@@ -69,7 +73,7 @@ def reconcile(
     uuid, total, free = reading.card.uuid, reading.card.total, reading.free
     listed = reading.processes
     if job is not None:
-        total = job.grant.cards[uuid]
+        total = min(total, max(job.grant.cards[uuid], job.ceiling))
         listed = [process for process in listed if job.pid in process.lineage]
     account = Account(reading.card, total)
     _add_reservations(account, peers)
@@ -121,6 +125,9 @@ def _add_uses(account: Account, listed: Sequence[Process], peers: Sequence[Entry
         for peer in peers
         if peer.kind == "job" or (peer.kind == "reserve" and account.card.uuid in peer.grant.cards)
     }
+    orphans = {pid: peer.holder for peer in peers if peer.orphaned for pid in peer.report.processes}
+    owners |= orphans
+    guardians.update(orphans)
     for process in listed:
         line = (pid for pid in process.lineage if pid in guardians or pid == process.pid)
         owner = next((owners[pid] for pid in line if pid in owners), None)

@@ -55,7 +55,7 @@ class Books:
         for reading in readings:
             test = _has_card(reading.card.uuid)
             job = self.card_jobs[reading.card.uuid] = self.provider(asker, test)
-            peers = [*self._peers(test), asker]
+            peers = self.card_peers(reading.card.uuid)
             account = accounts.reconcile(reading, peers, job, asker, own.get(reading.card.uuid, 0))
             self.accounts[reading.card.uuid] = account
         self.core_holders = [peer for peer in self._peers(_has_cores) if peer.grant.cores]
@@ -88,12 +88,23 @@ class Books:
     def waiters(self) -> list[Entry]:
         """The others that wait for what the asker draws on, in the order of their asking."""
         found = [
-            entry
-            for entry in self.others
-            if entry.request is not None and abs(self.now - entry.beat) < SILENT_S
-            if self._competes(entry)
+            entry for entry in self.others if is_waiting(entry, self.now) and self._competes(entry)
         ]
-        return sorted(found, key=lambda entry: (entry.asked, entry.file))
+        return sorted(found, key=lambda entry: entry.place_in_line)
+
+    def ahead(self) -> list[Entry]:
+        """The waiters that go before the asker, who is last if it asks for nothing."""
+        asker = self.asker
+        return [
+            waiter
+            for waiter in self.waiters()
+            if asker.request is None or waiter.place_in_line < asker.place_in_line
+            if not outranks(asker, waiter)
+        ]
+
+    def card_peers(self, uuid: str) -> list[Entry]:
+        """Those who draw on the same part of a card, the asker among them."""
+        return [*self._peers(_has_card(uuid)), self.asker]
 
     def holds_up(self, waiter: Entry) -> bool:
         """Whether the asker, or a job around it, holds something that `waiter` is short of."""
@@ -136,6 +147,16 @@ class Books:
             used = entry.report.memory
             free += used if ended(entry) else min(0, used - entry.grant.memory)
         return min(unreserved, free)
+
+
+def is_waiting(entry: Entry, now: float) -> bool:
+    return entry.request is not None and abs(now - entry.beat) < SILENT_S
+
+
+def outranks(first: Entry, second: Entry) -> bool:
+    """Priority counts only among one user's jobs, and not against one that has started."""
+    are_own_jobs = first.kind == second.kind == "job" and first.uid == second.uid
+    return are_own_jobs and first.priority > second.priority and second.grant.is_empty
 
 
 def _has_card(uuid: str) -> Test:

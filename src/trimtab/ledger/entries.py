@@ -10,12 +10,16 @@ from trimtab.ledger.paging import Paging
 FORMAT: Final = 1
 MAX_NAME: Final = 100
 MAX_REASON: Final = 1000
+MOST_PRIORITY: Final = 1_000_000
+MOST_PROCESSES: Final = 64
 
 Bytes = Annotated[int, Meta(ge=0, le=1 << 60)]
 Count = Annotated[int, Meta(ge=0, le=1 << 32)]
 Seconds = Annotated[float, Meta(ge=0, le=1e12)]
 Name = Annotated[str, Meta(max_length=MAX_NAME)]
 JobId = Annotated[str, Meta(pattern=r"\A[0-9a-z]{0,32}\Z")]
+Fraction = Annotated[float, Meta(ge=0, le=1)]
+Priority = Annotated[int, Meta(ge=-MOST_PRIORITY, le=MOST_PRIORITY)]
 
 Kind = Literal["job", "reserve", "runtime"]
 Resource = Literal["gpu", "cores", "memory", "slot"]
@@ -49,6 +53,26 @@ class Grant(Struct, frozen=True, omit_defaults=True):
         return not (self.cores or self.memory or any(self.cards.values()) or self.slot)
 
 
+class Range(Struct, frozen=True):
+    """The GPU memory that a paged job can work with, on each card."""
+
+    least: Bytes
+    #: Below this it pages.
+    need: Bytes
+    most: Bytes
+
+
+class Tally(Struct, frozen=True):
+    """How many of a sweep's jobs there are, and how many have ended in each way."""
+
+    total: Count
+    finished: Count = 0
+    failed: Count = 0
+    cancelled: Count = 0
+    #: The mean time of those that ran.
+    mean_s: Seconds | None = None
+
+
 class Report(Struct, frozen=True, omit_defaults=True):
     """How a job is doing."""
 
@@ -56,12 +80,19 @@ class Report(Struct, frozen=True, omit_defaults=True):
     cores: Seconds = 0.0
     memory: Bytes = 0
     stalled: bool = False
-    progress: Annotated[float, Meta(ge=0, le=1)] | None = None
+    paused: bool = False
+    #: The share of its time in which its cards were busy.
+    gpu_busy: Fraction = 0.0
+    progress: Fraction | None = None
     #: When it is expected to end, and the earliest and latest.
     ends: tuple[Seconds, Seconds, Seconds] | None = None
     #: How long its earlier runs took.
     lasts: Seconds | None = None
     paging: Paging | None = None
+    #: Its processes, by which it is found if its launcher and keeper are killed.
+    processes: Annotated[tuple[Count, ...], Meta(max_length=MOST_PROCESSES)] = ()
+    #: For a sweep's runner.
+    tally: Tally | None = None
 
 
 class Entry(Struct, frozen=True, omit_defaults=True, kw_only=True):
@@ -76,9 +107,14 @@ class Entry(Struct, frozen=True, omit_defaults=True, kw_only=True):
     #: The job that it is, and the job that it is inside.
     job: JobId = ""
     parent: JobId = ""
+    sweep: JobId = ""
     #: When it first asked for anything.
     since: Seconds
     grant: Grant = Grant()
+    #: For a paged job that waits, or that holds memory and can give it back.
+    gpu_range: Range | None = None
+    #: For a job whose size is a guess, what it may grow to on each card now.
+    ceiling: Bytes = 0
     #: By card, what its process and what outsiders were using when it got its grant.
     base: dict[Name, Bytes] = field(default_factory=dict)
     outside: dict[Name, Bytes] = field(default_factory=dict)
@@ -86,13 +122,21 @@ class Entry(Struct, frozen=True, omit_defaults=True, kw_only=True):
     request: Request | None = None
     asked: Seconds = 0.0
     beat: Seconds = 0.0
+    #: Among its user's own waiting jobs, the higher goes first.
+    priority: Priority = 0
     #: Everything that it has been short of while waiting, and the latest in words.
     short: frozenset[Resource] = frozenset()
     reason: Annotated[str, Meta(max_length=MAX_REASON)] = ""
     report: Report = Report()
-    #: The file's name and owner. The reader fills these in, whatever the file says.
+    #: The reader fills in the rest, whatever the file says. These are the file's name and owner.
     file: Name = ""
     uid: Count = 0
+    #: Its launcher and keeper are dead, and `report.processes` are what is left of it.
+    orphaned: bool = False
+
+    @property
+    def place_in_line(self) -> tuple[float, int, float, str]:
+        return self.asked, -self.priority, self.since, self.file
 
     @property
     def holder(self) -> str:

@@ -19,7 +19,7 @@ import msgspec
 from trimtab import documents
 from trimtab.devices import locks, processes
 from trimtab.errors import TrimtabError
-from trimtab.ledger import entries
+from trimtab.ledger import entries, orphans
 from trimtab.ledger.entries import Entry
 from trimtab.units import parse_path
 
@@ -72,8 +72,14 @@ def read_all(folder: Path) -> list[Entry]:
         return []
     except OSError as error:
         raise LedgerError(folder, error.strerror) from None
-    found = (_read(os.path.join(folder, name), name) for name in names)
+    found = (read(folder, name) for name in names)
     return [entry for entry in found if entry is not None]
+
+
+def announce(folder: Path) -> None:
+    """Have the waiters look again."""
+    with suppress(OSError):
+        os.utime(folder)
 
 
 def new_name() -> str:
@@ -89,7 +95,7 @@ class OwnFile:
         self._path = folder / name
         _own_files.add(self)
 
-    def write(self, entry: Entry, *, announce: bool) -> None:
+    def write(self, entry: Entry) -> None:
         data = entries.encode(entry)
         line = b"%08x %s\n" % (zlib.crc32(data), data)
         if len(line) > _COPY_BYTES:
@@ -104,9 +110,6 @@ class OwnFile:
                 os.write(self.fd, line)
         except OSError as error:
             raise LedgerError(self.folder, error.strerror) from None
-        if announce:
-            with suppress(OSError):
-                os.utime(self.folder)
 
     def remove(self) -> None:
         if self.fd is not None:
@@ -132,7 +135,8 @@ class OwnFile:
         return fd
 
 
-def _read(path: str, name: str) -> Entry | None:
+def read(folder: Path, name: str) -> Entry | None:
+    path = os.path.join(folder, name)
     try:
         fd = os.open(path, os.O_RDONLY | locks.WARY)
     except OSError:
@@ -143,13 +147,15 @@ def _read(path: str, name: str) -> Entry | None:
             return None
         if not status.st_size and time.time() - status.st_mtime < _ABANDONED_S:
             return None
-        if locks.is_held(fd):
-            entry = _parse(fd)
-            return entry and msgspec.structs.replace(entry, file=name, uid=status.st_uid)
+        is_held, entry = locks.is_held(fd), _parse(fd)
     except OSError:
         return None
     finally:
         os.close(fd)
+    if entry is not None:
+        entry = msgspec.structs.replace(entry, file=name, uid=status.st_uid, orphaned=False)
+    if is_held or (entry := entry and orphans.remains(entry, status.st_mtime)):
+        return entry
     if status.st_uid == processes.own_uid():
         with suppress(OSError):
             os.unlink(path)

@@ -6,11 +6,14 @@ leave it enough. So a waiter starts, at the latest, when everything that came be
 
 from msgspec import Struct
 
-from trimtab.ledger.books import Books, Room
+from trimtab.ledger.accounts import Account
+from trimtab.ledger.books import Books, Room, outranks
 from trimtab.ledger.entries import Entry, Grant, Request, Resource
 
 #: A request for a card to itself takes all that is left of one that is this free.
 WHOLE = 0.75
+#: Outsiders that hold no more than this share of a card, as a desktop does, may stay for good.
+_LASTING = 0.5
 
 
 class Shortage(Struct, frozen=True):
@@ -31,9 +34,7 @@ def decide(books: Books) -> Grant | Shortage:
 
 def share(books: Books) -> tuple[Room, list[Entry]]:
     """What the waiters ahead of the asker leave for it, and who they are."""
-    asker = books.asker
-    place_in_line = (asker.asked if asker.request else books.now, asker.file)
-    ahead = [w for w in books.waiters() if (w.asked, w.file) < place_in_line]
+    asker, ahead = books.asker, books.ahead()
     # What is left for the asker, and for a waiter that holds nothing.
     left = books.room()
     fair = left.copy()
@@ -42,10 +43,10 @@ def share(books: Books) -> tuple[Room, list[Entry]]:
             take(books, waiter, grant, left)
             take(books, waiter, grant, fair)
         elif asker.kind != "runtime" or waits_for_leases(books, waiter):
-            _set_aside(books, waiter, fair)
+            set_aside(books, waiter, fair)
             # One that a waiter is waiting for must not wait for that waiter in turn.
             if not books.holds_up(waiter):
-                _set_aside(books, waiter, left)
+                set_aside(books, waiter, left)
     return left, ahead
 
 
@@ -112,10 +113,43 @@ def needed(books: Books, request: Request, uuid: str) -> int:
     """The least that `request` takes of a card."""
     account = books.accounts[uuid]
     if request.gpu_memory is None:
-        return int(account.total * WHOLE)
+        return to_itself(account)
     if request.gpu_least is None:
         return request.gpu_memory
-    return max(request.gpu_least, min(request.gpu_memory, account.total - account.outside))
+    return max(request.gpu_least, min(request.gpu_memory, account.without_outsiders))
+
+
+def to_itself(account: Account) -> int:
+    """The least that counts as a card to oneself."""
+    return int(WHOLE * (account.total if is_taken(account) else account.without_outsiders))
+
+
+def is_taken(account: Account) -> bool:
+    """Whether outsiders hold so much of a card that they are worth waiting for."""
+    return account.outside > _LASTING * account.total
+
+
+def stepping_back(books: Books) -> float:
+    """When the asker counts as having asked: no sooner than its user's more urgent rivals.
+
+    It falls behind them, rather than they jump ahead, so that no other user is overtaken.
+    """
+    request = books.asker.request
+    assert request is not None
+    urgent = (w for w in books.waiters() if outranks(w, books.asker) and _takes_from(request, w))
+    return max([books.asker.asked, *(waiter.asked for waiter in urgent)])
+
+
+def _takes_from(request: Request, waiter: Entry) -> bool:
+    theirs = waiter.request
+    assert theirs is not None
+    takes = {
+        "gpu": request.gpu_memory != 0 and not set(request.cards).isdisjoint(theirs.cards),
+        "cores": request.cpus and not set(request.cores).isdisjoint(theirs.cores),
+        "memory": request.memory,
+        "slot": request.slot == theirs.slot,
+    }
+    return any(takes[resource] for resource in waiter.short)
 
 
 def _card_room(books: Books, entry: Entry, room: Room) -> dict[str, int]:
@@ -135,7 +169,7 @@ def _users(books: Books, uuid: str) -> int:
     return sum(uuid in entry.grant.cards for entry in books.others)
 
 
-def _set_aside(books: Books, waiter: Entry, room: Room) -> None:
+def set_aside(books: Books, waiter: Entry, room: Room) -> None:
     """Keep from later requests what `waiter` will need, of the resources that it is short of."""
     request = waiter.request
     assert request is not None

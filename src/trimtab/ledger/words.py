@@ -9,6 +9,7 @@ from trimtab.ledger.entries import Entry, Resource
 from trimtab.ledger.queue import Shortage
 from trimtab.units import format_size, printable
 
+UNNAMED = "something that the driver does not name"
 _MOST_NAMED = 4
 
 
@@ -36,7 +37,7 @@ def card_holders(books: Books, account: Account) -> list[str]:
     if listed <= account.outside:  # Otherwise they are taken to be holders in containers.
         found += [(p.nbytes, processes.describe(p.pid)) for p in account.strangers]
     if (unlisted := account.outside - listed) > account.total // 20:
-        found.append((unlisted, "something that the driver does not name"))
+        found.append((unlisted, UNNAMED))
     return [f"{name} holds {format_size(n)}" for n, name in sorted(found, reverse=True) if n]
 
 

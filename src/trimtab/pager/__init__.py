@@ -22,7 +22,7 @@ from trimtab.pager.policy import Policy, following
 from trimtab.pager.policy import TooBig as TooBig
 
 if TYPE_CHECKING:
-    from trimtab.pager.pager import Pager
+    from trimtab.pager.pager import MoreRoom, Pager
 
 #: Seconds between reports.
 _REPORTS = 1.0
@@ -65,10 +65,15 @@ def unsupported() -> str | None:
 
 
 def watch(
-    *, host_room: HostRoom | None = None, report: Callable[[Figures], None] | None = None
+    *,
+    host_room: HostRoom | None = None,
+    report: Callable[[Figures], None] | None = None,
+    more_room: "MoreRoom | None" = None,
 ) -> None:
-    """Set a further limit on host memory, and what to tell of the figures as pages move."""
+    """Set a further limit on host memory, what to tell of the figures, and whom to ask for room."""
     global _report
+    if more_room is not None:
+        _get().more_room = more_room
     if host_room is not None:
         _limits[:] = [host_room]
     _report = report or _report
@@ -124,6 +129,15 @@ def evict(storages: Iterable[torch.UntypedStorage]) -> None:
         for storage in storages:
             if (page := pager.table.page(storage)) is not None:
                 pager.evict(page, storage)
+
+
+def shrink(device: int) -> bool:
+    """Give the driver what the allocator holds beyond its cap. True once nothing is."""
+    with (pager := _get()).section():
+        is_within = pager.shrink(device)
+    if _report is not None:
+        _report(figures())
+    return is_within
 
 
 def has_started() -> bool:

@@ -24,6 +24,12 @@ _SELECT = _C.DispatchKey.BackendSelect
 _ABOVE_KERNELS = _C._dispatch_keyset_full() - _C._dispatch_keyset_full_after(_SELECT).add(_SELECT)
 #: With nothing out and nothing evicted for this many seconds, the pager goes back to watching.
 _QUIET = 5.0
+#: The room that is asked for, for each byte that an operator needs.
+_AMPLE = 1.25
+
+#: Given a device, and the least and the best that its allocator should have, waits for a higher cap
+#: if one is to be had. True if it has been raised.
+MoreRoom = Callable[[int, int, int], bool]
 
 
 class Pager:
@@ -38,6 +44,7 @@ class Pager:
         self.captures = 0
         #: The operators that have run on the CPU.
         self.on_cpu: list[str] = []
+        self.more_room: MoreRoom | None = None
         self._has_searched = False
         settings.keep_algorithms(self._is_choosing_algorithm)
 
@@ -149,10 +156,40 @@ class Pager:
             card = self.press(device)
             card.look()
             self.table.bury_dead()
-            freed += card.evict(max(wanted - max(0, card.free), card.horizon // 8, 1) << tries)
+            held = card.mover.resident_bytes + wanted
+            try:
+                evicted = card.evict(max(wanted - max(0, card.free), card.horizon // 8, 1) << tries)
+            except torch.OutOfMemoryError:  # The host is full.
+                if self.reclaim(card, held):
+                    return True
+                raise
+            if tries and not evicted and self.reclaim(card, wanted):
+                return True
+            freed += evicted
         if not wanted:  # A library has asked the driver, and not the allocator.
             settings.empty_cache()
         return freed > 0 or not tries
+
+    def reclaim(self, card: Planner, nbytes: int) -> bool:
+        """Wait for memory that its job has given back, rather than fail or use the CPU for that."""
+        best = max(card.room.cap, card.room.unpaged + card.mover.resident_bytes + nbytes) * _AMPLE
+        if self.more_room is None or not self.more_room(card.mover.device, nbytes, int(best)):
+            return False
+        card.look()
+        return True
+
+    def shrink(self, device: int) -> bool:
+        if self.captures:
+            return False
+        if settings.excess(device):
+            settings.empty_cache()
+        if settings.excess(device):
+            card = self.press(device)
+            card.look()
+            card.shrink()
+        elif device in self.table.cards:
+            self.table.cards[device].look()
+        return not settings.excess(device)
 
     def with_room(self, work: Callable[[], _T], device: int) -> _T:
         """Repeat `work` while it runs out of memory and more can be evicted. It needs no lock."""

@@ -79,6 +79,17 @@ class Planner:
             self.make_room(0)
             settings.empty_cache()
 
+    def shrink(self) -> None:
+        """Evict down to a cap that has been lowered, and let the driver have the memory."""
+        self.make_room(0)
+        with suppress(torch.OutOfMemoryError):  # The host may be full.
+            while True:
+                self.mover.synchronize()
+                self.mover.collect()
+                settings.empty_cache()
+                if not ((excess := settings.excess(self.mover.device)) and self.evict(excess)):
+                    return
+
     def note_growth(self, nbytes: int) -> None:
         mover = self.mover
         self._taken += nbytes

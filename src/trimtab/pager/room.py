@@ -4,6 +4,8 @@ import time
 
 import torch
 
+from trimtab.pager import settings
+
 #: Seconds between looks at the card.
 _INTERVAL = 0.1
 #: The margin that is left to libraries, new kernels and other processes: this, or a share.
@@ -40,7 +42,7 @@ class Room:
         with torch.cuda.device(device):
             stats = torch.cuda.memory_stats_as_nested_dict(device)
             free, total = torch.cuda.mem_get_info(device)
-            cap = int(total * min(1.0, torch.cuda.get_per_process_memory_fraction(device)))
+        cap = settings.cap(device)
         margin = min(_FOR_LIBRARIES, total // _SHARE_FOR_LIBRARIES)
         self.cap, self.is_crowded = cap, free < margin // 2
         self.reach = max(1, min(cap, stats["reserved_bytes"]["all"]["current"] + free - margin))

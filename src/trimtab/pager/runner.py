@@ -125,7 +125,10 @@ class Runner:
         may_evict = may_move and self._pager.may_page()
         wanted = [each for each in operands if may_move and self._is_worth_fetching(each, card)]
         with Holding([operand.page for operand in operands]):
-            if may_evict and sum(each.covered for each in operands) > card.room.reach:
+            covered = sum(each.covered for each in operands)
+            if may_evict and covered > card.room.reach:
+                self._pager.reclaim(card, covered)
+            if may_evict and covered > card.room.reach:
                 self._prepare(call, operands, [])
                 return self._run_oversize(call, operands, 0)
             self._prepare(call, operands, wanted)

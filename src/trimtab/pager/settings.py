@@ -49,6 +49,17 @@ def empty_cache() -> None:
         torch.cuda.empty_cache()
 
 
+def cap(device: int) -> int:
+    with torch.cuda.device(device):
+        fraction = min(1.0, torch.cuda.get_per_process_memory_fraction(device))
+        return int(torch.cuda.mem_get_info(device)[1] * fraction)
+
+
+def excess(device: int) -> int:
+    """What the allocator holds beyond its cap, which it checks only as it grows."""
+    return max(0, torch.cuda.memory_reserved(device) - cap(device))
+
+
 def is_nearly_full(device: int) -> bool:
     free, total = torch.cuda.mem_get_info(device)
     return free < min(1 << 30, total // 16)

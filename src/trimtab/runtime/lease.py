@@ -82,6 +82,7 @@ class Lease:
             reach = self.card.reach()
             if reach != self._last_reach:
                 self._others = sum(holder.nbytes for holder in self.card.other_holders())
+                self._others += self._unattributed()
                 # What a holder has freed meanwhile is in neither reading, and would seem lost.
                 self._others += max(0, self.card.reach() - reach)
                 self._last_reach = reach
@@ -142,8 +143,12 @@ class Lease:
                 books = self._claim.look([self.card.uuid])
                 held = words.card_holders(books, books.accounts[self.card.uuid])
                 return [f"its job has reserved {format_size(self.most)}"] * self._in_job + held
-        others = self.card.other_holders()
-        return [f"{processes.describe(h.pid)} holds {format_size(h.nbytes)}" for h in others]
+        named = [(processes.describe(h.pid), h.nbytes) for h in self.card.other_holders()]
+        named.append((words.UNNAMED, self._unattributed()))
+        return [f"{who} holds {format_size(nbytes)}" for who, nbytes in named if nbytes]
+
+    def _unattributed(self) -> int:
+        return nvml.unattributed(self.card.uuid, self.card.usage().reserved)
 
     def _read_books(self, others: list[Entry]) -> None:
         card, claim = self.card, self._claim

@@ -1,4 +1,4 @@
-"""Runs inside a job's Python processes: holds PyTorch to the reservation, and reports back.
+"""Runs inside a job's Python processes: prepares PyTorch for the job, and reports back.
 
 It does nothing until the program itself starts CUDA, and imports little until then.
 """
@@ -8,18 +8,13 @@ from __future__ import annotations
 import atexit
 import os
 import sys
-import time
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Any
 
-#: Bytes on each card, where 0 is no limit; or ASK, if the job has yet to reserve any.
-LIMIT_VARIABLE = "TRIMTAB_GPU_LIMIT"
-ASK = "ask"
-#: In the job's folder: the asking, the launcher's answer, and each process's last words. The
-#: answer is in an empty file's name, since a full disk still has room for that.
-ASK_FILE, ANSWER_PREFIX, REPORT_PREFIX = "gpu-wanted", "gpu-limit-", "gpu-report-"
+#: In the job's folder: each process's last words.
+REPORT_PREFIX = "gpu-report-"
 
 #: These start CUDA without a hook to wait in, so a job waits before it imports them.
 _EAGER = ("cupy", "jax", "pycuda", "numba.cuda", "tensorflow")
@@ -35,8 +30,10 @@ _BLOCKING_SYNC = 4  # cudaDeviceScheduleBlockingSync
 _folder = os.environ.get("TRIMTAB_JOB", "")
 #: The size of the context on each device that is in use.
 _contexts: dict[int, int] = {}
-#: `_trimtab_paging`, which has that name only while this folder is on the path.
+#: The modules beside this one, which have their names only while this folder is on the path.
+_limit: Any = None
 _paging: Any = None
+_bars: Any = None
 
 
 class _Watcher:
@@ -47,8 +44,9 @@ class _Watcher:
     def find_spec(self, name: str, path: object = None, target: object = None) -> Any:
         if name == _paging.PAGER:
             return _paging.watched_spec(path, _folder, _contexts)
+        _bars.watch_imported()
         if name.rpartition(".")[0] in _EAGER:
-            _limit()
+            _limit.current(_folder)
         elif self.is_waiting and name.startswith("torch."):
             lazy_call = getattr(sys.modules.get("torch.cuda"), "_lazy_call", None)
             if lazy_call is not None:
@@ -57,36 +55,28 @@ class _Watcher:
         return None
 
 
-def install(paging: Any) -> None:
-    global _paging
-    _paging = paging
+def install(limit: Any, paging: Any, cards: Any, bars: Any) -> None:
+    global _limit, _paging, _bars
+    _limit, _paging, _bars = limit, paging, bars
     if _folder:
+        cards.install(_folder)
         sys.meta_path.insert(0, _Watcher())
-        if LIMIT_VARIABLE in os.environ:
+        if _limit.LIMIT_VARIABLE in os.environ:
             atexit.register(_report, os.getpid())
-
-
-def _limit() -> int:
-    given = os.environ.get(LIMIT_VARIABLE, "0")
-    if given != ASK:
-        return int(given)
-    while True:
-        for name in os.listdir(_folder):
-            if name.startswith(ANSWER_PREFIX):
-                return int(name[len(ANSWER_PREFIX) :])
-        open(os.path.join(_folder, ASK_FILE), "a").close()
-        time.sleep(0.05)
 
 
 def _prepare_torch() -> None:
     """PyTorch calls this as it starts CUDA, before its first allocation."""
     # Otherwise trimtab's library has taken over, and makes a context only under a lease.
-    if LIMIT_VARIABLE in os.environ:
-        _prepare_cards(sys.modules["torch"], _limit())
-    _paging.start(_folder)
+    is_held = _limit.LIMIT_VARIABLE in os.environ
+    caps = _prepare_cards(sys.modules["torch"], _limit.current(_folder)) if is_held else {}
+    pager = _paging.start(_folder)
+    if caps and _limit.numbers(_folder, _limit.LIMIT_PREFIX):
+        _limit.Follower(_folder, caps, _context, pager)
 
 
-def _prepare_cards(torch: Any, limit: int) -> None:
+def _prepare_cards(torch: Any, limit: int) -> dict[int, Any]:
+    caps = {}
     for device in _own_devices(torch.cuda.device_count()):
         with torch.cuda.device(device):
             _make_waits_sleep(torch)
@@ -95,7 +85,18 @@ def _prepare_cards(torch: Any, limit: int) -> None:
             guess = min(1 << 30, total // 16, (limit or total) // 2)
             context = _contexts[device] = _own_bytes(torch, device, guess)
             if limit:
-                _hold(torch, device, min(1.0, max(0.0, (limit - context) / total)))
+                caps[device] = _limit.Cap(torch, device, total, limit - context)
+    return caps
+
+
+def _context(device: int) -> int:
+    """It grows, as libraries start and kernels are first used."""
+    torch = sys.modules["torch"]
+    # Another thread may allocate or free between the readings.
+    before, own = torch.cuda.memory_reserved(device), _own_bytes(torch, device, 0)
+    if torch.cuda.memory_reserved(device) == before:
+        _contexts[device] = max(_contexts[device], own - before)
+    return _contexts[device]
 
 
 def _own_devices(count: int) -> range:
@@ -105,20 +106,6 @@ def _own_devices(count: int) -> range:
         if count and rank.isdecimal() and os.environ.get("TRIMTAB_CARDS_DEALT") != launcher:
             return range(int(rank) % count, count, (ranks.isdecimal() and int(ranks)) or count)
     return range(count)
-
-
-def _hold(torch: Any, device: int, most: float) -> None:
-    """The program may lower the limit further, but not lift it."""
-    # PYTORCH_ALLOC_CONF may have lowered it already. Before 2.6, that cannot be asked or done.
-    before = getattr(torch.cuda, "get_per_process_memory_fraction", lambda _: 1.0)(device)
-    torch.cuda.set_per_process_memory_fraction(min(most, before), device)
-    # The public function may be what is starting CUDA just now, so it is too late to wrap that.
-    given = torch._C._cuda_setMemoryFraction
-
-    def set_fraction(fraction: float, index: int) -> None:
-        given(min(fraction, most) if index == device else fraction, index)
-
-    torch._C._cuda_setMemoryFraction = set_fraction
 
 
 def _make_waits_sleep(torch: Any) -> None:
@@ -176,26 +163,24 @@ def _in_words(error: BaseException) -> str:
 
 def _report(pid: int) -> None:
     error = getattr(sys, "last_value", None)
-    if pid != os.getpid() or not (_contexts or error):
+    knows_of_gpus = any(name in sys.modules for name in ("torch", *_EAGER))
+    if pid != os.getpid() or not (knows_of_gpus or error):
         return
     import contextlib
     import json
 
     peak = ooms = 0
     with contextlib.suppress(RuntimeError):  # A broken card may not answer.
-        for device, context in _contexts.items():
-            torch = sys.modules["torch"]
-            stats = torch.cuda.memory_stats(device)
-            # A context grows, as libraries start and kernels are first used.
-            grown = _own_bytes(torch, device, 0) - stats.get("reserved_bytes.all.current", 0)
-            _contexts[device] = max(context, grown)
-            peak = max(peak, _contexts[device] + stats.get("reserved_bytes.all.peak", 0))
+        for device in _contexts:
+            stats = sys.modules["torch"].cuda.memory_stats(device)
+            peak = max(peak, _context(device) + stats.get("reserved_bytes.all.peak", 0))
             ooms += stats.get("num_ooms", 0)
     text = "" if error is None else _in_words(error)
     path = os.path.join(_folder, f"{REPORT_PREFIX}{pid}")
     if _paging.finish():
         ooms = 0  # PyTorch counts those that the pager recovered from.
     words = {"peak": peak, "ooms": ooms, "error": text, "torch": bool(_contexts)}
+    words["knows_of_gpus"] = knows_of_gpus
     words["pageable"] = bool(_contexts) and not _paging.obstacle()
     with contextlib.suppress(OSError), open(path, "w") as file:
         json.dump(words, file)

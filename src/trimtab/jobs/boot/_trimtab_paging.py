@@ -35,17 +35,17 @@ def obstacle() -> str:
     return ""
 
 
-def start(folder: str) -> None:
-    """Page this process if the job is paged. Call it as CUDA starts, after the cap is set."""
+def start(folder: str) -> Any:
+    """Page this process if the job is paged, and return the pager. Call it once the cap is set."""
     global _is_started
     if not os.environ.get(PAGE_VARIABLE):
-        return
+        return None
     why = obstacle()
     if not why:
         try:
             _load_pager().start(__name__, host_room=_reporter.host_room, report=_reporter.report)
             _is_started = True
-            return
+            return sys.modules[PAGER]
         except Exception as error:  # The program may well fit, so it goes on.
             why = str(error) or type(error).__name__
     path = os.path.join(folder, UNPAGED_FILE)
@@ -55,6 +55,7 @@ def start(folder: str) -> None:
         os.replace(draft, path)
     except OSError:
         print(f"trimtab: running unpaged: {why}", file=sys.stderr)
+    return None
 
 
 def watched_spec(path: Any, folder: str, contexts: dict[int, int]) -> Any:

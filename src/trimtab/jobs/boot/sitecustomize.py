@@ -4,7 +4,8 @@ import os
 import sys
 
 if sys.version_info >= (3, 8):  # noqa: UP036 - a job may start any Python
-    __import__("_trimtab_child").install(__import__("_trimtab_paging"))
+    _parts = (__import__("_trimtab_" + name) for name in ("limit", "paging", "cards", "bars"))
+    __import__("_trimtab_child").install(*_parts)
 
 # With this folder off the path, an ordinary import finds whatever would have been found.
 _folder = os.path.dirname(os.path.abspath(__file__))

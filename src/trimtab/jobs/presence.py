@@ -1,0 +1,84 @@
+"""Whether a job is under way, which only the ledger can tell, and how it gets one launcher."""
+
+import os
+import time
+from collections.abc import Iterable
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
+
+from trimtab.devices import processes
+from trimtab.jobs import tree
+from trimtab.jobs.records import Record
+from trimtab.ledger import files, orphans
+from trimtab.ledger.claim import Claim
+from trimtab.ledger.entries import Entry
+
+_MOST_COLLISIONS = 10
+
+
+def entries(jobs: Iterable[Record]) -> dict[str, list[Entry]]:
+    """By id, this user's in this ledger and those of `jobs`. A sweep's include its jobs'."""
+    found: dict[str, list[Entry]] = {}
+    for folder in {files.location(), *(Path(record.ledger) for record in jobs)}:
+        for entry in files.read_all(folder):
+            if entry.uid == processes.own_uid():
+                for job in filter(None, (entry.job, entry.sweep)):
+                    found.setdefault(job, []).append(entry)
+    return found
+
+
+def launcher(record: Record, live: dict[str, list[Entry]] | None = None) -> Entry | None:
+    """The entry of the job's launcher, or of the sweep's runner."""
+    own = (entries([record]) if live is None else live).get(record.id, ())
+    return next((e for e in own if e.job == record.id and not e.orphaned), None)
+
+
+def is_stopped(entry: Entry) -> bool:
+    """Whether a signal has stopped its launcher, or any of its processes."""
+    for pid in (entry.pid, *entry.report.processes):
+        with suppress(psutil.Error, OverflowError):
+            is_here = entry.pid_space == processes.pid_space()
+            if is_here and psutil.Process(pid).status() == psutil.STATUS_STOPPED:
+                return True
+    return False
+
+
+def end_orphans(own: Iterable[Entry]) -> None:
+    """End what killed launchers have left running of these jobs."""
+    left = [entry for entry in own if entry.orphaned]
+    known = set()
+    for pid in (pid for entry in left for pid in entry.report.processes):
+        with suppress(psutil.Error):
+            known.add(psutil.Process(pid))
+
+    def find() -> list[psutil.Process]:
+        known.update(process for entry in left for process in orphans.by_environment(entry.job))
+        known.update(
+            child for p in filter(tree.is_alive, list(known)) for child in tree.descendants(p.pid)
+        )
+        return [
+            process for process in known if tree.is_alive(process) and process.pid != os.getpid()
+        ]
+
+    if left:
+        tree.end(find, lambda: tree.CANCEL_S)
+
+
+def take_over(record: Record, claim: Claim) -> bool:
+    """Enter the ledger as this job, unless another has. Of two that race, one sees the other."""
+
+    def rivals() -> list[Entry]:
+        own = entries([record]).get(record.id, ())
+        return [e for e in own if e.job == record.id and e.file != claim.entry.file]
+
+    for _ in range(_MOST_COLLISIONS):
+        end_orphans(found := rivals())
+        if not found:
+            claim.publish(announce=False)
+            if not rivals():
+                return True
+            claim.release()
+        time.sleep(os.urandom(1)[0] / 5000)
+    return False

@@ -1,0 +1,224 @@
+"""Runs a sweep: forks a supervisor for each job in turn, which queues as any other job does.
+
+Only the next job waits in the ledger. It is ready by the time that another ends.
+"""
+
+import gc
+import os
+import signal
+import time
+import traceback
+from collections import deque
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import NoReturn
+
+from msgspec.structs import replace
+
+from trimtab.devices import nvml
+from trimtab.errors import TrimtabError, UsageError
+from trimtab.jobs import logs, outcomes, presence, records, sweeps
+from trimtab.jobs.launcher import Launcher, News
+from trimtab.jobs.records import Record, State
+from trimtab.jobs.signals import CUTTING_OFF, FORWARDED, Inbox
+from trimtab.jobs.supervisor import Supervisor
+from trimtab.jobs.sweeps import Member, Row
+from trimtab.ledger.claim import Claim
+from trimtab.ledger.entries import Report
+from trimtab.units import printable
+
+_POLL_S = 0.5
+#: `select` cannot watch many more descriptors.
+_MOST_AT_ONCE = 900
+#: Counting the table takes at most this share of a core.
+_TALLY_COST = 0.01
+
+
+@dataclass(slots=True)
+class _Child:
+    job: Member
+    pid: int
+    #: How far its logs had got before this run.
+    logs: logs.Logs
+    is_waiting: bool = True
+    reason: str = ""
+
+
+class Runner(Launcher):
+    def __init__(self, record: Record, claim: Claim, *, shows_output: bool) -> None:
+        """Raises UsageError if no job could ever start."""
+        if not hasattr(os, "fork"):
+            raise UsageError("--each is not available on Windows")
+        super().__init__(record, claim)
+        Supervisor(sweeps.member(record, 0, "", Row()), claim, dict(os.environ))
+        #: Whether somebody is watching, and gets each job's output as it ends.
+        self._shows_output = shows_output
+        self._pending: deque[int] = deque()
+        #: By the pipe on which each says why it waits, and then that it has started.
+        self._children: dict[int, _Child] = {}
+        self._signal = 0
+        self._has_told = False
+        self._is_counted, self._tally_due = False, 0.0
+
+    def _work(self) -> tuple[State, int]:
+        record = self._record
+        self._values, self._has_run = sweeps.values(record), True
+        nvml.close()
+        # Without a terminal, Python would keep a job's output from its log until a buffer fills.
+        os.environ.setdefault("PYTHONUNBUFFERED", "1")
+        self._claim.publish(report=Report(started=time.monotonic()))
+        self._read_table()
+        try:
+            while self._children or (self._pending and not self._is_ending):
+                self._step()
+        finally:
+            self._pass_on(signal.SIGTERM)
+            while self._children:
+                self._hear(next(iter(self._children)))
+        sweeps.close(record)
+        for line in outcomes.lines(record, outcomes.outcome(record, {})):
+            self._say(line)
+        return record.state, -self._signal or int(record.state != "finished")
+
+    def _close(self) -> None:
+        sweeps.close(self._record)
+        super()._close()
+
+    @property
+    def _is_ending(self) -> bool:
+        return bool(self._signal) or self._record.is_cancelled
+
+    def _step(self) -> None:
+        has_room = len(self._children) < _MOST_AT_ONCE and not any(
+            child.is_waiting and not child.job.pause_file.exists()
+            for child in self._children.values()
+        )
+        if has_room and self._pending and not self._is_ending:
+            self._start(self._pending.popleft())
+        self._count()
+        self._news("")
+        if self._children:
+            for pipe in self._inbox.wait(_POLL_S, *self._children):
+                self._hear(pipe)
+        for number in self._inbox.take():
+            if number in (signal.SIGINT, signal.SIGQUIT):
+                self._signal, self._record.state = number, "cancelled"
+            elif number in CUTTING_OFF:
+                self._signal = self._signal or number
+            self._pass_on(number)
+        if self._record.retry_file.exists() and not self._is_ending:
+            self._read_table()
+        self._explain_wait()
+
+    def _read_table(self) -> None:
+        self._record.retry_file.unlink(missing_ok=True)
+        self._is_counted = False
+        table = sweeps.rows(self._record)
+        self._pending = deque(index for index, row in enumerate(table) if row.state == "open")
+
+    def _count(self) -> None:
+        """For other users, who cannot read the table."""
+        if not self._is_counted and time.monotonic() >= self._tally_due:
+            began, entry = time.thread_time(), self._claim.entry
+            report = replace(entry.report, tally=sweeps.tally(sweeps.rows(self._record)))
+            self._claim.publish(announce=False, report=report)
+            self._is_counted = True
+            self._tally_due = time.monotonic() + (time.thread_time() - began) / _TALLY_COST
+
+    def _start(self, index: int) -> None:
+        job = sweeps.member(self._record, index, self._values[index], Row()).reloaded()
+        if job.state != "open" or any(c.job.index == index for c in self._children.values()):
+            return
+        earlier, (pipe, news), runner = logs.Logs(job, from_end=True), os.pipe(), os.getpid()
+        gc.freeze()  # Or a collection in the child would copy every page.
+        # Until the child has an inbox of its own.
+        mask = signal.pthread_sigmask(signal.SIG_BLOCK, FORWARDED)
+        try:
+            if not (pid := os.fork()):
+                _supervise(job, news, runner, mask)
+        except OSError as error:
+            os.close(pipe)
+            raise TrimtabError(f"cannot start job {job.id}: {error.strerror}") from None
+        finally:
+            signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+            os.close(news)
+        self._children[pipe] = _Child(job, pid, earlier)
+
+    def _hear(self, pipe: int) -> None:
+        child = self._children[pipe]
+        if said := os.read(pipe, 1 << 16):
+            child.reason = said.decode(errors="replace").splitlines()[-1]
+            child.is_waiting &= bool(child.reason)
+            return
+        os.close(pipe)
+        os.waitpid(self._children.pop(pipe).pid, 0)
+        self._is_counted = False
+        if child.job.reloaded().state == "open" and child.is_waiting and not self._is_ending:
+            # It could not even queue, as on a full disk, and neither would the rest.
+            self._say(f"job {child.job.id} was cut off before it started. {child.reason}".strip())
+            self._pending.clear()
+        if self._shows_output:
+            try:
+                child.logs.show()
+            except OSError:
+                self._shows_output = False  # As after `| head`. It stays in the logs.
+
+    def _pass_on(self, number: int) -> None:
+        """Ctrl-C goes to whole groups, as from a terminal. Others would end a job that waits."""
+        for child in self._children.values():
+            if number in CUTTING_OFF or self._signal or not child.is_waiting:
+                with suppress(ProcessLookupError):
+                    is_leader = os.getpgid(child.pid) == child.pid
+                    is_for_all = is_leader and number in (signal.SIGINT, signal.SIGQUIT)
+                    (os.killpg if is_for_all else os.kill)(child.pid, number)
+
+    def _explain_wait(self) -> None:
+        """Once, when none of its jobs runs and the next waits for somebody else."""
+        reasons = [child.reason for child in self._children.values()]
+        if len(reasons) == 1 and reasons[0] and self._record.id not in reasons[0]:
+            if not self._has_told:
+                self._say(f"waiting for {reasons[0]}")
+            self._has_told = True
+
+
+def _supervise(job: Member, news: int, runner: int, mask: set[int | signal.Signals]) -> NoReturn:
+    def tell(reason: str) -> None:
+        with suppress(OSError):
+            os.write(news, f"{printable(reason)}\n".encode())
+
+    try:
+        from trimtab.jobs.keeper import end_with_parent
+
+        os.setsid()
+        end_with_parent()
+        inbox = Inbox()
+        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+        if os.getppid() == runner:
+            _run(job, inbox, tell)
+    except OSError as error:
+        tell(str(records.unwritable(error)))
+    except TrimtabError as error:
+        tell(str(error))
+    except BaseException:
+        traceback.print_exc()
+    finally:
+        os._exit(0)
+
+
+def _run(job: Member, inbox: Inbox, tell: News) -> None:
+    claim = Claim("job", job.name, job=job.id)
+    claim.entry = replace(claim.entry, sweep=job.sweep.id)
+    # A launcher from before the runner was killed may still be ending it.
+    while not presence.take_over(job, claim):
+        if inbox.take() or job.is_cancelled:
+            return
+    job = job.reloaded()
+    if job.state == "open":
+        job.resumes = int(job.folder.exists())
+        job.folder.mkdir(mode=0o700, exist_ok=True)
+        for fd, path in enumerate((Path(os.devnull), job.log, job.error_log)):
+            with open(path, "ab" if fd else "rb", opener=records.private) as file:
+                os.dup2(file.fileno(), fd)
+        Supervisor(job, claim, dict(os.environ)).run(inbox, tell)
+    claim.release()
