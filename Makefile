@@ -134,6 +134,8 @@ bench: setup
 	@$(BIN)/trimtab-emulate --gpus 1 --memory 4GiB -- $(BIN)/python benchmarks/paging.py
 	@$(EMULATED) $(BIN)/python benchmarks/launching.py
 	@$(EMULATED) $(BIN)/python benchmarks/sharing.py
+	@$(BIN)/python benchmarks/sweeps.py
+	@$(BIN)/trimtab-emulate --gpus 1 --memory 1GiB -- $(BIN)/python benchmarks/yielding.py
 	@$(EMULATED) $(BIN)/python benchmarks/eta.py
 	@$(BIN)/python benchmarks/checkpoints.py
 	@$(BIN)/python benchmarks/doctor.py

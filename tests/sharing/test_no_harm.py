@@ -108,8 +108,10 @@ class TestOutsiders:
         emulator.occupy(0, 40 * MiB)
         assert granted(ran(50)) is None
 
-    def test_a_task_does_too(self, container):
-        emulator.occupy(0, 60 * MiB)
+    def test_a_task_does_too(self, container, monkeypatch):
+        monkeypatch.delenv("CUDA_VISIBLE_DEVICES")
+        for card in range(2):
+            emulator.occupy(card, 60 * MiB)
         future = tt.task(lambda x: (x + 1).sum(), on="gpu", page=False).submit(torch.zeros(4 << 20))
         with pytest.raises(TimeoutError):
             future.result(0.5)
@@ -176,7 +178,7 @@ class TestScriptsThatPickCards:
         assert "--gpus" not in trimtab("run", "--cpus=1", "false").stderr
 
 
-def test_a_sweep_on_the_card_learns_to_share_it(one_card, tmp_path):
+def test_a_sweep_on_the_card_learns_to_share_it(one_card):
     program = python("import torch; print(int(torch.ones({} << 18, device='cuda').sum()) >> 18)")
-    said = output("run", "--each=10,10,12,30", "--", *program)
-    assert sorted(said.split()) == ["10", "10", "12", "30"]
+    said = output("run", "--each=8,8,8,20", "--", *program)
+    assert sorted(said.split()) == ["20", "8", "8", "8"]

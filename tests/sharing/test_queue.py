@@ -6,10 +6,10 @@ import pytest
 from msgspec.structs import replace
 
 from trimtab.devices.nvml import Card
-from trimtab.ledger import forecast, queue, words
+from trimtab.ledger import forecast, queue, shares, words
 from trimtab.ledger.accounts import Process, Reading
 from trimtab.ledger.books import SILENT_S, Books, Host
-from trimtab.ledger.entries import Entry, Grant, Report, Request
+from trimtab.ledger.entries import Entry, Grant, Range, Report, Request
 from trimtab.ledger.queue import Shortage
 
 CARDS = [
@@ -152,6 +152,60 @@ class TestOrder:
         assert words.reason(made, queue.decide(made)) == (
             "70 bytes of GPU memory: on GPU 0, job j1 (n1) holds 40 bytes"
         )
+
+
+class TestPriority:
+    def test_nobody_elses_job_is_overtaken(self):
+        low, other, high = wants(1, 60), wants(2, 60, uid=5), wants(3, 60, priority=1)
+        assert queue.decide(books(high, low, other)).behind is other
+        low = replace(low, asked=queue.stepping_back(books(low, other, high)))
+        assert is_granted(other, low, high)
+        assert is_granted(high, low) and not is_granted(low, high)
+
+    def test_a_job_steps_back_only_for_its_own_users_rivals(self):
+        for urgent in (wants(2, 60, priority=1, uid=5), wants(2, 60, "b", priority=1)):
+            assert queue.stepping_back(books(wants(1, 60), urgent)) == 1
+
+
+class TestShares:
+    def paged(self, number, nbytes, need=None, **fields):
+        return holds(number, nbytes, gpu_range=Range(25, need or nbytes, nbytes), **fields)
+
+    def divided(self, *entries):
+        """Everybody comes to the same answer."""
+        first, *rest = (
+            shares.divide(books(e, *(x for x in entries if x is not e))) for e in entries
+        )
+        assert all(each == first for each in rest)
+        return first
+
+    def test_one_that_cannot_page_gets_its_need_down_to_a_quarter(self):
+        assert self.divided(self.paged(1, 100), wants(2, 75)) == {"f1": 25}
+        assert self.divided(self.paged(1, 100), wants(2, None)) == {"f1": 25}
+        assert self.divided(self.paged(1, 100), wants(2, 76)) == {"f1": 100}
+
+    def test_paged_jobs_get_equal_parts_unless_one_needs_less(self):
+        waiter = wants(2, 70, gpu_range=Range(25, 70, 70))
+        assert self.divided(self.paged(1, 70), waiter) == {"f1": 50, "f2": 50}
+        assert self.divided(self.paged(1, 100, need=26), waiter) == {"f1": 30, "f2": 70}
+
+    def test_only_one_card_is_cleared(self):
+        second = entry(2, grant=Grant(cards={"b": 100}), gpu_range=Range(25, 100, 100))
+        got = self.divided(self.paged(1, 100), second, wants(3, 40, "ab"))
+        assert sorted(got.values()) == [60, 100]
+
+    def test_nothing_is_cleared_for_one_who_may_not_overtake(self):
+        assert self.divided(self.paged(1, 100), wants(2, 90), wants(3, 20)) == {"f1": 100}
+
+    def test_jobs_run_in_turn_where_that_ends_sooner(self):
+        def is_shared(left, lasts, busy=1.0):
+            holder = self.paged(1, 70, report=Report(ends=(NOW + left,) * 3, gpu_busy=busy))
+            waiter = wants(2, 70, gpu_range=Range(25, 70, 70), report=Report(lasts=lasts))
+            return "f2" in self.divided(holder, waiter)
+
+        assert is_shared(3600, 60) and is_shared(3600, None)
+        assert not is_shared(60, 3600) and not is_shared(120, 60)
+        assert is_shared(120, 60, busy=0.1)
 
 
 def test_expected_starts_follow_the_ends_of_those_ahead():

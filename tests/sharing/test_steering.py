@@ -29,7 +29,8 @@ UNTIL_GO = "until [ -e go ]; do sleep 0.02; done"
 
 
 @pytest.fixture(autouse=True)
-def here(tmp_path, monkeypatch):
+def here(tmp_path, monkeypatch, start):
+    """`start` cancels what is left."""
     monkeypatch.chdir(tmp_path)
 
 

@@ -20,7 +20,8 @@ GATED = 'echo "$1 $$" >> started; until [ -e go ] || [ -e "go$1" ]; do sleep 0.0
 
 
 @pytest.fixture(autouse=True)
-def here(tmp_path, monkeypatch):
+def here(tmp_path, monkeypatch, start):
+    """`start` cancels what is left."""
     monkeypatch.chdir(tmp_path)
 
 

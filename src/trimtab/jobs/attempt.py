@@ -53,6 +53,8 @@ class LastWords(msgspec.Struct, frozen=True):
     pageable: bool = False
     #: It had imported a library that can use GPUs.
     knows_of_gpus: bool = False
+    #: If its limit could change, what that was when an allocation last failed.
+    failed_at: Bytes = 0
 
 
 class Attempt:
@@ -180,6 +182,8 @@ class Attempt:
     def usage(self, state: State) -> Usage:
         monitor, ending = self.monitor, self.ending
         held = min(self.grant.cards.values(), default=0)
+        limit = max([words.failed_at for words in self.last_words], default=0)
+        limit = limit or self._holding.limit.nbytes
         leases = self._has_members and not self._uses_card_itself
         # A program that pages by itself will do so again, with no help from the launcher.
         paging = self.paging if self.is_paged and not leases else None
@@ -192,7 +196,7 @@ class Attempt:
             succeeded=state == "finished",
             from_start=not (self.record.resumes or self._estimator.began_midway),
             leases=leases,
-            ran_out_at=max(self._holding.limit.nbytes, held) if self.ran_out else None,
+            ran_out_at=max(limit, held) if self.ran_out else None,
             pageable=self.is_pageable,
             needed_gpu_memory=0 if paging is None else paging.needed_bytes,
         )

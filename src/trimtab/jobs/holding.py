@@ -6,6 +6,8 @@ from contextlib import suppress
 
 from msgspec.structs import replace
 
+from trimtab.history import RUNS_KEPT, History
+from trimtab.jobs import planning
 from trimtab.jobs.asking import Asking
 from trimtab.jobs.gpu_limit import GpuLimit
 from trimtab.jobs.planning import MARGIN, Plan
@@ -33,6 +35,7 @@ class Holding:
         self, record: Record, plan: Plan, claim: Claim, say: Callable[[str], None]
     ) -> None:
         self._plan, self._claim, self._say = plan, claim, say
+        self._history, self._key = History(), record.key
         self.limit = GpuLimit(record.folder)
         self.is_paged = plan.pages(self.grant)
         #: It has yet to reserve any of its card.
@@ -86,8 +89,11 @@ class Holding:
 
     def reserve_card(self, *, is_blocked: bool) -> None:
         """For a job that was not expected to use its card, but does."""
-        if self._regain(self._plan.part_of_card):
-            self.is_gated, self._due = False, max(self._held, self._plan.part_of_card or 0)
+        if (stamp := files.stamp(self._claim.folder)) != self._stamp or not self._asking:
+            self._stamp, runs = stamp, self._history.load_runs(self._key, RUNS_KEPT)
+            self._guess = planning.at_the_gate(self._plan, runs)
+        if self._regain(self._guess):
+            self.is_gated, self._due = False, self._held
             self.limit.set(self._held, self._most)
         else:
             if is_blocked:  # Whoever has the card may be waiting for these.
@@ -228,7 +234,7 @@ class Holding:
             wanted = self._range()
             request = replace(request, gpu_least=wanted.least)
         if self._asking is None or self._asking.request != request:
-            self._asking = Asking(request, self._say, makes_do=nbytes is None)
+            self._asking = Asking(request, self._say, makes_do=self.is_gated)
         claim.entry = replace(claim.entry, gpu_range=wanted)
         if not isinstance(claim.attempt(request, self._asking), Grant):
             return False

@@ -19,7 +19,8 @@ class Logs:
     """One job's. A job of a sweep has two, so that its errors stay apart from its results."""
 
     def __init__(self, job: Record, *, from_end: bool = False) -> None:
-        self._streams = {job.log: sys.stdout}
+        # A sweep's own has only what its runner says.
+        self._streams = {job.log: sys.stderr if job.count else sys.stdout}
         if isinstance(job, sweeps.Member):
             self._streams[job.error_log] = sys.stderr
         self._offsets = dict.fromkeys(self._streams, 0)

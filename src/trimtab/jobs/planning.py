@@ -158,6 +158,11 @@ def after_running_out(made: Plan, run: Usage, limits: Limits, tries_left: int) -
     return again
 
 
+def at_the_gate(made: Plan, runs: Sequence[Usage]) -> int | None:
+    """For a job that has begun to use its card. Others of its kind may have ended meanwhile."""
+    return _learned(_lessons(runs), made.most_gpu_memory)[0] or made.part_of_card
+
+
 def may_start_paging(limits: Limits, run: Usage) -> bool:
     """Whether a job can be paged unasked, having run out. `--fallback cpu` has its own answer."""
     return run.pageable and limits.page is None and limits.fallback is None
@@ -265,8 +270,8 @@ def _plan_cards(
     nbytes, least = limits.gpu_memory, None
     if nbytes is None:
         nbytes, least = _learned(lessons, made.most_gpu_memory)
-        if limits.fallback and lessons and (had := lessons[0].ran_out_at):
-            least = _clearly_more(had, made.most_gpu_memory)  # Or else the CPU.
+        if limits.fallback and nbytes and (had := lessons[0].ran_out_at):
+            least = min(nbytes, _clearly_more(had, made.most_gpu_memory))  # Or else the CPU.
         expects_gpu = bool(limits.gpus or limits.fallback) and not (lessons and lessons[0].leases)
         is_described = bool(limits.cpus or limits.memory or limits.max_concurrent)
         if nbytes == 0 or (nbytes is None and is_described):

@@ -69,6 +69,8 @@ class Runner(Launcher):
         os.environ.setdefault("PYTHONUNBUFFERED", "1")
         self._claim.publish(report=Report(started=time.monotonic()))
         self._read_table()
+        self._count()
+        self._news("")
         try:
             while self._children or (self._pending and not self._is_ending):
                 self._step()
@@ -97,7 +99,6 @@ class Runner(Launcher):
         if has_room and self._pending and not self._is_ending:
             self._start(self._pending.popleft())
         self._count()
-        self._news("")
         if self._children:
             for pipe in self._inbox.wait(_POLL_S, *self._children):
                 self._hear(pipe)

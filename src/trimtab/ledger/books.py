@@ -8,6 +8,7 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from trimtab.ledger import accounts
 from trimtab.ledger.accounts import Account, Reading
@@ -48,6 +49,7 @@ class Books:
         own: Mapping[str, int],
     ) -> None:
         self.asker, self.others, self.host, self.now = asker, others, host, now
+        self._readings = readings = list(readings)
         self._jobs = {(e.uid, e.job): e for e in others if e.kind == "job" and e.job}
         self.accounts: dict[str, Account] = {}
         #: By card, the job whose share of it the asker draws on.
@@ -61,6 +63,12 @@ class Books:
         self.core_holders = [peer for peer in self._peers(_has_cores) if peer.grant.cores]
         self.memory_holders = [peer for peer in self._peers(_has_memory) if peer.grant.memory]
         self.memory_job = self.provider(asker, _has_memory)
+
+    def from_outside(self) -> "Books":
+        """As one beside the asker would see them, who holds and wants nothing."""
+        asker = replace(self.asker, beat=self.now)
+        nobody = replace(asker, file="", job="", pid=0, grant=Grant(), request=None, gpu_range=None)
+        return Books(nobody, [*self.others, asker], self._readings, self.host, self.now, {})
 
     def provider(self, entry: Entry, test: Test) -> Entry | None:
         """The nearest job around `entry` whose grant passes `test`; None for the machine."""

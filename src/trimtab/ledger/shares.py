@@ -18,6 +18,7 @@ _PAGED_SLOWDOWN = 2.0
 
 def divide(books: Books) -> dict[str, int]:
     """By file, what each paged holder, and each paged waiter that should start, gets of a card."""
+    books = books.from_outside()
     holders = {uuid: _holders(books, uuid) for uuid in books.accounts}
     ranges = {
         uuid: {e.file: e.gpu_range for e in held if e.gpu_range} for uuid, held in holders.items()
@@ -29,7 +30,7 @@ def divide(books: Books) -> dict[str, int]:
         squeezed.cards[uuid] += claims - sum(each.least for each in ranges[uuid].values())
     spare = dict(squeezed.cards)
 
-    for waiter in _line(books):
+    for waiter in books.waiters():
         grant = _admit(books, waiter, holders, free, squeezed)
         if grant is None:
             queue.set_aside(books, waiter, free)
@@ -52,11 +53,6 @@ def divide(books: Books) -> dict[str, int]:
 def _holders(books: Books, uuid: str) -> list[Entry]:
     peers = books.card_peers(uuid)
     return [e for e in peers if e.gpu_range and e.request is None and e.grant.cards.get(uuid)]
-
-
-def _line(books: Books) -> list[Entry]:
-    waiters = books.waiters() + [books.asker] * (books.asker.request is not None)
-    return sorted(waiters, key=lambda entry: entry.place_in_line)
 
 
 def _admit(

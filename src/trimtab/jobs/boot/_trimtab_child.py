@@ -34,6 +34,8 @@ _contexts: dict[int, int] = {}
 _limit: Any = None
 _paging: Any = None
 _bars: Any = None
+#: It is there if the limit can change.
+_follower: Any = None
 
 
 class _Watcher:
@@ -67,12 +69,13 @@ def install(limit: Any, paging: Any, cards: Any, bars: Any) -> None:
 
 def _prepare_torch() -> None:
     """PyTorch calls this as it starts CUDA, before its first allocation."""
+    global _follower
     # Otherwise trimtab's library has taken over, and makes a context only under a lease.
-    is_held = _limit.LIMIT_VARIABLE in os.environ
-    caps = _prepare_cards(sys.modules["torch"], _limit.current(_folder)) if is_held else {}
+    limit = _limit.current(_folder) if _limit.LIMIT_VARIABLE in os.environ else None
+    caps = {} if limit is None else _prepare_cards(sys.modules["torch"], limit)
     pager = _paging.start(_folder)
     if caps and _limit.numbers(_folder, _limit.LIMIT_PREFIX):
-        _limit.Follower(_folder, caps, _context, pager)
+        _follower = _limit.Follower(_folder, limit, caps, _context, pager)
 
 
 def _prepare_cards(torch: Any, limit: int) -> dict[int, Any]:
@@ -169,18 +172,19 @@ def _report(pid: int) -> None:
     import contextlib
     import json
 
-    peak = ooms = 0
+    peak = ooms = failed_at = 0
     with contextlib.suppress(RuntimeError):  # A broken card may not answer.
         for device in _contexts:
             stats = sys.modules["torch"].cuda.memory_stats(device)
             peak = max(peak, _context(device) + stats.get("reserved_bytes.all.peak", 0))
             ooms += stats.get("num_ooms", 0)
+        failed_at = 0 if _follower is None else _follower.failed_at()
     text = "" if error is None else _in_words(error)
     path = os.path.join(_folder, f"{REPORT_PREFIX}{pid}")
     if _paging.finish():
         ooms = 0  # PyTorch counts those that the pager recovered from.
     words = {"peak": peak, "ooms": ooms, "error": text, "torch": bool(_contexts)}
-    words["knows_of_gpus"] = knows_of_gpus
+    words.update(knows_of_gpus=knows_of_gpus, failed_at=failed_at)
     words["pageable"] = bool(_contexts) and not _paging.obstacle()
     with contextlib.suppress(OSError), open(path, "w") as file:
         json.dump(words, file)

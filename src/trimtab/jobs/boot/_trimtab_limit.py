@@ -98,17 +98,31 @@ class Follower:
     """A thread that moves the caps with the limit, and has the pager give back what is over."""
 
     def __init__(
-        self, folder: str, caps: dict[int, Cap], context: Callable[[int], int], pager: Any
+        self,
+        folder: str,
+        limit: int,
+        caps: dict[int, Cap],
+        context: Callable[[int], int],
+        pager: Any,
     ) -> None:
         """`context` measures a device's. `pager` is None unless this process is paged."""
         self._folder, self._caps, self._context, self._pager = folder, caps, context, pager
-        self._limit = self._most = self._tries = 0
+        self._limit, self._most, self._tries = limit, 0, 0
         self._heeded = ""
+        #: How many allocations have failed, and the limit at the latest.
+        self._failures = self._failed_at = 0
         self._pid, self._running = os.getpid(), _thread.allocate_lock()
         if pager is not None:
             pager.watch(more_room=self._wait_for)
         atexit.register(self._stop)
         _thread.start_new_thread(self._run, ())
+
+    def failed_at(self) -> int:
+        """The limit under which an allocation last failed, or 0."""
+        stats = map(sys.modules["torch"].cuda.memory_stats, self._caps)
+        if (failures := sum(each.get("num_ooms", 0) for each in stats)) > self._failures:
+            self._failures, self._failed_at = failures, self._limit
+        return self._failed_at
 
     def _stop(self) -> None:
         """A thread that is inside PyTorch while Python ends would abort the process."""
@@ -147,6 +161,7 @@ class Follower:
     def _move_caps(self) -> None:
         given = self._given()
         if given != (self._limit, self._most):
+            self.failed_at()
             self._limit, self._most = given
             self._tries = 0 if self._pager is None else _TRIES
             for device, cap in self._caps.items():
