@@ -74,12 +74,16 @@ class KeptTree:
             self._canary.renew()
             return None
         line = self._news.readline()
-        self._canary.close()
-        self._close()
         if line:
             return Ending(*json.loads(line))
+        self.close()
         _Reaper().end_all(tree.ORPHAN_S)
         return Ending(-signal.SIGKILL)
+
+    def close(self) -> None:
+        if not self._news.closed:
+            self._canary.close()
+            self._close()
 
     def end(self) -> None:
         self._order(_END)

@@ -20,7 +20,7 @@ WAITED_TOO_LONG, RAN_TOO_LONG, CANNOT_RUN, NOT_FOUND = 75, 124, 126, 127
 #: It hears why the job has to wait, once it has its place, and an empty text as it starts.
 News = Callable[[str], None]
 
-_PAUSED_S = 0.25
+_PAUSED_S = 0.5
 
 
 class Stopped(Exception):
@@ -38,6 +38,7 @@ class Launcher(abc.ABC):
     def run(self, inbox: Inbox, news: News = lambda reason: None) -> int:
         """The exit status, negative for a signal."""
         record, self._inbox, self._news = self._record, inbox, news
+        self._orders = list(map(os.fspath, record.order_files))
         try:
             self._follow_others()
             record.state, record.exit_status = self._work()
@@ -94,6 +95,8 @@ class Launcher(abc.ABC):
     def _rest(self, seconds: float) -> None:
         """While it is queued. A paused job leaves the line, and goes on here once it is resumed."""
         self._inbox.wait(seconds)
+        if not (self._inbox.has_any or any(map(os.path.exists, self._orders))):
+            return
         self._check_stop()
         if self._record.is_paused:
             claim, entry = self._claim, self._claim.entry

@@ -42,6 +42,9 @@ class PlainTree:
     def end(self) -> None:
         self._is_ending = True
 
+    def close(self) -> None:
+        self._seen.clear()
+
     def _remaining(self) -> list[psutil.Process]:
         if self._process.poll() is None:
             self._seen.update(tree.descendants(self.root))

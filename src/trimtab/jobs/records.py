@@ -97,6 +97,11 @@ class Record(msgspec.Struct, kw_only=True):
         return self.folder / "retry"
 
     @property
+    def order_files(self) -> list[Path]:
+        """Those that would cancel or pause it."""
+        return [self.cancel_file, self.pause_file]
+
+    @property
     def is_cancelled(self) -> bool:
         return self.cancel_file.exists()
 

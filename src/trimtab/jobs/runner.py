@@ -28,7 +28,7 @@ from trimtab.ledger.claim import Claim
 from trimtab.ledger.entries import Report
 from trimtab.units import printable
 
-_POLL_S = 0.5
+_POLL_S = 1.0
 #: `select` cannot watch many more descriptors.
 _MOST_AT_ONCE = 900
 #: Counting the table takes at most this share of a core.

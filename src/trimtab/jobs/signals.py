@@ -40,6 +40,10 @@ class Inbox:
             self._reader.recv(4096)
         return [fd for fd in ready if fd != own]
 
+    @property
+    def has_any(self) -> bool:
+        return bool(self._caught)
+
     def take(self) -> list[int]:
         return [self._caught.pop(0) for _ in range(len(self._caught))]
 

@@ -73,7 +73,8 @@ class Supervisor(Launcher):
             lines = summary.remarks(attempt, usage)
             if state != "finished" or not self._is_member:
                 lines = summary.figures(attempt, usage, verdict, self._queued) + lines
-            self._claim.give_back()  # The next job need not wait for the disk.
+            self._claim.give_back()  # The next job need not wait for the rest.
+            attempt.tree.close()
             self._learn(usage)
             for line in lines:
                 self._say(line)
@@ -142,7 +143,6 @@ class Supervisor(Launcher):
         if claim.entry.gpu_range is not None:
             claim.publish(gpu_range=None)  # It can give nothing back until its pager runs.
         self._check_stop()
-        self._news("")
         self._queued = time.monotonic() - began
         return plan
 
@@ -165,6 +165,7 @@ class Supervisor(Launcher):
             why = f"cannot run {self._record.command[0]!r}: {cause}"
             raise Stopped("failed", status, why) from None
         self._has_run = True
+        self._news("")
         attempt.finish()
         self._unpaged = attempt.unpaged
         return attempt

@@ -60,6 +60,10 @@ class Member(Record, kw_only=True):
         return self.folder / "errors.log"
 
     @property
+    def order_files(self) -> list[Path]:
+        return [self.cancel_file, self.pause_file, *self.sweep.order_files]
+
+    @property
     def is_cancelled(self) -> bool:
         return self.cancel_file.exists() or self.sweep.is_cancelled
 

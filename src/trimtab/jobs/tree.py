@@ -47,6 +47,9 @@ class Tree(Protocol):
     def end(self) -> None:
         """Begin to end it, as if it were cancelled."""
 
+    def close(self) -> None:
+        """After the ending."""
+
 
 def descendants(pid: int) -> list[psutil.Process]:
     with suppress(psutil.Error):

@@ -25,7 +25,7 @@ _LOOK_S = (0.1, 0.5)
 #: Those readings take at most this share of a core; ones that follow a change, this share.
 _IDLE_COST, _BUSY_COST = 0.004, 0.2
 #: Each place further back, a waiter checks for a change this much less often, up to the second.
-_GLANCE_PER_PLACE_S, _SLOWEST_GLANCE_S = 0.1, 1.5
+_GLANCE_PER_PLACE_S, _SLOWEST_GLANCE_S = 0.2, SILENT_S / 2
 _SLOWEST_LOOK_S = 300.0
 _BEAT_S = SILENT_S / 5
 _MOST_COLLISIONS = 8
@@ -159,7 +159,9 @@ class Claim:
         soonest = min(latest, now + cost / _BUSY_COST * (1 + place))
         slowest = min(_GLANCE_PER_PLACE_S * (place - 1), _SLOWEST_GLANCE_S)
         while now < soonest or (now < latest and files.stamp(self.folder) == stamp):
-            pause(min(max(files.glance_s(now - self.entry.since), slowest), latest - now))
+            waited = now - self.entry.since
+            glance = max(files.glance_s(waited), min(waited / 50, _LOOK_S[1] / 2), slowest)
+            pause(min(glance, latest - now))
             now = time.monotonic()
             if not is_waiting(self.entry, now):
                 return  # It has been stopped or paused, and the others have gone on without it.
