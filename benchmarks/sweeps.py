@@ -1,4 +1,4 @@
-"""What sweeps and long queues cost, beside task-spooler and GNU parallel where those are installed."""
+"""What sweeps and long queues cost, beside task-spooler and GNU parallel if they are installed."""
 
 import compileall
 import os

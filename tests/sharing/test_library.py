@@ -187,6 +187,20 @@ def test_processes_take_turns_at_a_card_that_holds_one(start):
     assert counters.ooms == 0
 
 
+def test_a_lease_is_whole_though_its_rival_leaves_as_it_is_taken(monkeypatch):
+    from trimtab.backends.torch import cuda
+    from trimtab.ledger.claim import Claim
+    from trimtab.runtime.lease import Lease
+
+    card, rival, take = cuda.card(0), Claim("job", "rival"), Claim.take_up_to
+    rival.take_up_to(card.uuid, 48 * MiB)
+    monkeypatch.setattr(Claim, "take_up_to", lambda *given: (take(*given), rival.release())[0])
+    lease = Lease(card, None)
+    lease.take(40 * MiB)
+    assert [entry.grant.cards[card.uuid] >= 40 * MiB for entry in entries()] == [True]
+    lease.leave()
+
+
 def test_contexts_neither_trespass_nor_deadlock(tmp_path):
     """One process is forked three ways, since importing torch is what takes the time."""
     program = """

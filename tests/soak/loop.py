@@ -47,11 +47,17 @@ def main(way, folder, journal, first):
     if way != "numpy":
         import torch
 
-        x = torch.from_numpy(x).to("cuda" if way == "torch" else "cpu")
+        x = torch.from_numpy(x).to("cpu" if way == "tasks" else "cuda")
+    # Most of a card, which it must give back to others and find unchanged.
+    ballast = (
+        [torch.full((1 << 18,), n, device="cuda") for n in range(20)] if way == "paged" else []
+    )
     if way == "tasks":
         x, advance = tt.data(x), tt.task(step, updates="x").submit
     for number in tt.resumable(range(STEPS), folder, every=0.1, state={"x": x}):
         advance(x, number)
+        if ballast:
+            assert ballast[number % 20].sum() == number % 20 << 18
         time.sleep(0.05)
     note(f"gave {int((x.get() if way == 'tasks' else x).sum())}")
 

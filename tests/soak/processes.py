@@ -19,6 +19,7 @@ sys.path.append(str(TESTS))
 
 import launch  # noqa: E402
 import psutil  # noqa: E402
+import sweeper  # noqa: E402
 import trimtab_emulator as emulator  # noqa: E402
 import troubles  # noqa: E402
 import users  # noqa: E402
@@ -29,6 +30,7 @@ _PR_SET_CHILD_SUBREAPER = 36
 _JOBS = {
     "numpy": ["", "--cpus 1", "--gpus 0 --memory 64MiB"],
     "torch": ["", "--cpus 1", "--gpu-memory 24MiB", "--gpu-memory 48MiB --retries 1"],
+    "paged": ["--page", "--page --cpus 1", "--page --gpu-memory 48MiB"],
     "tasks": ["", "--cpus 1", "--gpus 2 --gpu-memory 16MiB", "--gpus 0"],
 }
 
@@ -59,7 +61,8 @@ def soak(folder, seconds, seed):
             stage.has_failed = True
             stage.over.set()
 
-    parts = (users.reside, users.visit, users.watch, troubles.fill_disk, troubles.damage_history)
+    parts = (users.reside, users.visit, users.watch, sweeper.sweep)
+    parts += (troubles.fill_disk, troubles.damage_history)
     try:
         with ThreadPoolExecutor(len(parts) + len(_JOBS)) as pool:
             for part in parts:

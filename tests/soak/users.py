@@ -24,6 +24,13 @@ HERE = Path(__file__).parent
 MOST_GROWTH = {"memory": 16 << 20, "objects": 2000, "threads": 2, "descriptors": 1}
 #: The longest is beyond the ledger's patience with a silent waiter.
 _STOPS_S = [0.1, 1, 6]
+_CUTTING_OFF = (
+    "kill the launcher",
+    "kill launcher and keeper",
+    "pull the plug",
+    "shut down",
+    "pause",
+)
 
 
 class JobOwner:
@@ -74,7 +81,7 @@ class JobOwner:
         while True:
             blow, processes = self._strike(job)
             blows.add(blow)
-            cuts += blow in ("kill the launcher", "pull the plug", "shut down")
+            cuts += blow in _CUTTING_OFF
             stage.wait_for(lambda: launcher.poll() is not None, f"the launcher of {job}")
             stage.wait_for(lambda: not _entries(job), f"job {job}, after {blows}")
             stage.wait_for(lambda left=processes: not any(map(is_alive, left)), f"orphans of {job}")
@@ -91,7 +98,7 @@ class JobOwner:
 
     def _resume(self, job):
         began = time.monotonic()
-        done = launch.trimtab("resume")
+        done = launch.trimtab("resume", job)
         assert not done.returncode or self._stage.was_full_since(began), done.stderr
         if done.returncode:
             time.sleep(1)
@@ -162,7 +169,23 @@ def _cancel(launcher, family, job, rng):
     assert not done.returncode or "has ended already" in done.stderr, done.stderr
 
 
+def _pause(launcher, family, job, rng):
+    """Half of the time, it is killed while it is paused."""
+    launch.trimtab("pause", job)
+    time.sleep(rng.choice(_STOPS_S))
+    if rng.random() < 0.5:
+        send([launcher], signal.SIGKILL)
+    launch.trimtab("resume", job)
+
+
+def _orphan(launcher, family, job, rng):
+    send([launcher], signal.SIGSTOP)
+    send([*named(below(launcher), "job-keeper"), launcher], signal.SIGKILL)
+
+
 _BLOWS = {
+    "pause": _pause,
+    "kill launcher and keeper": _orphan,
     "kill the launcher": lambda launcher, *_: send([launcher], signal.SIGKILL),
     "kill the keeper": lambda _, family, *__: send(named(family, "job-keeper"), signal.SIGKILL),
     "kill the program": lambda _, family, *__: send(named(family, "python"), signal.SIGKILL),

@@ -109,6 +109,9 @@ class Lease:
                 wanted = self._in_all(nbytes)
                 granted = self._claim.take_up_to(self.card.uuid, wanted)
                 self.look()
+                if granted < wanted and self._alone:  # Whoever had the rest may just have left.
+                    granted = self._claim.take_up_to(self.card.uuid, wanted)
+                    self.look()
                 if granted < wanted and not self._alone:
                     self.allowed = min(self.allowed, max(0, granted - self._context))
                     self._fence()
