@@ -164,7 +164,18 @@ class TestScriptsThatPickCards:
         ],
     )
     def test_numbers_count_among_them(self, setting, chosen):
-        assert within(setting, ["GPU-a", "GPU-b"]) == chosen
+        assert within(setting, ["GPU-a", "GPU-b"])[1] == chosen
+
+    def test_they_can_read_their_numbers_back(self):
+        program = """
+            import os, torch
+            for setting in ("0", "3"):
+                os.environ["CUDA_VISIBLE_DEVICES"] = setting
+                print(int(os.environ["CUDA_VISIBLE_DEVICES"]))
+            print(torch.cuda.device_count())
+        """
+        done = trimtab("run", *python(program))
+        assert done.stdout.split() == ["0", "0", "1"] and "but keeps" not in done.stderr
 
     def test_one_that_cannot_be_held_is_named(self, start):
         command = ["env", "CUDA_VISIBLE_DEVICES=1", sys.executable, "-I", *GROWS[1:]]

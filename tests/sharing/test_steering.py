@@ -176,7 +176,8 @@ class TestPause:
 
     @pytest.mark.parametrize("how", ["cancel", "signal"])
     def test_it_can_still_save(self, start, how):
-        script = "trap 'echo saved; exit 1' TERM; echo begun; sleep 100 & wait"
+        slowly = "sleep 11;" * (how == "signal")  # Longer than any grace.
+        script = f"trap '{slowly} echo saved; exit 1' TERM; echo begun; sleep 100 & wait"
         job = start.running("--name long", ["sh", "-c", script])
         output("pause", "long")
         output("cancel", "long") if how == "cancel" else job.terminate()
@@ -215,6 +216,14 @@ def test_a_shell_script_takes_no_time_to_save_from_its_program(start, send):
     send(job.pid, signal.SIGTERM)
     assert job.communicate(timeout=30)[0] == "saved\n"
     assert status()["ended"][0]["state"] == "interrupted"
+
+
+def test_a_second_signal_ends_what_ignores_the_first(start):
+    job = start.running("", ["sh", "-c", "(trap '' TERM; echo $$; exec sleep 100) & wait"])
+    job.terminate()
+    eventually(lambda: is_gone(int(job.first_line)))
+    job.terminate()
+    assert job.wait(40) == -signal.SIGTERM
 
 
 @pytest.mark.parametrize("how", ["resume", "cancel"])

@@ -91,6 +91,8 @@ class TestValues:
         assert sorted(said.splitlines()) == sorted(f"[x={value}]" for value in values)
         assert "as code" in refusal("run", "--each=@values", "env", "bash", "-ec", "echo '{}'")
         assert output("run", "--each=7", "sh", "-c", "echo {}") == "7"
+        assert "as code" in refusal("run", "--each=@values", "bash", "-c", "-o", "pipefail", "{}")
+        each.check(["bash", "script.sh", "-c", "{}"], None, values)
         assert not Path("hit").exists()
 
 
@@ -226,6 +228,24 @@ def test_damage_to_its_files_is_named_and_runs_nothing():
     table.write_bytes(b"")
     assert "does not have 2 rows" in refusal("retry", record.id)
     assert sweep()["id"] == record.id
+
+
+def test_a_retry_that_could_not_start_can_be_repeated(tmp_path):
+    (folder := tmp_path / "folder").mkdir()
+    trimtab("run", "--each=1-2", "test", "-e", "fixed", cwd=folder)
+    folder.rmdir()
+    assert "No such file" in trimtab("retry", "test").stderr
+    folder.mkdir()
+    (folder / "fixed").touch()
+    output("retry", "test")
+    assert "2 of 2" in output("wait", "test")
+
+
+def test_output_that_cannot_be_written_is_an_error(start):
+    with open("/dev/full", "w") as full:
+        runner = start.job("--each 1-2", ["echo", "{}"], stdout=full)
+    assert "No space left" in runner.communicate()[1] and runner.returncode == 1
+    assert output("logs", "echo") == "1\n2"
 
 
 def test_a_sweep_that_can_be_retried_is_never_pruned(monkeypatch):

@@ -127,6 +127,20 @@ def test_a_paused_job_lends_the_whole_card(start):
     assert not emulator.violations()
 
 
+def test_a_paused_job_has_its_card_again_to_save_when_cancelled(start):
+    program = """
+        import signal, sys, torch
+        x = torch.ones(5 << 20, device="cuda")
+        signal.signal(signal.SIGTERM, lambda *_: sys.exit(print(int((x + 1).sum()))))
+        print("begun", flush=True)
+        input()
+    """
+    long = start.running("--name long --page", python(program))
+    output("pause", "long")
+    output("cancel", "long")
+    assert long.stdout.readline() == f"{10 * MiB}\n" and "on the CPU" not in long.stderr.read()
+
+
 def test_training_gives_the_same_bits_while_neighbours_come_and_go(start):
     program = """
         import hashlib, sys, torch

@@ -6,7 +6,7 @@ import signal
 import time
 
 import launch
-from stage import below, own, send
+from stage import HUNG_S, below, own, send
 
 from trimtab.jobs import records, sweeps
 
@@ -38,10 +38,12 @@ def _follow(stage, rng, job, folder):
     def runs(number):
         return (folder / f"job-{number}").read_text().split()
 
-    finished = {}
+    finished, said, progressed_at = {}, "", time.monotonic()
     while True:
+        assert time.monotonic() - progressed_at < HUNG_S, f"sweep {job} is stuck: {said}"
         for index, row in enumerate(sweeps.rows(records.load(job))):
             if row.state == "finished":
+                progressed_at = progressed_at if index in finished else time.monotonic()
                 assert finished.setdefault(index, runs(index + 1)) == runs(index + 1), job
                 assert finished[index][-1] == "ended", f"job {index + 1} of {job} never ended"
         assert not list(folder.glob("twice-*")), f"a job of {job} has run twice at once"
@@ -53,7 +55,8 @@ def _follow(stage, rng, job, folder):
         stage.wait_for(lambda: all(e.job != job for e in _entries(job)), f"sweep {job}")
         (found,) = json.loads(launch.trimtab("wait", job, "--json").stdout)["jobs"]
         if found["state"] != "finished":
-            launch.trimtab("resume" if found["state"] == "interrupted" else "retry", job)
+            verb = "resume" if found["state"] == "interrupted" else "retry"
+            said = found, launch.trimtab(verb, job).stderr
 
 
 def _entries(job):

@@ -109,7 +109,9 @@ def _report(verb: str, results: Iterable[requeueing.Requeued], *, as_json: bool)
             continue
         queued.append({"id": job, "name": record.name, "log": str(record.log)})
         if is_listed and not as_json:
-            where = f"; it writes to {record.log}" * (type(record) is Record and not record.count)
+            where = f"; it writes to {record.log}" * (
+                record.log.exists() and type(record) is Record and not record.count
+            )
             print(printable(f"{verb} {job} ({record.title}){where}"))
         owner = record.sweep if isinstance(record, sweeps.Member) else record
         if owner.id not in missing and (names := requeueing.missing_secrets(owner)):

@@ -113,6 +113,8 @@ ABOUT = {
 
 class _Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
+        if message.endswith("expected one argument"):
+            message += "; a value that starts with '-' goes after '=', as in --each=-1,0"
         raise UsageError(f"{message}; see `{self.prog} --help`")
 
 

@@ -83,6 +83,8 @@ class Attempt:
         #: While it is paused: its processes, and since when. And how long earlier pauses took.
         self._stopped: list[psutil.Process] | None = None
         self._paused_at = self._paused_s = 0.0
+        #: It has been told to end during a pause; and when it last looked for such signals.
+        self._is_saving, self._obeyed_at = False, 0.0
         self._trace: JobTrace | None = None
         #: Leases or jobs have been seen inside it; and GPU memory that none of them covers.
         self._has_members = self._uses_card_itself = False
@@ -158,7 +160,7 @@ class Attempt:
     @property
     def ran_out(self) -> bool:
         """Whether it died of GPU memory. Some frameworks print the error and exit with 1."""
-        if self.ending.status <= 0 or self.signalled or self.is_over_time:
+        if self.ending.status <= 0 or self.signalled or self._was_ended:
             return False
         is_silent = self.ending.status == 1 and not self.errors
         caught = is_silent and any(words.ooms for words in self.last_words)
@@ -200,6 +202,10 @@ class Attempt:
             pageable=self.is_pageable,
             needed_gpu_memory=0 if paging is None else paging.needed_bytes,
         )
+
+    @property
+    def _was_ended(self) -> bool:
+        return self.is_over_time or self.record.is_cancelled
 
     @property
     def _running_s(self) -> float:
@@ -295,15 +301,11 @@ class Attempt:
         if self._has_warned or not (self.grant.cards or self.plan.hides_cards):
             return
         others = (uuid for uuid in nvml.cards() if uuid not in self.grant.cards)
-        if (path := self.record.folder / OVERRIDE_FILE).is_file():
-            with suppress(OSError, documents.Unusable):
-                setting = brief(
-                    documents.contents(path, _MOST_REPORT_BYTES).decode(errors="replace")
-                )
-                indices = ", ".join(str(nvml.cards()[uuid].index) for uuid in self.grant.cards)
-                has = f"keeps to the job's GPU {indices}" if indices else "the job has no card"
-                self._say(f"it sets {visible.VARIABLE} to {setting!r}, but {has}")
-                self._has_warned = True
+        if (setting := self._override()) is not None:
+            indices = ", ".join(str(nvml.cards()[uuid].index) for uuid in self.grant.cards)
+            has = f"keeps to the job's GPU {indices}" if indices else "the job has no card"
+            self._say(f"it sets {visible.VARIABLE} to {brief(setting)!r}, but {has}")
+            self._has_warned = True
         elif stray := next((u for u in others if self.monitor.is_on(u, self.tree.root)), None):
             self._say(
                 f"it uses GPU {nvml.cards()[stray].index}, which it has not reserved; if it sets"
@@ -311,20 +313,34 @@ class Attempt:
             )
             self._has_warned = True
 
+    def _override(self) -> str | None:
+        """What the program has chosen, if that would have given it other cards."""
+        with suppress(OSError, documents.Unusable):
+            if (path := self.record.folder / OVERRIDE_FILE).is_file():
+                setting = documents.contents(path, _MOST_REPORT_BYTES).decode(errors="replace")
+                seen = visible.parse(setting, nvml.cards().values())
+                if seen.problem or any(card.uuid not in self.grant.cards for card in seen.cards):
+                    return setting or None
+        return None
+
     def _steer(self) -> None:
         """Obey the user, and the limit on its time, and keep its grant in step with its needs."""
         record, holding = self.record, self._holding
         is_cancelled = record.is_cancelled
         self.is_over_time |= self._time_left <= 0 and not is_cancelled
-        if is_cancelled or self.is_over_time:
+        has_signal = max(self.signalled.get(number, 0) for number in _ENDING) > self._obeyed_at
+        # Python cannot be interrupted while one of its operators waits for memory.
+        is_stuck = has_signal and signal.SIGINT in self.signalled and holding.is_blocked
+        if is_cancelled or self.is_over_time or is_stuck:
             self.tree.end()
-        if is_cancelled or self.is_over_time or self._is_signal_recent():
-            # It needs to run in order to save, and is not kept waiting for that.
+        self._obeyed_at, is_paused = time.monotonic(), record.is_paused
+        self._is_saving = is_paused and (self._is_saving or has_signal)
+        is_ending = is_cancelled or self.is_over_time or self._is_saving
+        if is_ending and self._stopped is not None:
+            holding.forgo_cores()  # It needs to run in order to save.
+            holding.take_back()
             self._go_on()
-            holding.let_go_on()
-        if is_cancelled or self.is_over_time:
-            return
-        if record.is_paused and not self._is_signal_recent():
+        elif is_paused and not is_ending:
             self._pause()
         elif self._stopped is not None:
             if holding.take_back():
@@ -340,11 +356,6 @@ class Attempt:
             holding.peak = max(self.monitor.peak_gpu_memory, needed)
             holding.adjust()
         self.monitor.move(self.tree.root, self.grant)
-
-    def _is_signal_recent(self) -> bool:
-        """Whether it has been told to end, and may be saving."""
-        times = (when for number, when in self.signalled.items() if number in _ENDING)
-        return any(time.monotonic() - when < tree.CANCEL_S for when in times)
 
     def _pause(self) -> None:
         if self._stopped is None:

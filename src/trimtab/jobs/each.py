@@ -18,7 +18,7 @@ _RANGE = re.compile(r"([0-9]{1,18})\s*-\s*([0-9]{1,18})")
 _LINE = re.compile(r"[^\r\n]+")
 _SHELLS = {"sh", "ash", "bash", "csh", "dash", "fish", "ksh", "tcsh", "zsh"}
 #: A shell reads these as they are, in quotes or not.
-_PLAIN = re.compile(r"[\w@%+:,./-]+")
+_PLAIN = re.compile(r"[\w@%+=:,./-]+")
 
 
 def parse(text: str) -> list[str]:
@@ -89,10 +89,13 @@ def _counted(values: list[str], source: str) -> list[str]:
 
 def _script(command: Sequence[str]) -> str:
     """The text that the command gives a shell to run, as in `env X=1 bash -ec TEXT`."""
-    has_shell = has_flag = False
-    for argument in command:
-        if has_flag and not argument.startswith("-"):
-            return argument
-        has_flag |= has_shell and bool(re.fullmatch(r"-[a-zA-Z]*c[a-zA-Z]*", argument))
-        has_shell |= os.path.basename(argument) in _SHELLS
+    start = next((i for i, word in enumerate(command) if os.path.basename(word) in _SHELLS), None)
+    arguments, has_flag = iter(() if start is None else command[start + 1 :]), False
+    for argument in arguments:
+        if not argument.startswith(("-", "+")):
+            return argument if has_flag else ""
+        if not argument.startswith("--"):
+            has_flag |= "c" in argument
+            if argument.endswith(("o", "O")):
+                next(arguments, None)
     return ""

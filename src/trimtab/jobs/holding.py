@@ -122,6 +122,9 @@ class Holding:
     def take_back(self) -> bool:
         """Stand in line for all that it has lent. True once it has that."""
         if self._lent.is_empty:
+            self._claim.stop_waiting()
+            if self.limit.nbytes == _NOTHING:  # A pause has ended before anything was lent.
+                self.limit.set(self._held, self._most)
             return True
         if not self._regain(max(self._floor, min(self._lent.cards.values(), default=0))):
             self._tell("waiting for")
@@ -130,9 +133,13 @@ class Holding:
             self.limit.set(self._held, self._most)
         return True
 
-    def let_go_on(self) -> None:
-        """It has been told to end, so its processes must not wait for memory."""
-        self.limit.answer()
+    def forgo_cores(self) -> None:
+        self._lent = replace(self._lent, cores=())
+
+    @property
+    def is_blocked(self) -> bool:
+        """Whether an operator waits for memory that others have."""
+        return bool(self._lent.cards and self._asking and self.limit.needed())
 
     @property
     def _held(self) -> int:

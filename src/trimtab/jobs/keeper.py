@@ -223,17 +223,27 @@ class _Keeper(_Reaper):
         self._is_orphaned = not orders
         self._is_cancelled |= _END in orders
         orders = orders.replace(bytes([_END]), b"")
+        # A second signal ends the patience with what the command has left running.
+        self._is_cancelled |= bool(orders and self._passed and self.status is not None)
         self._passed.update(order % _TO_GROUP for order in orders)
         self._to_group.update(order - _TO_GROUP for order in orders if order > _TO_GROUP)
         # Until it has been reaped, the command's pid is its own.
         for order in orders if self.status is None else b"":
             with suppress(OSError):
                 if order < _TO_GROUP or os.getpgid(self.command) != self._group:
+                    if order % _TO_GROUP in CUTTING_OFF and _is_stopped(self.command):
+                        os.kill(self.command, signal.SIGCONT)  # As in `tree.end`.
                     os.kill(self.command, order % _TO_GROUP)
 
     def _tell(self, news: object) -> None:
         with suppress(BrokenPipeError):
             os.write(self._told, json.dumps(news).encode() + b"\n")
+
+
+def _is_stopped(pid: int) -> bool:
+    with suppress(psutil.Error):
+        return psutil.Process(pid).status() == psutil.STATUS_STOPPED
+    return False
 
 
 _libc = ctypes.CDLL(None)

@@ -35,8 +35,9 @@ class Logs:
                 file.seek(self._offsets[path])
                 while stream is not None and (data := file.read(_CHUNK_BYTES)):
                     self._offsets[path] += len(data)
-                    stream.buffer.write(data)
-                    stream.buffer.flush()
+                    # Python would try again at exit to write what its buffer could not.
+                    while data:
+                        data = data[os.write(stream.fileno(), data) :]
 
 
 def show(jobs: Sequence[Record], *, follow: bool) -> None:

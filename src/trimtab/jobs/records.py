@@ -149,17 +149,17 @@ class Record(msgspec.Struct, kw_only=True):
 
     def _overwrite(self) -> bool:
         """Note its end on a full disk, or it would look cut off and be run again."""
-        path, self.environment = self.folder / _FILE, {}
-        try:
-            with open(path, "r+") as file:
-                json.dump(msgspec.to_builtins(self), file)  # Smaller, with no environment.
+        path = self.folder / _FILE
+        # With no environment it is sure to be smaller, though it cannot then be retried.
+        for record in (self, msgspec.structs.replace(self, environment={})):
+            with suppress(OSError), open(path, "r+") as file:
+                json.dump(msgspec.to_builtins(record), file)
                 file.truncate()
                 os.fsync(file.fileno())
-        except OSError:
-            with suppress(OSError):
-                path.unlink()  # Some file systems need room even to overwrite.
-            return False
-        return True
+                return True
+        with suppress(OSError):
+            path.unlink()  # Some file systems need room even to overwrite.
+        return False
 
 
 def root() -> Path:

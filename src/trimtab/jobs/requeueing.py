@@ -67,6 +67,9 @@ def missing_secrets(record: Record) -> list[str]:
 
 def _failed(record: Record) -> list[Record]:
     if record.count:
+        # An earlier retry may have queued jobs, and then failed to start the runner.
+        if not (record.is_resumable or presence.launcher(record)):
+            return list(sweeps.members(record, "failed", "cancelled", "open"))
         return list(sweeps.members(record, "failed", "cancelled"))
     is_cancelled = isinstance(record, Member) and record.state == "cancelled"
     return [record] if record.state == "failed" or is_cancelled else []
@@ -79,12 +82,16 @@ def _why_not(job: Record, ended: outcomes.Outcome) -> str:
     return outcomes.in_words(job, ended) + hint
 
 
-def _retry(record: Record) -> None:
+def _check_can_start(record: Record) -> None:
     if record.nested:
         raise UsageError("it ran inside another job, or as one of several ranks")
     if not record.environment:
         raise UsageError("its environment was not kept; start it again with `trimtab run`")
     outcomes.check_dependencies(outcomes.now(outcomes.dependencies(record)))
+
+
+def _retry(record: Record) -> None:
+    _check_can_start(record)
     deadline = time.monotonic() + _RUNNER_S
     # Its last launcher may not have left the ledger yet.
     while not _start(record, "retry") and record.reloaded().state != "open":
@@ -96,15 +103,16 @@ def _retry_members(members: Sequence[Member]) -> None:
     sweep = members[0].sweep.reloaded()
     if sweep.is_cancelled and presence.launcher(sweep):
         raise TrimtabError("its sweep is being cancelled")
-    if sweep.nested and not presence.launcher(sweep):
-        raise UsageError("its sweep ran inside another job, or as one of several ranks")
-    outcomes.check_dependencies(outcomes.now(outcomes.dependencies(sweep)))
+    if not presence.launcher(sweep):
+        _check_can_start(sweep)
     for job in members:
         job.cancel_file.unlink(missing_ok=True)
     sweeps.set_rows(sweep, (job.index for job in members), Row())
     # A runner takes the file away as it reads the table again, unless it ends first.
-    with suppress(OSError):
+    try:
         sweep.retry_file.touch(0o600)
+    except OSError as error:
+        raise records.unwritable(error) from None
     deadline = time.monotonic() + _RUNNER_S
     while sweep.retry_file.exists():
         if not presence.launcher(sweep) and _start(sweep, "retry"):
@@ -115,5 +123,5 @@ def _retry_members(members: Sequence[Member]) -> None:
 
 
 def _start(record: Record, how: launching.How) -> bool:
-    variables = environment.for_resuming(record.environment or os.environ)
+    variables = environment.for_resuming(record.environment)
     return launching.hand_over(record, variables, how)

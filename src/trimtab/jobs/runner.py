@@ -43,6 +43,7 @@ class _Child:
     logs: logs.Logs
     is_waiting: bool = True
     reason: str = ""
+    is_wanted_again: bool = False
 
 
 class Runner(Launcher):
@@ -58,7 +59,7 @@ class Runner(Launcher):
         #: By the pipe on which each says why it waits, and then that it has started.
         self._children: dict[int, _Child] = {}
         self._signal = 0
-        self._has_told = False
+        self._has_told = self._has_lost_output = False
         self._is_counted, self._tally_due = False, 0.0
 
     def _work(self) -> tuple[State, int]:
@@ -81,7 +82,9 @@ class Runner(Launcher):
         sweeps.close(record)
         for line in outcomes.lines(record, outcomes.outcome(record, {})):
             self._say(line)
-        return record.state, -self._signal or int(record.state != "finished")
+        return record.state, -self._signal or int(
+            record.state != "finished" or self._has_lost_output
+        )
 
     def _close(self) -> None:
         sweeps.close(self._record)
@@ -96,7 +99,8 @@ class Runner(Launcher):
             child.is_waiting and not child.job.pause_file.exists()
             for child in self._children.values()
         )
-        if has_room and self._pending and not self._is_ending:
+        count = len(self._children)
+        while has_room and self._pending and len(self._children) == count and not self._is_ending:
             self._start(self._pending.popleft())
         self._count()
         if self._children:
@@ -129,7 +133,11 @@ class Runner(Launcher):
 
     def _start(self, index: int) -> None:
         job = sweeps.member(self._record, index, self._values[index], Row()).reloaded()
-        if job.state != "open" or any(c.job.index == index for c in self._children.values()):
+        for child in self._children.values():
+            if child.job.index == index:
+                child.is_wanted_again = True  # It may have ended, and been retried, unheard.
+                return
+        if job.state != "open":
             return
         earlier, (pipe, news), runner = logs.Logs(job, from_end=True), os.pipe(), os.getpid()
         gc.freeze()  # Or a collection in the child would copy every page.
@@ -155,15 +163,21 @@ class Runner(Launcher):
         os.close(pipe)
         os.waitpid(self._children.pop(pipe).pid, 0)
         self._is_counted = False
-        if child.job.reloaded().state == "open" and child.is_waiting and not self._is_ending:
+        if child.is_wanted_again:
+            self._pending.appendleft(child.job.index)
+        elif child.job.reloaded().state == "open" and child.is_waiting and not self._is_ending:
             # It could not even queue, as on a full disk, and neither would the rest.
             self._say(f"job {child.job.id} was cut off before it started. {child.reason}".strip())
             self._pending.clear()
         if self._shows_output:
             try:
                 child.logs.show()
-            except OSError:
-                self._shows_output = False  # As after `| head`. It stays in the logs.
+            except OSError as error:
+                self._shows_output = False
+                if not isinstance(error, BrokenPipeError):  # That is as after `| head`.
+                    self._has_lost_output = True
+                    logs_of = f"`trimtab logs {self._record.id}`"
+                    self._say(f"cannot write its output: {error.strerror}; {logs_of} has it all")
 
     def _pass_on(self, number: int) -> None:
         """Ctrl-C goes to whole groups, as from a terminal. Others would end a job that waits."""

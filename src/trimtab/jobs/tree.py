@@ -94,9 +94,9 @@ def end(
     asked = remaining = find()
     for process in asked:
         with suppress(psutil.Error):
+            process.resume()  # First, or any thread might get the signal and leave Python asleep.
             if not knows(process):
                 process.send_signal(signal.SIGTERM)
-            process.resume()
     while remaining:
         time.sleep(min(0.02 + (time.monotonic() - began) / 50, 0.25))
         remaining = find()

@@ -24,8 +24,14 @@ def main(how: str, job: str) -> None:
         for fd in answers:
             with suppress(OSError):
                 os.write(fd, f"{printable(text)}\n".encode())
-            os.close(fd)
-        answers.clear()
+        forget()
+
+    def forget() -> None:
+        while answers:
+            os.close(answers.pop())
+
+    if hasattr(os, "register_at_fork"):  # Whoever asked reads until every copy is closed.
+        os.register_at_fork(after_in_child=forget)
 
     try:
         record = records.load(job)

@@ -11,16 +11,21 @@ OVERRIDE_FILE = "gpu-override"
 _VISIBLE = "CUDA_VISIBLE_DEVICES"
 
 
-def within(setting: str, cards: list[str]) -> str:
-    """What a setting becomes. Numbers count among the job's cards, as they would in a container."""
+def within(setting: str, cards: list[str]) -> tuple[str, str]:
+    """A setting as the program gets to read it, and as CUDA does.
+
+    Numbers count among the job's cards, as they would in a container.
+    """
     items = [item.strip() for item in setting.split(",")]
     if items[0] in ("", "-1", "NoDevFiles"):
-        return setting
+        return setting, setting
     names = {str(index): card for index, card in enumerate(cards)}
+    numbers = ",".join(names)
     for item in items:
         names.update((item, card) for card in cards if item[:4] == "GPU-" and card.startswith(item))
-    chosen = [names[item] for item in items if item in names]
-    return ",".join(chosen if len(chosen) == len(items) else cards)
+    if all(item in names for item in items):
+        return setting, ",".join(names[item] for item in items)
+    return numbers, ",".join(cards)
 
 
 def install(folder: str) -> None:
@@ -31,14 +36,14 @@ def install(folder: str) -> None:
 
     class Environ(type(os.environ)):  # type: ignore[misc]
         def __setitem__(self, name: str, value: str) -> None:
-            is_choice = name == _VISIBLE and isinstance(value, str)
-            super().__setitem__(name, choose(value) if is_choice else value)
-
-    def choose(setting: str) -> str:
-        chosen = within(setting, cards)
-        if chosen != setting:
-            _note(os.path.join(folder, OVERRIDE_FILE), setting)
-        return chosen
+            if name != _VISIBLE or not isinstance(value, str):
+                super().__setitem__(name, value)
+                return
+            shown, real = within(value, cards)
+            super().__setitem__(name, shown)
+            os.putenv(name, real)
+            if real != value:
+                _note(os.path.join(folder, OVERRIDE_FILE), value)
 
     Environ.__name__ = Environ.__qualname__ = type(os.environ).__name__
     os.environ.__class__ = Environ

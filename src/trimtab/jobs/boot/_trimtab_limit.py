@@ -130,6 +130,10 @@ class Follower:
             self._running.acquire(timeout=10)
 
     def _run(self) -> None:
+        import signal
+
+        if hasattr(signal, "pthread_sigmask"):  # They are for the program's own threads.
+            signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
         sys.modules["torch"].cuda.init()  # It returns once the thread that starts CUDA has done so.
         while True:
             with self._running:
