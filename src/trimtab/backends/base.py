@@ -339,6 +339,9 @@ class Backend(Protocol):
     def download(self, result: Any, device: int) -> Any:
         """For an inline run: a host copy of a bare tensor on `device`, waited for; else None."""
 
+    def copy_all(self, pairs: Sequence[tuple[Any, Any]]) -> None:
+        """Copy each (target, source), wherever they are, and wait."""
+
     def compact(self, tensor: Any) -> Any: ...
     def parts_downloaded(self) -> int: ...
 

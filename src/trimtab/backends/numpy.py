@@ -77,4 +77,8 @@ def obstacle(array: Any) -> str | None:
     name = type(array).__name__
     if name not in ("ndarray", "memmap"):
         return "a masked array" if name == "MaskedArray" else f"an array of class {name}"
+    return dtype_obstacle(array)
+
+
+def dtype_obstacle(array: Any) -> str | None:
     return None if array.dtype.char in _TENSOR_DTYPES else f"an array of {array.dtype}"

@@ -3,6 +3,7 @@
 import functools
 
 from trimtab.backends.base import Backend
+from trimtab.backends.files import FileArrays
 from trimtab.backends.numpy import NumPyArrays
 from trimtab.backends.torch.modes import Modes, capture_modes, cuda_has_started, reset_grad_mode
 from trimtab.values import arrays, models, tree
@@ -34,6 +35,7 @@ def _models() -> models.ModelKind:
 
 
 arrays.register("numpy.ndarray", tree.ARRAY, NumPyArrays)
+arrays.register("trimtab.values.files.FileArray", tree.ARRAY, FileArrays)
 arrays.register("torch.Tensor", tree.TENSOR, _tensors)
 models.register("torch.nn.modules.module.Module", _models)
 models.register("torch.optim.optimizer.Optimizer", _models)

@@ -12,6 +12,7 @@ from typing import Any
 from trimtab.backends.base import Buffers, Gradients, Handoff, Home, Pins
 from trimtab.backends.registry import Modes
 from trimtab.calls import failures
+from trimtab.calls.blocks import Blocks
 from trimtab.calls.definition import Definition, Function, Role
 from trimtab.calls.future import Future, Owner
 from trimtab.calls.store import Store
@@ -115,6 +116,8 @@ class Layout:
     holdings: Holdings = NO_HOLDINGS
     #: If it can be cut: what its finished pieces have given.
     parts: Joiner | None = None
+    #: For a stencil, or a call on a file: what gives its runs their rows, and takes them back.
+    blocks: Blocks | None = None
     #: The arguments that it updates but does not cut, so that pieces can only add to gradients;
     #: the sum of those; and the arguments without them, of which a card's pieces share one copy.
     accumulates: tuple[int, ...] = ()
@@ -243,6 +246,8 @@ class Call:
         """Give the future its outcome, once nothing here keeps the arguments alive."""
         if self.layout is not NO_LAYOUT:
             self.layout.unpin()
+            if self.layout.blocks is not None:
+                self.layout.blocks.close(self.task.cause)
         self.values, self.arguments, self.layout, self.ticket_key = (), SIMPLE, NO_LAYOUT, None
         cause = self.task.cause
         if cause is not None and self.definition.checked and not self.task.awaited:

@@ -9,7 +9,7 @@ from typing import Protocol
 
 from trimtab.backends import registry
 from trimtab.backends.base import Handoff, Home, device_name
-from trimtab.calls import checks, holdings, sharing, splittable, stateful
+from trimtab.calls import checks, holdings, sharing, splittable, stateful, streaming
 from trimtab.calls.call import Argument, Bodies, Call, Layout
 from trimtab.calls.handles import Loan
 from trimtab.calls.store import Store
@@ -69,6 +69,8 @@ class Description:
         self.uses = host_uses(call.layout)
         #: What the lanes are told. Plain arguments that all pieces need are now in private stores.
         self.arguments = list(arguments)
+        if call.definition.options.split:
+            self.arguments = streaming.with_stand_ins(call, arguments, call.layout)
         self.layout = dataclasses.replace(call.layout, stores=dict(call.layout.stores))
         self.private_stores: list[Store] = []
         #: By topic.
@@ -76,7 +78,7 @@ class Description:
         self._call, self._name = call, call.definition.code.name
         self._options = call.definition.options
         self._variant = call.definition.code.cuda is not None
-        self._parts = [(a, contents) for a in arguments for contents in a.all_contents()]
+        self._parts = [(a, contents) for a in self.arguments for contents in a.all_contents()]
 
     def work_out(self, gpus: Gpus, costs: Costs) -> None:
         call, options, layout, work = self._call, self._options, self.layout, self.work
@@ -100,6 +102,9 @@ class Description:
         self._find_family(costs)
         if layout.rows is not None and layout.rows > 1:
             self._allow_pieces(layout.rows)
+        if layout.rows and (blocks := streaming.blocks_for(call, self.arguments, layout)):
+            layout.blocks, work.halo = blocks, options.halo
+            work.most_rows = streaming.most_rows(self.arguments, blocks.halo)
         if work.devices != ON_HOST:
             work.declared_bytes, work.wait = options.gpu_memory, options.wait
             work.numbers = numbers(call)
@@ -230,6 +235,8 @@ class Description:
         """Calls of one family differ only in the sizes of their arrays, or of their split ones."""
         call, work = self._call, self.work
         family = "" if call.modes is None else f"{call.modes} "
+        if self._options.halo:
+            family += f"halo {self._options.halo} {self._options.periodic} "
         for argument, contents in self._parts:
             family += contents.dtypes
             if self.layout.rows is not None and argument.role.axis is None:
@@ -334,6 +341,8 @@ class Description:
             for handle in argument.contents.handles
             if argument.role.axis is not None or index in layout.accumulates
         }
+        if layout.blocks is not None and layout.blocks.always:
+            staying -= cut
         counted: set[tuple[int, bool]] = set()
         split_bytes = 0
         for index, argument in enumerate(self.arguments):
@@ -356,6 +365,9 @@ class Description:
                         if device:
                             work.plain_native[device] = work.plain_native.get(device, 0) + nbytes
         work.row_bytes = math.ceil(split_bytes / work.rows)
+        if self._options.periodic:
+            work.plain_bytes += 2 * work.halo * work.row_bytes
+        work.piece_bytes += min(2 * work.halo, work.rows) * work.row_bytes
         return tuple(_use(layout, s, moves=s in staying, cut=s in cut) for s in layout.stores)
 
 

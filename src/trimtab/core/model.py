@@ -140,6 +140,10 @@ class Work:
     rows: int = 1
     row_bytes: int = 0
     piece_bytes: int = 0
+    #: A piece also gets this many rows on each side, which `piece_bytes` counts.
+    halo: int = 0
+    #: The most rows of a run, if the host is not to hold them all.
+    most_rows: int = 0
     declared_bytes: int = 0
     #: Its numeric arguments, by position. Any of them might set a size. Compiled, a table of
     #: `float` would convert the integers.

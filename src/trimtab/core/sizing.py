@@ -22,6 +22,8 @@ _PIPELINE = 4
 #: little, unless that would make them smaller than is worth a copy.
 _PIECES_PER_GPU = 32
 _LEAST_PIECE_BYTES = 256 << 10
+#: A stencil's piece is to be this many halos long, even if no other then fits beside it.
+_HALOS = 8
 #: A piece is at most this many times the biggest that has been measured.
 _MAX_EXTRAPOLATION = 16
 #: An update whose peak is unknown might not fit if its arguments take this share of the card. A
@@ -139,12 +141,15 @@ def next_rows(task: Task, gpu: Gpu, gpus: int) -> int:
         return 1
     room = gpu.room(task)
     most = min(work.rows if progress is None else _limit(progress, room), kernel_rows(task))
+    most = min(most, work.most_rows or most)
     if most == work.rows and fits_whole(task, gpu):
         return most
     rows = _piece_rows(task, gpu, room)
     if work.rows * work.row_bytes > room:
         even = max(work.rows // (_PIECES_PER_GPU * gpus), _LEAST_PIECE_BYTES // work.row_bytes)
         rows = min(rows, even)
+    if rows < _HALOS * work.halo:
+        rows = max(rows, min(_HALOS * work.halo, _piece_rows(task, gpu, room, overlapping=False)))
     # Pieces of one size reuse each other's memory, with no new allocation from the driver.
     last = progress.sizes.get(gpu.device, 0) if progress else 0
     return max(1, min(last if rows / 2 < last < rows else rows, most, work.rows - 1))
@@ -170,7 +175,7 @@ def _limit(progress: Progress, room: int) -> int:
     return min(stop - start, int(failed / 2 * max(1, room / max(1, progress.failed_room))))
 
 
-def _piece_rows(task: Task, gpu: Gpu, room: int) -> int:
+def _piece_rows(task: Task, gpu: Gpu, room: int, *, overlapping: bool = True) -> int:
     work = task.work
     free = room - arguments(task, gpu, 1) + work.row_bytes
 
@@ -178,6 +183,8 @@ def _piece_rows(task: Task, gpu: Gpu, room: int) -> int:
         body, piece = working(task, gpu, rows), rows * work.row_bytes
         if body is None:
             return piece / _PROBE_FILL
+        if not overlapping:
+            return (piece + body) / _FILL
         results = min(body, piece)  # Those of two earlier pieces may still be on their way out.
         return (_PIPELINE * piece + body + 2 * results) / _FILL
 

@@ -144,6 +144,8 @@ def _check_cards(call: Call, run: Run) -> None:
 def _shortage(outbox: Outbox, call: Call, run: Run) -> tuple[int, int, int] | None:
     """If the host cannot hold `run`: the rows that it can, the call's need, and the headroom."""
     work, layout = run.task.work, call.layout
+    if 0 < work.most_rows < run.rows:
+        return work.most_rows, 0, 0
     fallback = run.task.progress.cpu_fallback if run.task.progress else None
     if work.rows == 1 and fallback is None:
         return None

@@ -67,7 +67,7 @@ def estimate(
     engine, call = submitter.engine, submitter.examine(definition, values, tuple(kwargs))
     task, core = call.task, engine.core
     arguments = _argument_bytes(call)
-    measured = _in_step(engine, lambda: estimates.measured(core, task))
+    measured = in_step(engine, lambda: estimates.measured(core, task))
     traced = None
     if measured is None or not measured.firm:
         gpus = [device for device in engine.fleet.lanes if task.work.devices >> device & 1]
@@ -79,7 +79,7 @@ def estimate(
             estimates.note_trace(task, traced)  # So that the call itself need not fail to find out.
         return estimates.place(core, task, working or 0, time.monotonic())
 
-    fits, offer, how = _in_step(engine, place)
+    fits, offer, how = in_step(engine, place)
     if task.cause is not None:
         offer = how = None
     found = Estimate(
@@ -118,7 +118,7 @@ def _argument_bytes(call: Call) -> int:
     return sum(-(-nbytes // _GRANULE) * _GRANULE for nbytes in leaves.values())
 
 
-def _in_step(engine: Engine, question: Callable[[], T]) -> T:
+def in_step(engine: Engine, question: Callable[[], T]) -> T:
     """Ask the core something, with fresh readings of the cards."""
     answer: Future[T] = Future()
 

@@ -87,6 +87,8 @@ def _shortage(event: Detour | Refuse, call: Call, lease: Lease | None) -> str:
     device, progress = f"cuda:{lease.card.index}" if lease else "the host", call.task.progress
     room = f"{device} has room for {format_size(event.room)}"
     if isinstance(event, Detour) and event.how == "split":
+        if call.task.work.most_rows and event.needed <= event.room:
+            return f"the host is to hold only {call.task.work.most_rows} of them in each"
         failed = not event.needed or bool(lease and progress and progress.failures)
         cause = (
             "ran out of memory" if failed else f"needs about {format_size(event.needed)} of memory"

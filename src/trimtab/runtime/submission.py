@@ -360,6 +360,7 @@ class Submitter:
                     self._send_fence(store, others)
             self._note_uses(ordered)
             may_repeat = task.awaited and outer is None and self.engine.recording is None
+            may_repeat &= call.layout.blocks is None
             call.ticket_key = tickets.key(call, arguments) if may_repeat else None
             self._send(call, outer)
         if may_block and not task.awaited and any(s in layout.in_place for s in lent):

@@ -24,6 +24,7 @@ class TorchBackend:
     release_cache = staticmethod(cuda.release_cache)
     settle = staticmethod(streams.settle)
     fetch = staticmethod(results.fetch)
+    copy_all = staticmethod(copies.copy_all)
     compact = staticmethod(results.compact)
     replicate = Replica
     move = Move
