@@ -143,8 +143,8 @@ class TestPandas:
         assert frame["twice"].tolist() == (2 * NUMBERS).tolist()
 
     def test_a_result_names_the_way_to_join_it(self):
-        with pytest.raises(tt.TrimtabError, match=r"is a Series.*pandas\.concat"):
-            tt.task(lambda rows: rows * 2, split="rows")(pd.Series(NUMBERS))
+        with pytest.raises(tt.TrimtabError, match=r"is a Index.*a function of the list"):
+            tt.task(lambda rows: rows * 2, split="rows")(pd.Index(NUMBERS))
 
     def test_a_list_of_frames_has_a_row_for_each(self):
         frames = [pd.DataFrame({"n": [n, 0]}) for n in NUMBERS]
@@ -326,8 +326,13 @@ def test_an_updated_column_is_updated_itself(name, tmp_path):
         out = column_kinds.CUT[name](NUMBERS * 0, None)[0] if out is None else out
         fill(torch.tensor(NUMBERS), out)
         assert list(np.asarray(out)) == list(NUMBERS)
-        with pytest.raises(tt.TrimtabError):
-            fill.options(on="gpu", page=False)(torch.tensor(NUMBERS), out)
+        on_gpu = fill.options(on="gpu", page=False)
+        if name in ("hdf5", "zarr"):
+            on_gpu(torch.tensor(2 * NUMBERS), out)
+            assert list(out[:]) == list(2 * NUMBERS)
+        else:
+            with pytest.raises(tt.TrimtabError):
+                on_gpu(torch.tensor(NUMBERS), out)
 
 
 def test_a_handles_column_is_cut():

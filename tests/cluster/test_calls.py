@@ -8,9 +8,12 @@ import os
 import threading
 import traceback
 
+import h5py
 import numpy as np
+import pandas as pd
 import pytest
 import torch
+import zarr
 from distributed import Client
 from support import eventually
 
@@ -195,6 +198,32 @@ def test_a_split_call_updates_a_file_in_place(cluster, tmp_path):
     field[:] = np.arange(40)
     tt.task(lambda x: np.add(x, 1, out=x) is None or None, split={"x": 1}, updates="x")(field)
     assert (field == np.arange(1, 41)).all()
+
+
+@pytest.mark.parametrize("storage", ["numpy", "memmap", "zarr", "zarr in memory", "hdf5"])
+def test_a_stencil_is_not_spread(cluster, storage, tmp_path):
+    @tt.task(split="x", updates="x", halo=1, periodic=True)
+    def shift(x):
+        x[1:] = np.array(x[:-1])
+
+    x, path = np.arange(40.0), tmp_path / "x"
+    if storage == "memmap":
+        x.tofile(path)
+        x = np.memmap(path, x.dtype)
+    elif storage == "hdf5":
+        with h5py.File(path, "w") as file, pytest.raises(tt.TrimtabError, match="`x`"):
+            shift(file.create_dataset("x", data=x))
+        return
+    elif storage != "numpy":
+        x = zarr.create_array(path if storage == "zarr" else {}, data=x)
+    shift(x)
+    shift.iterate(2, x)
+    assert np.array_equal(x[...], np.roll(np.arange(40.0), 3))
+
+
+def test_the_frames_of_pieces_are_joined(cluster):
+    frame = tt.task(lambda x: pd.DataFrame({"n": x}), split="x")(np.arange(20))
+    pd.testing.assert_frame_equal(frame, pd.DataFrame({"n": np.arange(20)}))
 
 
 def test_batch_statistics_keep_a_call_whole(cluster):

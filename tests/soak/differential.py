@@ -14,7 +14,7 @@ import time
 import traceback
 from pathlib import Path
 
-KINDS = ["reruns", "cutting", "sums", "draws", "resuming"]
+KINDS = ["reruns", "cutting", "sums", "draws", "resuming", "stencils"]
 
 
 def play(kind, seeds):

@@ -76,7 +76,7 @@ def _results(
     keyword: str | None,
 ) -> Generator[Any, None, None]:
     window: deque[Future[Any]] = deque()
-    shared = _share(submitter, definition, [*bound, *fixed.values()], tuple(fixed))
+    shared = share(submitter, definition, [*bound, *fixed.values()], tuple(fixed))
     turns = None
     if not isinstance(submitter, Remote):
         turns = ownership.Turns(definition, shared, tuple(fixed), submitter.engine.fleet)
@@ -123,7 +123,7 @@ def _window(submitter: Submitter | Remote) -> int:
     return _PER_CORE * engine.core.cores.total + _PER_GPU * len(engine.fleet.lanes)
 
 
-def _share(
+def share(
     submitter: Submitter | Remote,
     definition: Definition,
     values: list[Any],

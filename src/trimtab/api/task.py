@@ -24,6 +24,7 @@ from typing import (
 )
 
 from trimtab.api import checking, current, mapping
+from trimtab.api.iteration import driver
 from trimtab.api.remote import Remote
 from trimtab.calls.definition import Code, Definition
 from trimtab.errors import UsageError
@@ -52,6 +53,8 @@ class TaskOptions(TypedDict, total=False):
     cpus: int | None
     wait: float | str | None
     page: bool
+    halo: int
+    periodic: bool
 
 
 class Task(Generic[P, R]):
@@ -91,6 +94,14 @@ class Task(Generic[P, R]):
         uploaded once, however many items there are.
         """
         return mapping.start(current.target(), self._definition, self._bound, items, fixed)
+
+    def iterate(self, steps: int, /, *args: Any, **kwargs: Any) -> None:
+        """The same as that many blocking calls of a task that updates its split arguments.
+
+        Arrays that fit on the cards stay there. Others get several steps for each trip.
+        """
+        iterate = _uncompiled(driver.iterate)
+        iterate(current.target(), self._definition, steps, self._bound + args, kwargs)
 
     def estimate(self, /, *args: Any, **kwargs: Any) -> Estimate:
         """What a call would need, and where it would run now. Nothing real is run or changed."""
@@ -235,6 +246,9 @@ def task(function: Any = None, /, **options: Unpack[TaskOptions]) -> Any:
         cpus: The threads that a run on the CPU gets.
         wait: The longest wait for GPU memory that other processes hold.
         page: False keeps a call that does not fit on a GPU from being paged to host memory.
+        halo: A row depends on this many rows on each side of it. Pieces get those too, and only
+            their own rows are kept.
+        periodic: The halo wraps around, so the first row follows the last.
     """
 
     def decorate(function: Any) -> Task[..., Any]:

@@ -129,9 +129,15 @@ class Options:
     cpus: int
     wait: float | None
     page: bool
+    halo: int
+    periodic: bool
 
 
 class Definition:
+    #: Is told of each run on blocks: whether it was on a GPU, its rows, and the seconds that went
+    #: on moving them and on the body.
+    meter: Callable[[bool, int, float, float], None] | None = None
+
     def __init__(self, code: Code, given: Mapping[str, Any], *, checked: bool = True) -> None:
         self.code = code
         #: The options as the user wrote them.
@@ -193,6 +199,8 @@ def _parse(
     cpus: Any = None,
     wait: Any = None,
     page: Any = True,
+    halo: Any = 0,
+    periodic: Any = False,
     **unknown: Any,
 ) -> Options:
     for name in unknown:
@@ -211,6 +219,18 @@ def _parse(
         raise UsageError(f"on={on!r} is unknown; use 'any', 'cpu', 'gpu' or 'cuda:N'")
     if type(page) is not bool:
         raise UsageError(f"page={page!r} is unknown; use True or False")
+    halo = units.parse_count(halo, "halo", least=0)
+    if type(periodic) is not bool:
+        raise UsageError(f"periodic={periodic!r} is unknown; use True or False")
+    if periodic and not halo:
+        raise UsageError("periodic=True needs halo=, the rows on each side that a row depends on")
+    if halo and not axes:
+        raise UsageError(f"halo={halo} needs split=, which names the arrays and their axis")
+    if halo and combine in ("sum", "mean"):
+        raise UsageError(
+            f"combine={combine!r} would count the rows of halo={halo} twice; return or update an"
+            " array with a value for each row, and reduce it in another task"
+        )
     return Options(
         updates=frozenset(_parameter_names(code, "updates", updates)),
         split=axes,
@@ -220,6 +240,8 @@ def _parse(
         cpus=0 if cpus is None else units.parse_count(cpus, "cpus", least=1),
         wait=None if wait is None else units.parse_duration(wait, "wait"),
         page=page,
+        halo=halo,
+        periodic=periodic,
     )
 
 

@@ -4,12 +4,14 @@ from collections.abc import Sequence
 from weakref import WeakKeyDictionary
 
 from trimtab.calls.call import Argument, Call
+from trimtab.calls.definition import Options
 from trimtab.errors import UsageError
-from trimtab.values import arrays, introspect, models, reachable, split, survey, tree
+from trimtab.values import arrays, files, introspect, models, reachable, split, survey, tree
 from trimtab.values.contents import NOTHING, Contents
 from trimtab.values.usage import Usage
 
 _BATCH_NORM = "uses the statistics of the whole batch, so pieces would give other results"
+_METADATA = frozenset({"attrs", "resize", "update_attributes"})
 #: What `count_rows` leaves for `why_not`, which follows it, with the id of the list of arguments.
 _surveys: WeakKeyDictionary[Contents, tuple[int, survey.Survey]] = WeakKeyDictionary()
 
@@ -70,6 +72,19 @@ def why_not(call: Call, arguments: Sequence[Argument], *, aliased: bool) -> str 
     return None
 
 
+def why_not_written(file: files.FileArray, usage: Usage, options: Options) -> str | None:
+    """Why its pieces could not be written back to it, as words that follow its name."""
+    if files.is_labelled(file) and file.memory is None:
+        return (
+            "is loaded lazily, and xarray would update a copy in memory and not the file; pass the"
+            " Zarr array or HDF5 dataset, or .load() it"
+        )
+    # Most stencils only read these, as for the grid's spacing. A run refuses any change.
+    if not options.halo and (used := sorted(_METADATA & usage.names)):
+        return f"has `{used[0]}`, through which the body may change more than its rows"
+    return None
+
+
 def accumulating(arguments: Sequence[Argument]) -> tuple[int, ...]:
     """The arguments that are updated but not cut."""
     return tuple(
@@ -100,7 +115,11 @@ def _why_no_rows(call: Call, arguments: Sequence[Argument], argument: Argument) 
         return "it updates both its rows and another argument"
     if arrays.wants_gradient(value):
         return f"the rows of `{role.name}` would not pass their gradients on to it"
-    if (kind := tree.kind_of(value)) in tree.CONTAINERS:
+    if (file := files.of(value)) is not None:
+        usage = Usage(call.function, call.definition.code.cuda)
+        if reason := why_not_written(file, usage, call.definition.options):
+            return f"`{role.name}`, a {type(value).__name__}, {reason}"
+    if (kind := survey.seen_as(value, tree.kind_of(value))) in tree.CONTAINERS:
         return f"changes to the container `{role.name}` could not be put together"
     if kind is tree.OPAQUE:
         return f"changes to pieces of `{role.name}`, a {type(value).__name__}, would not reach it"

@@ -42,6 +42,8 @@ class Snapshot:
     def __init__(self, state: Mapping[Any, Any], start: "Start | None" = None) -> None:
         self._start = start
         self.nbytes = 0
+        #: Some of its arrays are in files, and so keep what a run that is killed has done to them.
+        self.has_files = False
         #: The objects that it cannot build, but only fill.
         self.objects: dict[Place, objects.Access] = {}
         #: For each of them, what loading cannot change: its class's name and its signature.
@@ -184,6 +186,9 @@ class Snapshot:
         if kind is tree.HANDLE:
             inner = self._node(objects.peek(value), place, exposed=exposed)
             return self._mark({"type": "handle", "value": inner}, value, place, exposed)
+        if exposed and (access := objects.file_access(value)):
+            self.has_files = True
+            return self._object(value, access, place, exposed)
         if MAPPINGS.get(name) is cls and (node := self._mapping(value, place, exposed)):
             return node
         if (SEQUENCES.get(name) is not cls or cls is tuple) and (access := objects.access(value)):
@@ -273,6 +278,7 @@ class Snapshot:
         return node
 
     def _array(self, array: Any) -> Node:
+        self.has_files |= isinstance(array, np.memmap) and array.mode in ("r+", "w+")
         return self._store(arrays.describe(array), array, id(array))
 
     def _tensor(self, tensor: Any, place: Place) -> Node:

@@ -31,6 +31,10 @@ T = TypeVar("T")
 _open: list["Loop[Any]"] = []
 
 
+def is_running() -> bool:
+    return bool(_open)
+
+
 class Loop(Generic[T]):
     def __init__(
         self, iterable: Iterable[T], path: Path, every: float, state: MutableMapping[Any, Any]
@@ -125,6 +129,8 @@ class Loop(Generic[T]):
             iterator, _ = self._reader.after(0)
             if self._outer is None:
                 self._first = self._capture()
+                if now.has_files:  # Or a run that is killed early would leave no way back.
+                    self._anchor()
             return iterator
         path, header = self._folder.path, saved.header
         resuming.check(saved, now, self._length, self._sample, path)

@@ -236,7 +236,7 @@ class Restorer:
     def _object(self, node: Node, live: Any, edit: bool) -> Any:
         if node.get("new"):
             live = generators.build(node["recipe"], self._gpu)
-        access = objects.access(live)
+        access = objects.file_access(live) or objects.access(live)
         if access is None or access.kind != node["kind"]:
             raise ValueError(f"it holds {node['kind']}, and the state has none in its place")
         if access.is_container:

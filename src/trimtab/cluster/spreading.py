@@ -38,6 +38,7 @@ def plan(call: Call, workers: int, updated: bool) -> list[slice]:
     split = [argument for argument in arguments if argument.role.axis is not None]
     if (
         updated
+        or call.definition.options.halo  # One worker cuts it, since neighbours share their rows.
         or any(a.contents.futures for a in arguments)
         or any(a.contents.handles for a in split)
     ):
@@ -77,10 +78,7 @@ def run(dispatcher: Dispatcher, call: Call, cuts: list[slice]) -> Any:
 
     try:
         for cut in cuts:
-            # One view for an array that is passed twice, as an update must show in both.
-            pairs = list(zip(values, axes, strict=True))
-            views = {(id(v), a): v if a is None else pieces.cut(v, a, cut) for v, a in pairs}
-            piece = [views[id(value), axis] for value, axis in pairs]
+            piece = pieces.cut_all(values, axes, cut)
             window.append((cut, piece, dispatcher.send_piece(part, piece, call.keywords)))
             while len(window) >= dispatcher.window():
                 collect()

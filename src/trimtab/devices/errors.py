@@ -32,8 +32,11 @@ _REQUEST = re.compile(f"Tried to allocate {_SIZE}")
 _UNUSED = re.compile(f"{_SIZE} is reserved by PyTorch but unallocated")
 #: The same failure in the words of CuPy, JAX and TensorFlow.
 _NO_MEMORY_ELSEWHERE = re.compile(
-    r"Out of memory allocating|cudaErrorMemoryAllocation|RESOURCE_EXHAUSTED|OOM when allocating"
+    r"Out of memory allocating|cudaErrorMemoryAllocation|CUDA_ERROR_OUT_OF_MEMORY"
+    r"|RESOURCE_EXHAUSTED|OOM when allocating"
 )
+#: Other libraries use those words for other things, as gRPC does for a quota.
+_OTHER_ALLOCATORS = frozenset({"cupy", "cupy_backends", "jax", "jaxlib"})
 _NO_HOST_MEMORY = re.compile(r"DefaultCPUAllocator|^(\w+\.)*(_Array)?MemoryError\b", re.MULTILINE)
 _NO_MORE_PAGES = re.compile(r"no more can be paged: (.+)")
 _UNITS = {"bytes": 1, "KiB": 1 << 10, "MiB": 1 << 20, "GiB": 1 << 30}
@@ -52,7 +55,7 @@ def is_library_failure(error: BaseException) -> bool:
 
 def is_host_out_of_memory(error: BaseException) -> bool:
     return any(
-        isinstance(each, MemoryError)
+        (isinstance(each, MemoryError) and not _lacks_gpu_memory(each))
         or (type(each) is RuntimeError and "DefaultCPUAllocator" in str(each))
         for each in causes(error)
     )
@@ -153,6 +156,9 @@ def _lacks_gpu_memory(error: BaseException) -> bool:
         return False  # It may quote such an error.
     torch = sys.modules.get("torch")
     if torch is not None and isinstance(error, torch.OutOfMemoryError):
+        return True
+    is_other = type(error).__module__.partition(".")[0] in _OTHER_ALLOCATORS
+    if is_other and _NO_MEMORY_ELSEWHERE.search(str(error)):
         return True
     return isinstance(error, RuntimeError) and _NO_MEMORY.search(str(error)) is not None
 

@@ -32,6 +32,7 @@ from trimtab.errors import DoesNotFit, UsageError
 from trimtab.lanes import body, guards, misplaced, pins
 from trimtab.lanes.base import Outbox
 from trimtab.lanes.effects import Effects
+from trimtab.lanes.visit import Visit
 from trimtab.values import columns, split, tree
 from trimtab.values.contents import NOTHING, Contents
 from trimtab.values.tracked import Tracked
@@ -76,6 +77,11 @@ class Attempt:
         self.arguments = call.arguments
         #: None if it is whole.
         self._rows = rows or (None if run.whole else slice(run.start, run.start + run.rows))
+        #: If it works on blocks, and not on views of its split arguments.
+        self._visit: Visit | None = None
+        if layout.blocks is not None and (self._rows or layout.blocks.always):
+            self._visit = Visit(call, run, layout.blocks, self._rows)
+        self._is_cut = bool(self._rows or self._visit)
         self._variant = run.device != HOST and code.cuda is not None
         self._function = code.cuda if self._variant and code.cuda else call.function
         resident = [use.datum for use in run.plan.resident]
@@ -115,14 +121,16 @@ class Attempt:
             if store.is_away and store not in self.resident:
                 self._open(store, HOST)  # Another run is still reading it on a GPU.
         self._values = list(map(self._plain, self.arguments))
-        if self._rows and self.run.device != HOST and self.call.layout.pins is None:
-            pins.offer(self.call, self.run, self._values, arrays=self._variant)
-        if self._rows:
+        if self._visit is not None:
+            self._values = self._visit.take(self._values)
+        elif self._rows:
+            if self.run.device != HOST and self.call.layout.pins is None:
+                pins.offer(self.call, self.run, self._values, arrays=self._variant)
             axes = [argument.role.axis for argument in self.arguments]
             self._values = split.cut_all(self._values, axes, self._rows)
         for argument, value in zip(self.arguments, self._values, strict=True):
             self._contents.append(argument.contents if value is argument.value else Contents(value))
-            if self._rows and argument.role.axis is not None:
+            if self._is_cut and argument.role.axis is not None:
                 contents = self._contents[-1]
                 self._mapped += split.mapped(contents.arrays)
                 made = (node for node in contents.foreign if id(node) not in argument.contents.seen)
@@ -180,6 +188,8 @@ class Attempt:
             self._begin_piece(rows or 0)
         guard = guards.Guard(self.updated() if options.updates else [])
         values = self._guarded(guard)
+        if self._visit is not None:
+            values, rows = self._visit.for_body(values), self._visit.rows
         try:
             if self._rows is None:
                 result = body.run_body(call, run, self._function, values)
@@ -210,11 +220,15 @@ class Attempt:
         made = self._made = NOTHING if type(result) in tree.SCALAR_TYPES else Contents(result)
         if call.definition.checked:
             guards.check_no_autograd(name, made)
-        if self.layout.rows is not None and isinstance(combine := options.combine, str):
-            if combine == "concat":
-                split.check_result(result, next(iter(options.split.values())), rows or 0, name)
-            else:
-                split.check_addable(result, combine, name)
+        if self.layout.rows is not None:
+            columns.wait(made.foreign)
+            axis = next(iter(options.split.values()))
+            if options.combine == "concat" or options.halo:
+                split.check_result(result, axis, rows or 0, name, halo=bool(options.halo))
+            elif isinstance(options.combine, str):
+                split.check_addable(result, options.combine, name)
+            if self._visit is not None:
+                self.result = self._visit.after_body(result, axis)
         self._keep_state()
         if self._rows and self.effects and self.effects.has_collected():
             self.warning = self.warning or _SEES_PIECES
@@ -227,10 +241,14 @@ class Attempt:
         call, run, layout = self.call, self.run, self.layout
         result, self.result = self.result, None
         lent = self.lent()
+        own_rows = [] if self._visit is None else self._visit.fetch()
         if self._moves and type(result) not in tree.SCALAR_TYPES:
             result = self._fetch(result, lent)
         if self.moved is not None or self.converted is not None:
             self._bring_home()
+        if self._visit is not None:
+            self.committed |= bool(own_rows)
+            self._visit.finish(own_rows)
         for store, opened in self.opened.items():
             opened.close(home=store in lent)
         # Tensors that came from a GPU are copies already.
@@ -299,7 +317,7 @@ class Attempt:
         self.opened[store] = store.on_gpus().open(device, in_place=in_place, order=order)
 
     def _plain(self, argument: Argument) -> Any:
-        is_cut = self._rows and argument.role.axis is not None
+        is_cut = self._is_cut and argument.role.axis is not None
         if argument.contents.handles and (is_cut or self._moves):
             return tree.substitute(argument.value, self._unless_resident)
         return argument.value
@@ -334,6 +352,8 @@ class Attempt:
             self.replica = self._replicate(read, keep)
 
     def _is_in_place(self, argument: Argument) -> bool:
+        if self._visit is not None and argument.role.axis is not None:
+            return False  # Only its own rows come back, and not to where they were read.
         if argument.role.updates or argument.in_place:
             return True
         return any(handle._store in self.layout.in_place for handle in argument.contents.handles)
@@ -480,6 +500,8 @@ class Attempt:
         for replica in (self.replica, self.converted):
             if replica is not None:
                 known |= replica.originals()
+        for block in () if self._visit is None else self._visit.updated():
+            known.pop(id(block), None)  # Its original is not brought up to date.
         layout = self.layout
         handoff = None if self.run.plan.inline else layout.handoff
         home = Home(layout.destination, self._variant and layout.numpy, handoff)

@@ -4,7 +4,6 @@ They are known by the names of their classes, so no library is imported before t
 """
 
 import functools
-import io
 import operator
 import sys
 from collections import UserList, deque
@@ -12,7 +11,8 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import islice
 from typing import Any, NamedTuple
 
-from trimtab.values import tree
+from trimtab.errors import UsageError
+from trimtab.values import files, tree
 from trimtab.values.usage import Usage
 
 #: What `Window` offers, and so what a class's own version of need not be feared.
@@ -37,11 +37,29 @@ class Kind(NamedTuple):
     items: Callable[[Any], Any] | None = None
     #: Given a piece that is a copy, makes a test of whether it has been changed since.
     watch: Callable[[Any], Callable[[], bool]] | None = None
+    #: Given pieces in order and an axis, concatenates them. The rest is for results that have this.
+    join: Callable[[Sequence[Any], int], Any] | None = None
+    #: Given a result, an axis, and the first row of its piece: the result as part of the whole.
+    place: Callable[[Any, int, int], Any] = lambda node, axis, start: node
+    #: Waits until a result has been computed, so that its errors are its own run's.
+    wait: Callable[[Any], object] | None = None
 
 
 def kind_of(node: Any) -> Kind | None:
     cls: Any = type(node)
     return _kind(cls, tree.base_names(node))
+
+
+def joinable(node: Any, kind: str) -> Kind | None:
+    """Its kind, if it is a result that can be concatenated with others of its class."""
+    found = kind_of(node) if kind is tree.OPAQUE else None
+    return found if found is not None and found.join is not None else None
+
+
+def wait(results: Iterable[Any]) -> None:
+    for node in results:
+        if (kind := kind_of(node)) is not None and kind.wait is not None:
+            kind.wait(node)
 
 
 def watch(pieces: Iterable[Any]) -> list[Callable[[], bool]]:
@@ -59,8 +77,7 @@ def axis_of(shape: tuple[int, ...], axis: int) -> int | None:
 
 @functools.lru_cache(maxsize=4096)
 def _kind(cls: Any, names: tuple[str, ...]) -> Kind | None:
-    # Libraries move classes between their modules.
-    short = [f"{name.partition('.')[0]}.{name.rpartition('.')[2]}" for name in names]
+    short = list(map(tree.short_name, names))
     if kind := _EXACT.get(short[0]):
         return kind
     if kind := next((_INHERITED[name] for name in short if name in _INHERITED), None):
@@ -115,7 +132,61 @@ def _some(items: Any, rows: slice) -> Iterator[Any]:
 
 
 def _labelled(node: Any, axis: int, rows: slice) -> Any:
-    return _slice(node.iloc, axis, rows).copy()  # Before pandas 3, some writes reach the whole.
+    piece = _slice(node.iloc, axis, rows).copy()  # Before pandas 3, some writes reach the whole.
+    if rows.start and _counts_from_zero(labels := piece.axes[axis]):
+        # Or they would be taken for labels that the body has made.
+        return piece.set_axis(
+            sys.modules["pandas"].Index(labels.array, name=labels.name), axis=axis
+        )
+    return piece
+
+
+def _counts_from_zero(labels: Any) -> bool:
+    return type(labels).__name__ == "RangeIndex" and (labels.start, labels.step) == (0, 1)
+
+
+def _renumbered(node: Any, axis: int, start: int) -> Any:
+    """A new frame's labels count from 0 in each piece, where the whole's would count on."""
+    if not (start and _counts_from_zero(labels := node.axes[axis])):
+        return node
+    return node.set_axis(labels + start, axis=axis)
+
+
+def _join_labelled(parts: Sequence[Any], axis: int) -> Any:
+    """`concat` would fill in missing columns, and turn differing types into objects."""
+    first = parts[0]
+    for part in parts[1:]:
+        if first.ndim > 1 and not part.axes[1 - axis].equals(first.axes[1 - axis]):
+            raise UsageError(
+                "the pieces returned frames with different labels off the split axis; reindex them"
+                " inside the task"
+            )
+        for ours, theirs in () if axis else zip(_dtypes(first), _dtypes(part), strict=True):
+            if ours != theirs and not {ours.kind, theirs.kind} <= set("iufc"):
+                raise UsageError(
+                    f"the pieces returned columns of differing types, {ours!r} and {theirs!r};"
+                    " give them one with astype() inside the task"
+                )
+    return sys.modules["pandas"].concat(parts, axis=axis)
+
+
+def _dtypes(node: Any) -> list[Any]:
+    return list(node.dtypes) if node.ndim > 1 else [node.dtype]
+
+
+def _join_xarray(parts: Sequence[Any], axis: int) -> Any:
+    if any(part.dims != parts[0].dims for part in parts):
+        raise UsageError("the pieces returned DataArrays with different dimensions")
+    try:
+        return sys.modules["xarray"].concat(
+            parts, parts[0].dims[axis], coords="minimal", compat="equals", join="exact"
+        )
+    except ValueError as error:
+        raise UsageError(f"the pieces returned different coordinates: {error}") from error
+
+
+def _join_jax(parts: Sequence[Any], axis: int) -> Any:
+    return sys.modules["jax"].numpy.concatenate(parts, axis).block_until_ready()
 
 
 def _watch_labelled(piece: Any) -> Callable[[], bool]:
@@ -203,50 +274,20 @@ def _why_no_slices(node: Any, axis: int, usage: Usage) -> str | None:
     return None if is_sliced else f"is in {node.format} format; pass its .tocsr()"
 
 
-def _chunks(chunks: tuple[int, ...], shape: tuple[int, ...]) -> tuple[int, ...]:
-    return tuple(max(1, min(pair)) for pair in zip(chunks, shape, strict=True))
-
-
-def _hdf5(node: Any, axis: int, rows: slice) -> Any:
-    """A dataset in memory, since an array has other methods, and other rules of indexing."""
-    h5py, block, image = sys.modules["h5py"], _slice(node, axis, rows), io.BytesIO()
-    name = node.name or "rows"
-    chunks = _chunks(node.chunks, block.shape) if node.chunks and block.size else None
-    with h5py.File(image, "w", libver="latest") as file:
-        piece = file.create_dataset(name, block.shape, node.dtype, chunks=chunks)
-        piece[...] = block
-        for key in node.attrs:
-            piece.attrs.create(key, node.attrs[key], dtype=node.attrs.get_id(key).dtype)
-    return h5py.File(image, "r")[name]  # A write to a copy must fail, and not be lost.
+def _stored(node: Any, axis: int, rows: slice) -> Any:
+    file = files.of(node)
+    assert file is not None
+    return file.piece(file.read(axis, rows), axis, rows, writable=False)
 
 
 def _why_no_hdf5(node: Any, axis: int, usage: Usage) -> str | None:
     h5py = sys.modules["h5py"]
-    if h5py.check_ref_dtype(node.dtype) or {"DIMENSION_LIST", "REFERENCE_LIST"} & {*node.attrs}:
+    uses_scales = files.SCALES & {*node.attrs} and {"dims", "attrs"} & usage.names
+    if h5py.check_ref_dtype(node.dtype) or uses_scales:
         return "refers to other objects in its file"
     if used := sorted({"file", "parent"} & usage.names):
         return f"has `{used[0]}`, which the body may use, and a piece is not in that file"
     return _why_attributes(node, axis, usage)
-
-
-def _zarr(node: Any, axis: int, rows: slice) -> Any:
-    zarr, block, entries = sys.modules["zarr"], _slice(node, axis, rows), dict[str, Any]()
-    piece = zarr.create_array(
-        zarr.storage.MemoryStore(entries),
-        name=node.path or None,
-        shape=block.shape,
-        dtype=node.metadata.dtype,
-        chunks=_chunks(node.chunks, block.shape),
-        compressors=None,
-        fill_value=node.fill_value,
-        attributes=dict(node.attrs),
-        zarr_format=node.metadata.zarr_format,
-        config={"write_empty_chunks": True},  # Or -0.0 could be taken for the fill value.
-    )
-    piece[...] = block
-    return zarr.open_array(
-        zarr.storage.MemoryStore(entries, read_only=True), path=node.path, mode="r"
-    )
 
 
 def _why_no_zarr(node: Any, axis: int, usage: Usage) -> str | None:
@@ -288,7 +329,9 @@ _SEQUENCE = Kind(Window, obstacle=_why_no_window)
 _KEYS = Kind(lambda node, _, rows: dict.fromkeys(_some(node, rows)).keys())
 _VALUES = Kind(lambda node, _, rows: dict(enumerate(_some(node, rows))).values(), items=_itself)
 _ITEMS = Kind(lambda node, _, rows: dict(_some(node, rows)).items(), items=_itself)
-_PANDAS = Kind(_labelled, _shape, _why_no_labels, watch=_watch_labelled)
+_PANDAS = Kind(
+    _labelled, _shape, _why_no_labels, watch=_watch_labelled, join=_join_labelled, place=_renumbered
+)
 _XARRAY = Kind(lambda node, axis, rows: node.isel({node.dims[axis]: rows}), _shape, _why_repeated)
 
 #: A subclass of one of these may hold more than a slice would keep.
@@ -306,8 +349,8 @@ _EXACT = {
     "builtins.memoryview": Kind(_slice, _shape, _why_only_rows),
     "torch.TensorDataset": Kind(lambda node, _, rows: type(node)(*node[rows])),
     "torch.Subset": Kind(lambda node, _, rows: type(node)(node.dataset, node.indices[rows])),
-    "h5py.Dataset": Kind(_hdf5, _shape, _why_no_hdf5),
-    "zarr.Array": Kind(_zarr, _shape, _why_no_zarr),
+    "h5py.Dataset": Kind(_stored, _shape, _why_no_hdf5),
+    "zarr.Array": Kind(_stored, _shape, _why_no_zarr),
     "datasets.Dataset": Kind(_examples, obstacle=_why_no_examples),
     "datasets.Column": Kind(_examples, obstacle=_why_no_examples),
 }
@@ -320,7 +363,8 @@ _INHERITED = {
     "pandas.DataFrame": _PANDAS,
     "pandas.Index": Kind(_slice),
     "pandas.ExtensionArray": Kind(_slice),
-    "xarray.DataArray": _XARRAY,
+    "jax.Array": Kind(_slice, _shape, join=_join_jax, wait=lambda node: node.block_until_ready()),
+    "xarray.DataArray": _XARRAY._replace(join=_join_xarray),
     "xarray.Variable": _XARRAY,
     "xarray.Dataset": Kind(
         lambda node, axis, rows: node.isel({_widest(node).dims[axis]: rows}),

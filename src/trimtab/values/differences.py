@@ -1,5 +1,6 @@
 """Whether what a call gave whole and what it gave in pieces differ by more than rounding."""
 
+import math
 from collections.abc import Iterator
 from typing import Any
 
@@ -10,6 +11,8 @@ from trimtab.values.contents import Contents
 
 #: A gradient that is zero but for rounding is judged against this share of the largest one.
 _NEGLIGIBLE = 0.01
+#: An updated element may be off by this many roundings, however little it has changed.
+_ROUNDINGS = 16
 
 
 def in_values(whole: Any, pieces: Any, name: str, epsilon: float) -> str | None:
@@ -19,6 +22,18 @@ def in_values(whole: Any, pieces: Any, name: str, epsilon: float) -> str | None:
         return f"{min(ours.keys() ^ theirs.keys())} is in only one of them"
     found = (_difference(leaf, theirs[place], place, epsilon, 0) for place, leaf in ours.items())
     return next(filter(None, found), None)
+
+
+def in_update(before: Any, whole: Any, pieces: Any, name: str, epsilon: float) -> str | None:
+    """The same for an array that a stencil updates. A short step changes it by less than that."""
+    old, a, b = map(_numbers, (before, whole, pieces))
+    if a.dtype.kind not in "fc" or old.shape != a.shape:
+        return in_values(whole, pieces, name, epsilon)
+    epsilon = max(epsilon, float(np.finfo(a.dtype).eps))
+    with np.errstate(all="ignore"):
+        change = _largest(a - old)
+    scale = max(change, _ROUNDINGS * epsilon * _largest(a) / _tolerance(epsilon))
+    return _difference(a, b, name, epsilon, 0, ceiling=scale)
 
 
 def in_gradients(whole: dict[str, Any], pieces: dict[str, Any], epsilon: float) -> str | None:
@@ -64,13 +79,16 @@ def _leaves(value: Any, name: str) -> Iterator[tuple[str, Any]]:
         yield name, value
 
 
-def _difference(whole: Any, pieces: Any, place: str, epsilon: float, floor: float) -> str | None:
+def _difference(
+    whole: Any, pieces: Any, place: str, epsilon: float, floor: float, ceiling: float = math.inf
+) -> str | None:
+    """Floats are judged against the largest element, taken to be within `floor` and `ceiling`."""
     a, b = _numbers(whole), _numbers(pieces)
     if a.shape != b.shape:
         return f"{place} has shape {a.shape} whole, and {b.shape} in pieces"
     if {a.dtype.kind, b.dtype.kind} <= set("iufc") and {a.dtype.kind, b.dtype.kind} & set("fc"):
         own = np.finfo(a.dtype if a.dtype.kind in "fc" else b.dtype).eps
-        allowed = _tolerance(max(epsilon, float(own))) * max(_largest(a), floor)
+        allowed = _tolerance(max(epsilon, float(own))) * min(max(_largest(a), floor), ceiling)
         differs = ~np.isclose(a, b, rtol=0, atol=allowed, equal_nan=True)
     elif a.dtype.kind == "O" and not a.ndim and _lacks_equality(type(whole)):
         return None  # Such objects say nothing of their values.

@@ -8,10 +8,18 @@ from typing import Any
 import numpy as np
 
 from trimtab.errors import UsageError
-from trimtab.values import arrays, tree
+from trimtab.values import arrays, columns, tree
 from trimtab.values.split import OTHER_WAYS, is_result_rows
 
 _NOTHING: Any = object()
+
+
+class _Column:
+    """Stands in the total for a result of another library's, which is joined all at once."""
+
+    def __init__(self, kind: columns.Kind, cls: type) -> None:
+        self.kind, self.cls = kind, cls
+        self.parts: dict[int, Any] = {}
 
 
 class Joiner:
@@ -23,6 +31,7 @@ class Joiner:
         self._parts: dict[int, Any] = {}
         #: For each place whose total is kept in float32: the parts' own type.
         self._narrow: dict[tuple[Any, ...], Any] = {}
+        self._has_columns = False
 
     def add(self, start: int, rows: int, part: Any) -> None:
         """Pieces arrive in any order. Call with the lock held."""
@@ -33,12 +42,29 @@ class Joiner:
             self._rows_left -= rows
             if self._narrow and not self._rows_left:
                 self.total = self._narrowed()
+            if self._has_columns and not self._rows_left:
+                self.total = tree.substitute(self.total, self._joined)
 
     def result(self) -> Any:
         """The joined value, or for a function the list of parts to give it."""
         if callable(self._how):
             return [self._parts[start] for start in sorted(self._parts)]
         return self.total
+
+    def _joined(self, leaf: Any, kind: str) -> Any:
+        if not isinstance(leaf, _Column):
+            return leaf
+        assert leaf.kind.join is not None
+        parts = [leaf.parts[start] for start in sorted(leaf.parts)]
+        return leaf.kind.join(parts, columns.axis_of(leaf.kind.shape(parts[0]), self._axis) or 0)
+
+    def _collect(self, total: Any, part: Any, kind: columns.Kind, start: int) -> _Column:
+        column = _Column(kind, type(part)) if total is _NOTHING else total
+        if column.cls is not type(part):
+            raise UsageError(f"the pieces returned different sorts of value. {OTHER_WAYS}")
+        axis = columns.axis_of(kind.shape(part), self._axis) or 0
+        column.parts[start], self._has_columns = kind.place(part, axis, start), True
+        return column
 
     def _narrowed(self) -> Any:
         path: list[Any] = []
@@ -71,6 +97,8 @@ class Joiner:
                 return total
             if kind not in tree.CONTAINERS:
                 if self._how == "concat":
+                    if (column := columns.joinable(node, kind)) is not None:
+                        return self._collect(total, node, column, rows.start)
                     return self._concatenate(total, node, rows)
                 node = self._widened(node, kind, tuple(path), is_first=is_first)
                 if self._how == "mean":

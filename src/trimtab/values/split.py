@@ -22,8 +22,12 @@ _LEAVE_OUT = f"Return only the parts that have those rows, if the rest is not ne
 _FROM_THE_END = "If the rows are on the last axis of both, give the axis in split= as -1."
 _ONE_ROW = "A piece may have just one row, whose axis squeeze() would remove."
 _JOIN_OTHERS = (
-    "Only arrays and lists are. Return one, or give combine= a function of the list of parts, such"
-    " as pandas.concat."
+    "Only arrays, lists, frames and series are. Return one, or give combine= a function of the list"
+    " of parts, such as scipy.sparse.vstack."
+)
+_HALO = (
+    "With halo=, each part of the result must have a row for each row that the body gets, since"
+    " only some are kept. Return or update such an array, and reduce it in another task."
 )
 _JOIN_LISTS = (
     "A list that holds arrays is taken as several results. If it has an item for each row, pass"
@@ -85,7 +89,7 @@ def _items(node: Any, kind: str, rows: slice) -> Any:
     return piece
 
 
-def check_result(result: Any, axis: int, rows: int, name: str) -> None:
+def check_result(result: Any, axis: int, rows: int, name: str, *, halo: bool = False) -> None:
     """Raise unless `result` could be concatenated with those of other pieces."""
     if rows == UNCOUNTED:
         return
@@ -108,6 +112,11 @@ def check_result(result: Any, axis: int, rows: int, name: str) -> None:
             if len(node) == rows:
                 return node
             found = f"has {len(node)} items"
+        elif (column := columns.joinable(node, kind)) is not None:
+            shape = column.shape(node)
+            if (own_axis := columns.axis_of(shape, axis)) is not None and shape[own_axis] == rows:
+                return node
+            found = f"has shape {shape}"
         elif kind in CONTAINERS:
             is_column.append(kind is LIST and len(node) == rows)
             return tree.OPEN
@@ -119,7 +128,8 @@ def check_result(result: Any, axis: int, rows: int, name: str) -> None:
                 found, advice = f"is a {type(node).__name__}", _JOIN_OTHERS
         raise UsageError(
             f"{name}() was given {rows} rows along axis {axis}, but {_place('the result', path)}"
-            f" {found}, so the results of pieces could not be concatenated. {advice}"
+            f" {found}, so the results of pieces could not be concatenated."
+            f" {_HALO if halo else advice}"
         )
 
     tree.walk(result, visit, path=path)

@@ -76,6 +76,11 @@ def base_names(value: object) -> tuple[str, ...]:
     return _classify(cls)[1]
 
 
+def short_name(name: str) -> str:
+    """Only the package and the class, since libraries move classes between their modules."""
+    return f"{name.partition('.')[0]}.{name.rpartition('.')[2]}"
+
+
 @functools.lru_cache(maxsize=4096)
 def adapter(cls: Any) -> Any:
     """The back end's object that knows instances of a registered class."""

@@ -1,0 +1,409 @@
+"""Split arguments in HDF5, Zarr, xarray, pandas and JAX."""
+
+import collections
+import errno
+import io
+import threading
+
+import h5py
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pandas as pd
+import pytest
+import torch
+import xarray as xr
+import zarr
+from support import scratch
+
+import trimtab as tt
+from trimtab.calls import streaming
+from trimtab.devices import errors
+from trimtab.values import files, reading
+
+gpu = pytest.mark.gpu
+VALUES = np.arange(600.0).reshape(60, 10)
+ROW = VALUES[0].nbytes
+
+
+@pytest.fixture(autouse=True)
+def small_pieces(monkeypatch):
+    """Of seven rows, which no chunk has."""
+    monkeypatch.setattr(streaming, "PIECE_BYTES", 7 * ROW)
+    monkeypatch.setattr(streaming, "_HALOS", 0)
+    monkeypatch.setattr(reading, "BAND_BYTES", ROW)
+
+
+@pytest.fixture(params=["hdf5", "zarr"])
+def stored(request, tmp_path):
+    if request.param == "zarr":
+        yield zarr.create_array(tmp_path / "x", data=VALUES, chunks=(2, 10), shards=(4, 10))
+        return
+    with h5py.File(tmp_path / "x", "w") as file:
+        yield file.create_dataset("x", data=VALUES, chunks=(4, 5), compression="gzip")
+
+
+@pytest.fixture
+def traffic(monkeypatch):
+    """The reads and writes of files, in order."""
+    found = []
+
+    def spy(name):
+        method = getattr(files.FileArray, name)
+
+        def spying(file, axis, rows, *block):
+            found.append((name, rows.start, rows.stop))
+            return method(file, axis, rows, *block)
+
+        monkeypatch.setattr(files.FileArray, name, spying)
+
+    spy("read"), spy("write")
+    return found
+
+
+def double(x):
+    x *= 2
+
+
+def both(body, **options):
+    task = tt.task(body, **{"split": "x", "updates": "x"} | options)
+    task.variant("cuda")(body)
+    return task
+
+
+@pytest.mark.parametrize("halo", [0, 3])
+@pytest.mark.parametrize("on", ["cpu", pytest.param("gpu", marks=gpu)])
+def test_each_chunk_is_read_once_and_written_once(stored, traffic, on, halo):
+    both(double, on=on, halo=halo)(stored)
+    assert np.array_equal(stored[...], 2 * VALUES)
+    for verb in ("read", "write"):
+        spans = sorted((start, stop) for name, start, stop in traffic if name == verb)
+        assert [row for span in spans for row in range(*span)] == list(range(60))
+        assert all(start % 4 == 0 for start, _ in spans)
+
+
+def test_few_rows_are_held_at_once(stored, traffic):
+    both(double, on="cpu", halo=1)(stored)
+    changes = [(stop - start) * (1 if name == "read" else -1) for name, start, stop in traffic]
+    assert np.cumsum(changes).max() <= 36
+
+
+def test_the_next_rows_are_read_while_the_body_runs(stored, monkeypatch):
+    read, ahead = files.FileArray.read, threading.Event()
+
+    def reading_ahead(file, axis, rows):
+        if rows.start >= 12:
+            ahead.set()
+        return read(file, axis, rows)
+
+    monkeypatch.setattr(files.FileArray, "read", reading_ahead)
+    assert all(tt.task(lambda x: [ahead.wait(30)] * x.shape[0], split="x")(stored))
+    assert not [thread for thread in threading.enumerate() if "trimtab-read" in thread.name]
+
+
+def test_a_reduction_gets_pieces_of_the_same_class(stored, caplog):
+    def total(x):
+        assert isinstance(x, type(stored)) and x.shape[0] <= 7
+        return x.sum(axis=0) + (x * 0)[0]
+
+    assert np.array_equal(tt.task(total, split="x", combine="sum")(stored), VALUES.sum(0))
+    assert "the host is to hold only 7" in caplog.text
+
+
+def test_what_is_read_from_a_file_is_a_copy(stored):
+    def swap(x, y):
+        old = x[...]
+        x[...] = y
+        y[...] = old
+
+    tt.task(swap, split=("x", "y"), updates=("x", "y"))(stored, y := -VALUES)
+    assert np.array_equal(y, VALUES) and np.array_equal(stored[...], -VALUES)
+
+
+def test_a_body_that_takes_a_slice_for_a_view_is_refused(stored):
+    def through_a_view(x):
+        inner = x[:, 1:]
+        inner += 1
+
+    with pytest.raises(tt.TrimtabError, match="of a file it is a copy"):
+        both(through_a_view, on="cpu")(stored)
+
+
+def test_a_file_that_is_only_read_cannot_be_written(stored):
+    with pytest.raises((OSError, ValueError)):
+        tt.task(double, split="x")(stored)
+    assert np.array_equal(stored[...], VALUES)
+
+
+def test_attributes(stored):
+    def labelling(x):
+        x.attrs["rows"] = x.shape[0]
+
+    def scaling(x):
+        x[...] *= x.attrs["rows"]
+
+    tt.task(labelling, split="x", updates="x")(stored)
+    tt.task(scaling, split="x", updates="x", halo=1)(stored)
+    assert np.array_equal(stored[...], 60 * VALUES)
+    with pytest.raises(tt.TrimtabError, match="more of `x` than its elements"):
+        tt.task(labelling, split="x", updates="x", halo=1)(stored)
+
+
+def test_a_file_that_is_opened_twice_is_one_array(stored):
+    def body(x, y):
+        x[...] += 1
+        x[...] += y[...]
+
+    is_zarr = isinstance(stored, zarr.Array)
+    again = zarr.open_array(stored.store_path, mode="r") if is_zarr else stored.file["x"]
+    tt.task(body, split=("y", "x"), updates="x")(y=again, x=stored)
+    assert np.array_equal(stored[...], 2 * (VALUES + 1))
+
+    def shifted(x, whole):
+        x[...] += 1
+        x[...] -= whole[0]
+
+    tt.task(shifted, split="x", updates="x")(stored, again)
+    assert not stored[0].any()
+
+
+@gpu
+def test_submit_map_and_estimate(stored):
+    task, handle = both(double, on="gpu"), tt.data(stored)
+    assert task.estimate(stored).device.startswith("cuda")
+    task.submit(handle)
+    assert list(task.map([handle, handle])) == [None, None]
+    assert np.array_equal(handle.get()[...], 8 * VALUES)
+
+
+@gpu
+def test_an_updated_file_that_is_returned_is_up_to_date(stored):
+    assert np.array_equal(both(lambda x: x.mul_(2), on="gpu")(stored), 2 * VALUES)
+
+
+def test_a_variable_with_dimension_scales(tmp_path, traffic):
+    with h5py.File(tmp_path / "file", "w") as file:
+        file["x"], file["t"] = VALUES, np.arange(60)
+        file["t"].make_scale()
+        file["x"].dims[0].attach_scale(file["t"])
+        both(double, on="cpu")(file["x"])
+        assert np.array_equal(file["x"], 2 * VALUES) and len(traffic) > 10
+
+
+class TestFailures:
+    def test_read_only(self, tmp_path):
+        with h5py.File(tmp_path / "h5", "w") as file:
+            file["x"] = VALUES
+        zarr.create_array(tmp_path / "zarr", data=VALUES)
+        np.save(tmp_path / "x.npy", VALUES)
+        with h5py.File(tmp_path / "h5") as file:
+            mapped = np.load(tmp_path / "x.npy", "r")
+            for x in (file["x"], zarr.open_array(tmp_path / "zarr", mode="r"), mapped):
+                with pytest.raises(tt.TrimtabError, match=r"`x`.*read-only.*No row of it"):
+                    both(double, halo=1)(x)
+
+    def test_closed(self, tmp_path):
+        with h5py.File(tmp_path / "h5", "w") as file:
+            x = file.create_dataset("x", data=VALUES)
+        with pytest.raises(tt.TrimtabError, match=r"`x` from a closed file\. No row"):
+            both(double)(x)
+
+    def test_closed_midway(self, tmp_path):
+        file = h5py.File(tmp_path / "h5", "w")
+
+        def closing(x):
+            x *= 2
+            if x[0, 0] == 2 * VALUES[14, 0]:
+                file.close()
+
+        with pytest.raises(tt.TrimtabError, match=r"has been closed\. Rows 0:14 of `x` were"):
+            both(closing, on="cpu")(file.create_dataset("x", data=VALUES))
+        with h5py.File(tmp_path / "h5") as again:
+            assert np.array_equal(again["x"], np.r_[2 * VALUES[:14], VALUES[14:]])
+
+    @pytest.mark.parametrize("on", ["cpu", pytest.param("gpu", marks=gpu)])
+    def test_a_full_zarr_store(self, on):
+        class Full(collections.UserDict):
+            room = 1000
+
+            def __setitem__(self, key, value):
+                if self.room <= 0:
+                    raise OSError(errno.ENOSPC, "No space left on device")
+                self.room -= 1
+                super().__setitem__(key, value)
+
+        entries = Full()
+        x = zarr.create_array(zarr.storage.MemoryStore(entries), data=VALUES, chunks=(4, 10))
+        entries.room = 6
+        with pytest.raises(tt.TrimtabError, match=r"could not write rows.*No space") as caught:
+            both(double, on=on)(x)
+        assert isinstance(caught.value.__cause__, OSError)
+        written, rest = str(caught.value).split("Rows ")[1].split(" of `x` were written, and ")
+        state = np.zeros(60)
+        for text, mark in [(written, 2), (rest.split(" may be partly")[0], np.nan)]:
+            for span in text.split(", "):
+                state[slice(*map(int, span.split(":")))] = mark
+        assert np.array_equal(x[...][state == 2], 2 * VALUES[state == 2])
+        assert np.array_equal(x[...][state == 0], VALUES[state == 0])
+
+    def test_a_full_disk_under_hdf5(self):
+        class Full(io.BytesIO):
+            limit = 1 << 30
+
+            def write(self, data):
+                if self.tell() + len(data) > self.limit:
+                    raise OSError(errno.ENOSPC, "No space left on device")
+                return super().write(data)
+
+        with h5py.File(disk := Full(), "w") as file:
+            x = file.create_dataset("x", VALUES.shape, "f8", chunks=(7, 10), fillvalue=1)
+            x[0] = 1
+            file.flush()
+            disk.limit = len(disk.getvalue()) + 15 * ROW
+            with pytest.raises(
+                tt.TrimtabError, match=r"No space.*Rows 0:21 .* 21:28 may be partly"
+            ):
+                both(double, on="cpu")(x)
+            disk.limit = 1 << 30
+
+    def test_a_damaged_chunk(self, tmp_path):
+        x = zarr.create_array(tmp_path / "x", data=VALUES, chunks=(7, 10))
+        (tmp_path / "x" / "c" / "2" / "0").write_bytes(b"damaged")
+        with pytest.raises(tt.TrimtabError, match=r"could not read rows 14:21.*Rows 0:14 of `x`"):
+            both(double, on="cpu")(x)
+
+    def test_the_bodys_own_error_keeps_its_type(self, stored):
+        def failing(x):
+            x *= 1 // int(x[0, 0] < 100)
+
+        with pytest.raises(ZeroDivisionError, match="Rows 0:12 of `x` were written; the others"):
+            both(failing, on="cpu")(stored)
+
+
+class TestXarray:
+    @pytest.fixture
+    def labelled(self):
+        coords = {"t": np.arange(60) * 0.5, "c": list("abcdefghij"), "height": 2}
+        return xr.DataArray(VALUES.copy(), coords, ("t", "c"), "x", {"unit": "K"})
+
+    @pytest.mark.parametrize("chunks", [None, {}], ids=["lazy", "dask"])
+    def test_a_file_is_streamed_and_its_results_joined(self, labelled, chunks, tmp_path):
+        def body(x):
+            assert len(x) <= 9
+            return x.rolling(t=3, center=True).mean() * x.t
+
+        labelled = labelled.drop_vars("c")
+        encoding = {"x": {"chunks": (4, 10)}}
+        labelled.to_dataset().to_zarr(tmp_path / "x", encoding=encoding, consolidated=False)
+        lazy = xr.open_zarr(tmp_path / "x", chunks=chunks, consolidated=False).x
+        expected = labelled.rolling(t=3, center=True).mean() * labelled.t
+        xr.testing.assert_identical(tt.task(body, split="x", halo=1)(lazy), expected)
+        assert not lazy.variable._in_memory
+        with pytest.raises(tt.TrimtabError, match="not the file; pass the Zarr array"):
+            both(double, halo=1, periodic=True)(lazy)
+
+    @pytest.mark.parametrize("on", ["cpu", pytest.param("gpu", marks=gpu)])
+    def test_a_memmap_is_updated(self, labelled, on, tmp_path):
+        np.save(tmp_path / "x.npy", VALUES)
+        both(double, on=on)(labelled.copy(data=np.load(tmp_path / "x.npy", "r+")))
+        assert np.array_equal(np.load(tmp_path / "x.npy"), 2 * VALUES)
+
+    def test_new_values_are_an_update(self, labelled):
+        def rolling(x):
+            x.values = x.roll(t=1).values
+
+        tt.task(rolling, split="x", updates="x", halo=1, periodic=True)(labelled)
+        assert np.array_equal(labelled, np.roll(VALUES, 1, 0))
+
+    @gpu
+    def test_a_variant_does_not_cost_a_result_its_labels(self, labelled):
+        xr.testing.assert_identical(both(lambda x: x * 2, updates=())(labelled), labelled * 2)
+
+    def test_a_view_of_it_keeps_the_call_whole(self, labelled):
+        def body(x, first):
+            x += 1
+            x -= first.values.copy()
+
+        tt.task(body, split="x", updates="x")(labelled, labelled[0])
+        assert np.array_equal(labelled, VALUES - VALUES[0])
+
+
+def cut(body, *arguments, **options):
+    """A call that no card holds more than seven rows of."""
+
+    def crowded(marks, rows):
+        scratch(100 * (len(marks) > 7), tt.device())
+        return body(marks, rows)
+
+    task = tt.task(crowded, **{"split": ("marks", "rows"), "on": "gpu", "page": False} | options)
+    return task(torch.arange(60), *arguments)
+
+
+@gpu
+class TestPandas:
+    @pytest.mark.parametrize(
+        "index", [None, range(-14, 46), range(59, -1, -1), [0, 1] * 30, list(map(str, range(60)))]
+    )
+    def test_labels_are_kept(self, index):
+        frame = pd.DataFrame(
+            {"n": VALUES[:, 0], "k": pd.Categorical(["a"] * 30 + ["b"] * 30)}, index
+        )
+        doubled, column = cut(lambda _, f: (f.assign(m=f.n * 2), f.k), frame)
+        pd.testing.assert_frame_equal(doubled, frame.assign(m=frame.n * 2))
+        pd.testing.assert_series_equal(column, frame.k)
+
+    def test_a_new_frame_counts_on(self):
+        frame = cut(lambda marks, _: pd.DataFrame({"n": marks.tolist()}), None)
+        pd.testing.assert_frame_equal(frame, pd.DataFrame({"n": range(60)}))
+
+    @pytest.mark.parametrize(
+        ("make", "words"),
+        [(pd.get_dummies, "different labels"), (lambda s: s.astype("category"), "differing types")],
+    )
+    def test_columns_that_depend_on_the_rows_are_refused(self, make, words):
+        with pytest.raises(tt.TrimtabError, match=words):
+            cut(lambda marks, _: make(pd.Series(marks.tolist())), None)
+
+
+def out_of_memory(module, name, base, text):
+    return type(name, (base,), {"__module__": module})(text)
+
+
+CUPY = [
+    ("cupy.cuda.memory", "OutOfMemoryError", MemoryError, "Out of memory allocating 8,192 bytes"),
+    (
+        "cupy_backends.cuda.api.runtime",
+        "CUDARuntimeError",
+        RuntimeError,
+        "cudaErrorMemoryAllocation: out of memory",
+    ),
+]
+
+
+class TestJaxAndCupy:
+    @pytest.mark.parametrize("axis", [0, 1])
+    @pytest.mark.parametrize("periodic", [False, True])
+    def test_a_call_is_cut_when_jax_runs_out(self, axis, periodic):
+        def body(x):
+            jnp.zeros(1 << 42 if x.shape[axis] > 8 else 1).block_until_ready()
+            return {"y": jnp.roll(x, periodic * 1, axis) * 2}
+
+        task = tt.task(body, split={"x": axis}, halo=periodic * 1, periodic=periodic)
+        y = task(jnp.asarray(VALUES))["y"]
+        assert isinstance(y, jax.Array)
+        assert np.array_equal(y, np.roll(VALUES, periodic * 1, axis) * 2)
+
+    @pytest.mark.parametrize("error", CUPY)
+    def test_or_when_cupy_does(self, error):
+        def body(x):
+            if len(x) > 8:
+                raise out_of_memory(*error)
+            return x.sum(0)
+
+        assert np.array_equal(tt.task(body, split="x", combine="sum")(VALUES), VALUES.sum(0))
+        assert errors.is_gpu_out_of_memory(out_of_memory(*error))
+        assert not errors.is_host_out_of_memory(out_of_memory(*error))
+
+    def test_a_quota_is_no_lack_of_memory(self):
+        quota = out_of_memory("grpc._channel", "RpcError", RuntimeError, "RESOURCE_EXHAUSTED")
+        assert not errors.is_gpu_out_of_memory(quota)
