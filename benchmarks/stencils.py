@@ -27,7 +27,7 @@ LABEL = card_label()
 IS_REAL = LABEL == "real"
 GPUS = min(2, torch.cuda.device_count())
 #: A real allocator deals in segments of up to 20 MiB, so there every size is this many times more.
-MIB = (16 if IS_REAL else 1) << 20
+MIB = (8 if IS_REAL else 1) << 20
 STEPS, WIDTH = 16, 4096
 #: For emulated cards, in bytes a second: the bus while a file is timed, and a step's kernels.
 BUS, KERNELS = 50e6, 1e9
@@ -204,7 +204,7 @@ def bus_rate() -> float:
 
 def streamed(kind: str, folder: Path) -> list[Result]:
     """The kernels take as long as the slower of the file and the bus."""
-    card = (4 if IS_REAL else 12) * MIB
+    card = (8 if IS_REAL else 12) * MIB
     file, nbytes = create(kind, folder / kind, 10 * card), 10 * card
     set_bus(BUS)
     slowest = max(file_seconds(file), nbytes / bus_rate())

@@ -15,7 +15,7 @@ import trimtab_emulator as emulator
 import xarray as xr
 import zarr
 from answers import stencils
-from support import Counters, MiB, scratch, script
+from support import Counters, MiB, run, scratch, script
 
 import trimtab as tt
 from trimtab import reporting
@@ -308,6 +308,12 @@ class TestIterate:
         assert set(noisy.__defaults__[0]) <= {513, 1024}
         assert u.mean() == pytest.approx(10, rel=0.01)
 
+    def test_the_first_step_is_timed_by_itself(self, monkeypatch):
+        shown = []
+        monkeypatch.setattr(reporting, "report", lambda source, done, total: shown.append(done))
+        on_cards(on="cpu").iterate(50, field(0.1))
+        assert shown[:2] == [0, 1] and shown[-1] == 50
+
     def test_progress(self, tmp_path, monkeypatch):
         monkeypatch.setenv(reporting.VARIABLE, str(tmp_path / "progress"))
         task, report = on_cards(on="cpu"), tmp_path / "progress.loop"
@@ -356,13 +362,32 @@ def test_a_resumable_loop_that_is_killed_with_its_file_half_stepped(storage, tmp
     assert np.allclose(np.load(tmp_path / "final.npy"), after(12, start), atol=1e-6)
 
 
+@pytest.mark.parametrize("memory", [None, "2MiB"], ids=["slabs", "passes"])
+def test_a_card_breaks_midway(memory, tmp_path):
+    source = f"""
+        import numpy as np, trimtab as tt, trimtab_emulator as emulator
+
+        def shift(u):
+            u[1:] = u[:-1] + 1
+
+        task = tt.task(shift, split="u", updates="u", halo=1, periodic=True, on="gpu")
+        task.variant("cuda")(shift)
+        start = np.arange(1 << 20, dtype="f4").reshape(1024, -1)
+        emulator.fail_kernels(1, "illegal_address", after=70)
+        with tt.Runtime(gpu_memory={memory!r}):
+            task.iterate(60, u := start.copy())
+        assert np.array_equal(u, np.roll(start, 60, 0) + 60)
+    """
+    assert "cuda:1 is no longer used" in run(script(tmp_path, source, card="64MiB", gpus=2)).stderr
+
+
 def test_a_labelled_field_is_restored(tmp_path):
-    def run(u):
+    def loop(u):
         for _ in tt.resumable(range(2), tmp_path, state={"u": u}):
             u += 1
         return u.values.tolist()
 
-    assert run(xr.DataArray(np.zeros(3))) == run(xr.DataArray(np.zeros(3))) == [2, 2, 2]
+    assert loop(xr.DataArray(np.zeros(3))) == loop(xr.DataArray(np.zeros(3))) == [2, 2, 2]
 
 
 @gpu

@@ -3,6 +3,8 @@
 import collections
 import errno
 import io
+import re
+import signal
 import threading
 
 import h5py
@@ -127,6 +129,17 @@ def test_a_body_that_takes_a_slice_for_a_view_is_refused(stored):
 
     with pytest.raises(tt.TrimtabError, match="of a file it is a copy"):
         both(through_a_view, on="cpu")(stored)
+
+
+def test_a_write_by_another_method_is_kept(stored):
+    def direct(x):
+        doubled = 2 * x[...]
+        x.write_direct(doubled) if isinstance(x, h5py.Dataset) else x.set_basic_selection(
+            (), doubled
+        )
+
+    both(direct, on="cpu")(stored)
+    assert np.array_equal(stored[...], 2 * VALUES)
 
 
 def test_a_file_that_is_only_read_cannot_be_written(stored):
@@ -271,6 +284,24 @@ class TestFailures:
         (tmp_path / "x" / "c" / "2" / "0").write_bytes(b"damaged")
         with pytest.raises(tt.TrimtabError, match=r"could not read rows 14:21.*Rows 0:14 of `x`"):
             both(double, on="cpu")(x)
+
+    def test_ctrl_c(self, stored, caplog):
+        interrupted = threading.Event()
+
+        def interrupting(x):
+            x *= 2
+            if x[0, 0] == 2 * VALUES[14, 0]:
+                signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+                interrupted.wait(30)
+
+        with tt.Runtime():
+            with pytest.raises(KeyboardInterrupt):
+                both(interrupting, on="cpu")(stored)
+            interrupted.set()
+        written = int(
+            re.search(r"was cancelled\. Rows 0:(\d+) of `x` were written", caplog.text)[1]
+        )
+        assert np.array_equal(stored[...], np.r_[2 * VALUES[:written], VALUES[written:]])
 
     def test_the_bodys_own_error_keeps_its_type(self, stored):
         def failing(x):

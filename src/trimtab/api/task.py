@@ -24,7 +24,6 @@ from typing import (
 )
 
 from trimtab.api import checking, current, mapping
-from trimtab.api.iteration import driver
 from trimtab.api.remote import Remote
 from trimtab.calls.definition import Code, Definition
 from trimtab.errors import UsageError
@@ -100,6 +99,8 @@ class Task(Generic[P, R]):
 
         Arrays that fit on the cards stay there. Others get several steps for each trip.
         """
+        from trimtab.api.iteration import driver  # It loads the checkpoints' modules.
+
         iterate = _uncompiled(driver.iterate)
         iterate(current.target(), self._definition, steps, self._bound + args, kwargs)
 

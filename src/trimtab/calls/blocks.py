@@ -7,6 +7,7 @@ or again, and finds its window as it was before the call.
 
 import threading
 from collections.abc import Sequence
+from concurrent.futures import CancelledError
 from typing import Any
 
 from trimtab.backends import registry
@@ -14,6 +15,7 @@ from trimtab.backends.base import Home
 from trimtab.calls.definition import Role
 from trimtab.core.model import HOST
 from trimtab.errors import DoesNotFit, TrimtabError
+from trimtab.logs import log
 from trimtab.units import brief
 from trimtab.values import arrays, files, halos, split, tree
 from trimtab.values.files import FileArray
@@ -172,8 +174,11 @@ class Blocks:
             state = " ".join(target.state(self.halo.rows) for target in self._targets.values())
             if isinstance(error, FileError):
                 error.args = (f"{error} {state}",)
-            else:
+            elif not isinstance(error, CancelledError):
                 error.add_note(state)
+            elif any(target.begun for target in self._targets.values()):
+                # After Ctrl-C the program has another exception, and has had it already.
+                log.warning("%s() was cancelled. %s", self._name, state)
         for target in self._targets.values():
             target.held = {}
 

@@ -57,12 +57,13 @@ class Visit:
                     f"{name}() changes more of `{parameter}` than its elements, and has only a copy"
                     " of its shape, attributes and labels; change those outside the task"
                 )
-            if has_variant and files.has_lost_update(piece):
+            elements = file.elements(piece)
+            if has_variant and files.has_lost_update(piece, self._updated[place]):
                 raise UsageError(
                     f"{name}() changes only a slice of `{parameter}`. In its variant that is a"
                     f" view, but of a file it is a copy; assign to {parameter}[...] instead"
                 )
-            self._updated[place] = file.elements(piece)
+            self._updated[place] = elements
         self._writable = {}
         halo = self._blocks.halo
         return halos.trim(result, axis, halo, self._own) if halo.width else result

@@ -230,12 +230,11 @@ def index(axis: int, rows: Any) -> tuple[Any, ...]:
     return (slice(None),) * axis + (rows,)
 
 
-def has_lost_update(piece: Any) -> bool:
+def has_lost_update(piece: Any, before: Any) -> bool:
     """Whether a body only changed slices of it, as if they were views."""
-    slices = piece._slices if isinstance(piece, _Arithmetic) else None
-    return any(
-        not np.array_equal(piece[key], read, equal_nan=True) for key, read in list(slices or ())
-    )
+    slices = list(piece._slices or ()) if isinstance(piece, _Arithmetic) else []
+    is_same = functools.partial(np.array_equal, equal_nan=True)
+    return any(not is_same(piece[key], read) for key, read in slices) and is_same(piece, before)
 
 
 def watch_slices(piece: Any) -> None:

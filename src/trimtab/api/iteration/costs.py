@@ -58,12 +58,15 @@ class Costs:
         step = _GPU_STEP_S if self.cards else _CPU_STEP_S
         #: For each byte of the split arguments.
         self._moving = self._known("moving") or _MOVING_S
-        self._step = self._known("step") or step
+        self._is_timed = (known := self._known("step")) is not None
+        self._step = known or step
         self.working = self._known("working") or _WORKING
         self._visits: list[tuple[bool, int, float, float]] = []
 
     def steps_for_a_pass(self, left: int, most: int) -> int:
         """The passes that remain get equal shares of the steps."""
+        if not self._is_timed and self._is_whole(0):
+            return 1  # A whole call shows no progress of its own, and one more trip costs little.
         counts = range(1, min(left, most, _MOST_STEPS) + 1)
         seconds = {steps: self._pass_seconds(steps) for steps in counts}
         totals = {steps: each * math.ceil(left / steps) for steps, each in seconds.items()}
@@ -85,16 +88,16 @@ class Costs:
         self._visits.append((on_gpu, rows, moving, body))
 
     def learn_from_pass(self, steps: int, seconds: float) -> None:
-        """Take in the visits since the last pass; with none, the call ran whole."""
-        visits, self._visits = self._visits, []
-        if alike := [visit for visit in visits if visit[0] == bool(self.cards)]:
+        """Take in the visits since the last pass."""
+        visits, self._visits, self._is_timed = self._visits, [], True
+        if self._is_whole(0):
+            self._step = self._learn("step", seconds / self.nbytes / steps)
+        elif alike := [visit for visit in visits if visit[0] == bool(self.cards)]:
             # The median, since a first run may compile, and any may wait for another.
             moving = sorted(moving / rows for _, rows, moving, _ in alike)[len(alike) // 2]
             body = sorted(body / rows for _, rows, _, body in alike)[len(alike) // 2]
             self._moving = self._learn("moving", moving / self._row_bytes)
             self._step = self._learn("step", body / self._row_bytes / steps)
-        elif not (visits or self.cards):
-            self._step = self._learn("step", seconds / self.nbytes / steps)
 
     def learn_from_round(self, steps: int, seconds: float, cards: int) -> None:
         self._step = self._learn("step", seconds * cards / self.nbytes / steps)
@@ -113,15 +116,18 @@ class Costs:
         if (found := in_step(self._engine, working)) is not None:
             self.working = self._learn("working", found)
 
+    def _window(self) -> float:
+        """The most rows that a piece can have, with its halo."""
+        if not self.cards:
+            return self._host_room / self._row_bytes
+        return _FILL * min(card.room for card in self.cards) / (1 + self.working) / self._row_bytes
+
+    def _is_whole(self, halo: int) -> bool:
+        return self._may_be_whole and (not self.cards or self._window() >= self.rows + 2 * halo)
+
     def _pass_seconds(self, steps: int) -> float:
-        halo = steps * self._options.halo
-        if self.cards:
-            room = min(card.room for card in self.cards)
-            window = _FILL * room / (1 + self.working) / self._row_bytes
-        else:
-            window = self._host_room / self._row_bytes
-        is_whole = self._may_be_whole and (not self.cards or window >= self.rows + 2 * halo)
-        if is_whole:
+        halo, window = steps * self._options.halo, self._window()
+        if is_whole := self._is_whole(halo * self._options.periodic):
             own, extra = float(self.rows), 2 * halo * self._options.periodic
         else:
             usual = min(window / 8, streaming.PIECE_BYTES / self._row_bytes)
@@ -134,7 +140,10 @@ class Costs:
         return visit * self.rows / own / max(1, 1 if is_whole else len(self.cards))
 
     def _curve(self, what: str) -> Curve:
-        return self._family.curve(f"{what} for each byte on {self._kind}")
+        """A small array takes far longer for each byte, so sizes are kept apart."""
+        return self._family.curve(
+            f"{what} for each of 8^{self.nbytes.bit_length() // 3} bytes on {self._kind}"
+        )
 
     def _known(self, what: str) -> float | None:
         return in_step(self._engine, lambda: self._curve(what).seconds("", 1))
