@@ -15,7 +15,7 @@ from operator import attrgetter
 
 from trimtab.core.cores import Cores
 from trimtab.core.memory import Gpu
-from trimtab.core.model import DONE, HOST, Task
+from trimtab.core.model import DONE, HOST, Datum, Task
 from trimtab.core.reuse import Reuse
 from trimtab.core.task_groups import TINY_S, TaskGroup, TaskGroups
 
@@ -40,6 +40,8 @@ class Lookahead:
         #: In program order. Finished ones stay until the next refresh.
         self._tasks: list[Task] = []
         self.unfinished = 0
+        #: Their data. For a large graph, finding it at each refresh would miss the caches.
+        self._data: dict[Datum, None] = {}
         #: A refresh is due once this many tasks, and this many seconds of them, have come or gone.
         self._tasks_to_go, self._seconds_to_go = 0, 0.0
         self.is_due = False
@@ -51,6 +53,8 @@ class Lookahead:
         self._tasks.append(task)
         self.unfinished += 1
         task.level = 0.0
+        for use in task.uses:
+            self._data[use.datum] = None
         group = self.groups.classify(task)
         if group is not None:
             if not group.period:
@@ -70,6 +74,7 @@ class Lookahead:
         if not self.unfinished:
             self.reuse.clear()
             self._tasks.clear()
+            self._data.clear()
             self._tasks_to_go = 0
             if len(self.groups.all) > _IDLE_GROUPS:
                 self.groups.all.clear()
@@ -128,7 +133,7 @@ class Lookahead:
 
     def _plan_memory(self, tasks: list[Task], by_level: list[Task]) -> list[Task]:
         """Returns the tasks in the order in which they are to run."""
-        if not self.reuse.is_short(tasks):
+        if not self.reuse.is_short(sum([datum.size for datum in self._data])):
             self.reuse.clear()
             return by_level
         serial = sum([group.unfinished * group.best_period for group in self.groups.all.values()])
@@ -166,6 +171,7 @@ class Lookahead:
 
     def _forget_finished(self) -> list[Task]:
         self._tasks = [task for task in self._tasks if task.state is not DONE]
+        self._data = {datum: None for datum in self._data if datum.pending}
         return self._tasks
 
     def _balance(self) -> list[tuple[float, float, float, TaskGroup]]:
@@ -219,15 +225,14 @@ def _share_out(seconds: float, shares: list[tuple[float, float, float, TaskGroup
 
 def _set_leads(by_level: list[Task]) -> None:
     """Tasks run in about the order of their levels, so all below a successor's come after it."""
-    areas: dict[Task, float] = {}
     area = 0.0
     for task in reversed(by_level):
         group, after = task.group, 0.0
         for successor in task.successors:
-            if (its := areas.get(successor, 0.0)) > after:
-                after = its
+            if successor.tail > after:
+                after = successor.tail
         if group is not None:
             after += group.best_period
             area += group.area
         task.lead = after if after > task.path else task.path
-        areas[task] = area
+        task.tail = area

@@ -257,6 +257,7 @@ class Task:
         "runs",
         "state",
         "successors",
+        "tail",
         "uses",
         "why",
         "work",
@@ -284,7 +285,8 @@ class Task:
         #: urgency: the same, unless program order is kept. Other tasks have a negative level.
         #: `lead` is `path`, or more if the devices cannot do all the work after it in that time.
         self.group: TaskGroup | None = None
-        self.level, self.path, self.lead = -1.0, 0.0, 0.0
+        #: `tail` is the area bound of the tasks of lower levels.
+        self.level, self.path, self.lead, self.tail = -1.0, 0.0, 0.0, 0.0
         self.blockers = 0
         self.successors: list[Task] = []
         #: Unfinished tasks that take its result.

@@ -28,13 +28,9 @@ class Reuse:
         #: What a task uploads on average, in program order.
         self._bytes_per_task = 0
 
-    def is_short(self, tasks: list[Task]) -> bool:
-        """Whether the data of `tasks` is too much for some GPU."""
-        room = min(self._budgets(), default=0)
-        if not 0 < room < sum([task.group.nbytes for task in tasks if task.group is not None]):
-            return False
-        data = {use.datum for task in tasks for use in task.uses}
-        return room < sum([datum.size for datum in data])
+    def is_short(self, nbytes: int) -> bool:
+        """Whether that much data is too much for some GPU."""
+        return 0 < min(self._budgets(), default=0) < nbytes
 
     def choose_order(self, tasks: list[Task], by_level: list[Task], width: float) -> bool:
         """True if program order is to be kept. It must save more if `width` devices could work."""
