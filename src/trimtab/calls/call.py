@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import contextvars
 import threading
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from concurrent.futures import CancelledError
-from dataclasses import dataclass, field
+from dataclasses import dataclass
+from types import MappingProxyType
 from typing import Any
 
 from trimtab.backends.base import Buffers, Gradients, Handoff, Home, Pins
@@ -70,6 +71,7 @@ class Holdings:
 
 
 NO_HOLDINGS = Holdings()
+_NONE_IN_PLACE: Mapping[Store, str] = MappingProxyType({})
 
 
 class Bodies:
@@ -88,14 +90,14 @@ class Bodies:
             self.running -= 1
 
 
-@dataclass(slots=True)
+@dataclass(init=False)
 class Layout:
     """What running a call takes, beyond its arguments."""
 
     #: The stores that it uses, each with whether it writes.
     stores: dict[Store, bool]
     #: Of those that it only reads, the ones that it uses in place, each with why.
-    in_place: dict[Store, str] = field(default_factory=dict)
+    in_place: Mapping[Store, str]
     #: Why it must stay on the CPU, if something that it holds should be used in place and may not.
     grounded: str | None = None
     #: The device that results go to.
@@ -127,6 +129,12 @@ class Layout:
     pins: Pins | None = None
     #: The working memory of the whole call on the CPU, once it has been traced; 0 if it cannot be.
     traced_bytes: int | None = None
+
+    def __init__(self, stores: dict[Store, bool], **others: Any) -> None:
+        # The rest keep the class's values. Setting them all would slow every small task.
+        self.stores, self.in_place = stores, _NONE_IN_PLACE
+        if others:
+            vars(self).update(others)
 
     def unpin(self) -> None:
         """Its call has ended, so the program may use what no other task has."""
@@ -243,7 +251,8 @@ class Call:
         """Give the future its outcome, once nothing here keeps the arguments alive."""
         if self.layout is not NO_LAYOUT:
             self.layout.unpin()
-        self.values, self.arguments, self.layout, self.ticket_key = (), SIMPLE, NO_LAYOUT, None
+        self.values, self.arguments, self.layout = (), SIMPLE, NO_LAYOUT
+        self.ticket_key = None
         cause = self.task.cause
         if cause is not None and self.definition.checked and not self.task.awaited:
             failures.note(self.future._owner, self.definition.code.name, cause)

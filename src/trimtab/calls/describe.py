@@ -277,7 +277,8 @@ class Description:
         work.updates, work.irreversible = bool(options.updates), bool(self.layout.irreversible)
         # A run that meets another's peak must be safe to repeat.
         changes = work.updates or work.has_effects or work.irreversible or work.serial
-        if work.rows == 1 and not (changes or task.awaited):
+        # A task on handles is part of a graph, whose runs take turns.
+        if work.rows == 1 and not (changes or task.awaited or task.uses):
             work.shares_card = sharing.is_self_contained(self._call, self.arguments)
         for argument, contents in self._parts:
             if work.rows == 1 or argument.role.axis is None:

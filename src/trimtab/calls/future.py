@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-import _thread
 import concurrent.futures
+import os
 import threading
 from concurrent.futures._base import CANCELLED, FINISHED, PENDING
 from concurrent.futures._base import RUNNING as STARTED
@@ -30,22 +30,11 @@ class Owner(Protocol):
         """A store's last handle has gone. This is called from finalisers, so it takes no lock."""
 
 
-class _LazyCondition(_thread.RLock):  # type: ignore[misc]
-    """A lock that becomes a condition when somebody waits.
-
-    Making and collecting a `threading.Condition` takes a third of an empty task's time, and most
-    futures are never waited for.
-    """
-
-    _real: threading.Condition | None = None
-
-    def wait(self, timeout: float | None = None) -> bool:
-        self._real = self._real or threading.Condition(self)
-        return self._real.wait(timeout)
-
-    def notify_all(self) -> None:
-        if self._real is not None:
-            self._real.notify_all()
+#: Guards the state of each future that has no condition yet. Making and collecting a condition
+#: would take a third of an empty task's time, and most futures are never waited for.
+_UNWATCHED = threading.RLock()
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_UNWATCHED._at_fork_reinit)  # type: ignore[attr-defined]
 
 
 class Future(Noticed):
@@ -53,7 +42,7 @@ class Future(Noticed):
 
     def __init__(self, owner: Owner, task: Task) -> None:
         # As the base class does, but for the condition and the lists.
-        self._condition: Any = _LazyCondition()
+        self._own_condition: threading.Condition | None = None
         self._state = PENDING
         self._result = self._exception = None
         #: Its waiters and callbacks, once it has any. Two lists for every task would keep the
@@ -65,6 +54,14 @@ class Future(Noticed):
         here = HERE.__dict__  # Faster than two attributes.
         self._origin: Scope = here["origin"] if here["run"] is None else scopes.opened() or MAIN
         self._number = tick()
+
+    @property
+    def _condition(self) -> threading.Condition:  # type: ignore[override]
+        if (condition := self._own_condition) is None:
+            condition = threading.Condition()
+            with _UNWATCHED:
+                condition = self._own_condition = self._own_condition or condition
+        return condition
 
     @property
     def _waiters(self) -> list[Any]:  # type: ignore[override]
@@ -90,7 +87,7 @@ class Future(Noticed):
         return True
 
     def result(self, timeout: float | None = None) -> Any:
-        if self._state == FINISHED and self._exception is None:
+        if self._state is FINISHED and self._exception is None:
             return self._result
         try:
             return super().result(timeout)
@@ -110,6 +107,10 @@ class Future(Noticed):
 
     def _start(self) -> bool:
         """False if it was cancelled. Each attempt and piece asks."""
+        with _UNWATCHED:
+            if self._own_condition is None and self._state is PENDING:
+                self._state = STARTED
+                return True
         with self._condition:
             if self._state == PENDING:
                 self._state = STARTED
@@ -117,18 +118,14 @@ class Future(Noticed):
 
     def _finish(self, cause: BaseException | None) -> None:
         """The result is already in place, since the tasks that take it may have started."""
-        if self._state != STARTED and not self._start():
+        if self._state is not STARTED and not self._start():
             return
         if cause is not None:
             self._result = None
             self.set_exception(cause)
             return
-        # As `set_result` does, in half the time.
-        with self._condition:
-            self._state = FINISHED
-            for waiter in self._watchers[0] if self._watchers else ():
-                waiter.add_result(self)
-            if self._condition._real is not None:
-                self._condition._real.notify_all()
-        if self._watchers:
-            self._invoke_callbacks()  # type: ignore[attr-defined]
+        with _UNWATCHED:
+            if self._own_condition is None:
+                self._state = FINISHED
+                return
+        self.set_result(self._result)

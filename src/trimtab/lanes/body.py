@@ -64,12 +64,13 @@ def run_simple(call: Call, run: Run) -> int:
     if call.layout is NO_LAYOUT:
         if run.task.inputs:
             values = [value._result if type(value) is Future else value for value in values]
-        return publish(call, run_body(call, run, call.function, values))
-    stores = call.layout.stores
-    values = [
-        v if type(v) is not Handle else v._object if stores[v._store] else v._store.read_only
-        for v in values
-    ]
+        result = run_body(call, run, call.function, values)
+        return 0 if result is None else publish(call, result)
+    stores, values = call.layout.stores, []
+    for v in call.values:  # A comprehension would cost a call, and a cell for `stores`.
+        if type(v) is Handle:
+            v = v._object if stores[v._store] else v._store.read_only
+        values.append(v)
     try:
         result = run_body(call, run, call.function, values)
     except ValueError as error:
@@ -78,7 +79,7 @@ def run_simple(call: Call, run: Run) -> int:
         read = [role.name for role, value in pairs if type(value) is Handle and not role.updates]
         guards.explain_frozen(error, call.definition.code.name, read)
         raise
-    return publish(call, detached(result, stores))
+    return 0 if result is None else publish(call, detached(result, stores))
 
 
 def join(call: Call, run: Run) -> int:

@@ -87,6 +87,7 @@ class Engine:
         #: As `post_event(accept, call)`. It is no Python function, so Ctrl-C cannot land in it.
         self.post_call = self._inbox.append
         self._bell: queue.SimpleQueue[None] = queue.SimpleQueue()
+        self.is_bell_silent = self._bell.empty
         self._lock = threading.Lock()
         self._unretired = 0
         self._shared_threads: int | None = None
@@ -212,9 +213,9 @@ class Engine:
         self.calls[task] = call
         self.accepted += numbered
         self._unretired += 1
-        if task.work.devices > ON_HOST:
+        if (devices := task.work.devices) > ON_HOST:
             self.fleet.refresh(if_stale=True)
-        elif not task.work.devices:
+        elif not devices:
             self.tickets.clear()
         self.core.submit(task)
         if self.recording is not None:
@@ -270,10 +271,10 @@ class Engine:
     def _take_events(self) -> None:
         inbox = self._inbox
         for _ in range(len(inbox)):
-            if isinstance(event := inbox.popleft(), Call):
-                self.accept(event)
-            else:
+            if type(event := inbox.popleft()) is tuple:
                 event[0](*event[1])
+            else:
+                self.accept(event)  # type: ignore[arg-type]
 
     def _hear(self, outcome: lanes.Outcome) -> None:
         """Turn what a lane reports into events of the core, and rows of the trace."""
@@ -483,8 +484,8 @@ class Engine:
                 start = time.perf_counter_ns()
                 outcome = cpu.execute(self, call, run)
                 recording.ran_on_cpu(call, run, worker, start, outcome)
-            if not isinstance(outcome, float):
-                self.post(outcome)
+            if type(outcome) is not float:
+                self.post(outcome)  # type: ignore[arg-type]
             elif call.ticket_key is not None:
                 self.post(lanes.Finished(run, outcome, 0))
             elif self._inbox or not self._lock.acquire(False):

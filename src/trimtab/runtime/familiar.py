@@ -5,8 +5,9 @@ A graph of small tasks on NumPy tiles would otherwise spend most of its time on 
 
 from typing import Any
 
-from trimtab.calls.call import Call
+from trimtab.calls.call import Call, Layout
 from trimtab.calls.handles import Handle
+from trimtab.calls.store import Store
 from trimtab.core.model import ON_HOST, Work
 from trimtab.values import tree
 
@@ -15,35 +16,58 @@ _MOST = 4096
 
 class Familiar:
     def __init__(self) -> None:
-        self._works: dict[tuple[Any, ...] | None, Work] = {}
+        self._works: dict[tuple[Any, ...], Work] = {}
 
-    def find(self, call: Call) -> Work | None:
-        return self._works.get(_key(call))
+    def describe(self, call: Call) -> bool:
+        """If a like call has been noted, give this one its work, uses and layout."""
+        stores: dict[Store, bool] = {}
+        work = self._works.get(_key(call, stores))
+        if work is None:
+            return False
+        uses = []
+        for store, writes in stores.items():
+            uses.append(store.uses[writes])
+        call.layout, call.task.work, call.task.uses = Layout(stores), work, tuple(uses)
+        return True
 
     def note(self, call: Call) -> None:
         """Call once it has been described."""
         is_plain = call.task.work.devices == ON_HOST and not call.definition.options.split
-        if is_plain and (key := _key(call)) is not None:
+        if is_plain and (key := _key(call, {})):
             if len(self._works) >= _MOST:
                 self._works.clear()
             self._works[key] = call.task.work
 
 
-def _key(call: Call) -> tuple[Any, ...] | None:
-    """What a call's description depends on, if it has only scalars and simple handles."""
-    definition = call.definition
-    key: list[Any] = [definition, definition.code.cuda, call.keywords, call.modes]
-    key.append(call.task.awaited)
-    for value in call.values:
+def _key(call: Call, stores: dict[Store, bool]) -> tuple[Any, ...]:
+    """What a call's description depends on. Empty unless it has only scalars and simple handles.
+
+    It fills in `stores`, each with whether the call writes to it.
+    """
+    definition, values, owner = call.definition, call.values, call.future._owner
+    key: list[Any] = [
+        definition,
+        definition.code.cuda,
+        call.keywords,
+        call.modes,
+        call.task.awaited,
+    ]
+    roles, place = definition.roles(len(values), call.keywords), 0
+    for value in values:
         if type(value) is Handle:
             store = value._store
-            if store.owner is not call.future._owner or store.signature is None:
-                return None
+            if store.owner is not owner or store.signature is None:
+                return ()
             if store.has_overlapped and store.overlaps:
-                return None
+                return ()
             key.append(store.signature)
+            if roles[place].updates:
+                stores[store] = True
+            elif store not in stores:
+                stores[store] = False
         elif type(value) in tree.SCALAR_TYPES:
             key.append(type(value))
         else:
-            return None
+            return ()
+        place += 1  # noqa: SIM113 (`enumerate` and `zip` are slower)
     return tuple(key)

@@ -73,7 +73,7 @@ def choose_in_place(call: Call, gpus: Gpus, *, may_move_plain: bool) -> None:
                 layout.grounded = f"{cannot}, and may not move while its caller runs on"
                 reason = stateful.why_in_place(store.whole, may_move=False)
             if reason is not None:
-                layout.in_place[store] = reason
+                layout.in_place = {**layout.in_place, store: reason}
 
 
 def bring_plain_home(arguments: list[Argument], is_idle: Callable[[Store], bool]) -> bool:

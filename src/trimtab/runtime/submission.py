@@ -93,10 +93,10 @@ class Submitter:
         work: Work = _ANY_CORE,
     ) -> Future:
         """`work` holds for a call whose arguments are all scalars, or futures of scalars."""
-        options = definition.options
-        if RUNNING.tracing is not None:
+        running = RUNNING.__dict__  # Faster than two attributes.
+        if running["tracing"] is not None:
             raise TrimtabError("a body that calls tasks cannot be traced")
-        outer = RUNNING.call
+        outer, options = running["call"], definition.options
         if outer is None:
             if self._count >= self._check_at:
                 self._keep_pace()
@@ -110,8 +110,12 @@ class Submitter:
             modes = registry.capture_modes()
             if outer is None and RUNNING.call is None:
                 LIMITS.note_caller()
-        call = Call(self, task, definition, function, values, tuple(kwargs), modes)
-        simple = not (options.split or options.updates or options.cpus or definition.wants_gpu)
+        call = Call(
+            self, task, definition, function, values, tuple(kwargs) if kwargs else (), modes
+        )
+        simple = not (options.updates or options.split or options.cpus)
+        if simple and (options.on != "any" or definition.code.cuda is not None):
+            simple = not definition.wants_gpu
         inputs: dict[Task, None] = {}
         for value in values:
             if type(value) is Future and value._owner is self:
@@ -280,19 +284,11 @@ class Submitter:
     def _submit_familiar(self, call: Call) -> bool:
         """Submit a call like an earlier one that only the CPU could run, without examining it."""
         with self._gate:
-            work = self._familiar.find(call)
-            if work is None:
+            if not self._familiar.describe(call):
                 return False
             if self.closing or self.engine.broken is not None:
                 self._check_open(None)
-            stores: dict[Store, bool] = {}
-            roles = call.definition.roles(len(call.values), call.keywords)
-            for place, value in enumerate(call.values):
-                if type(value) is Handle and not stores.get(value._store):
-                    stores[value._store] = roles[place].updates
-            call.layout, call.task.work = Layout(stores), work
-            call.task.uses = describe.host_uses(call.layout)
-            self._note_uses(stores)
+            self._note_uses(call.layout.stores)
             self._send(call, None)
         return True
 
@@ -446,13 +442,14 @@ class Submitter:
             self.engine.accept(self._fence([store]), numbered=False)
 
     def _send(self, call: Call, outer: Call | None) -> None:
-        call.number = self._count + 1
+        engine, call.number = self.engine, self._count + 1
         if outer is not None:
             call.ancestry = (*outer.lineage(), (RUNNING.run, call.number))
         # With no call between these two, Ctrl-C cannot leave the count wrong.
         self._count += 1
-        self.engine.post_call(call)
-        self.engine.ring_once()
+        engine.post_call(call)
+        if engine.is_bell_silent():
+            engine.ring()
 
     def _check_open(self, outer: Call | None) -> None:
         if self.engine.broken is not None:
