@@ -74,12 +74,14 @@ class Lanes:
             array.excuses.append(self.cards[device].broken)
 
     def copy(self, copy):
-        array, device = copy.datum, copy.source or copy.target
+        array, device = copy.datum, copy.target or copy.source
         seconds = self.machine.delay(1e-4 * device**2)
         yield seconds
         error = self.cards[device].broken or (
             OSError(array) if self.machine.fails("copy") else None
         )
+        if copy.source and copy.target:
+            error = error or self.cards[copy.source].broken
         try:
             if error is None and copy.target:
                 self._allocate(device, array.size_on(device), "upload", paged=copy.paged)

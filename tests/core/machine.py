@@ -140,6 +140,7 @@ class Machine:
         for curve in links if rng.random() < 0.5 else ():
             self.remember(curve, rng.choice([1e-5, 1e-3]))
         gpu = Gpu(device, f"gpu{device % 2}", *map(Link, links), leased=0)
+        gpu.peers = rng.choice([0, 0b1110, 0b1110, 0b0110]) & ~(1 << device)
         return Card(gpu, ceiling, ceiling)
 
     def _resume(self, thread):
@@ -190,6 +191,7 @@ class Machine:
                 for weights in array.weights_of.written if array.weights_of else ():
                     weights.read(array.weights_of, HOST)
                 if gpu := self.core.gpus.get(target):
+                    self.seen["forwarded"] += bool(source)
                     self.seen["prefetch"] += array not in gpu.pins
                     self.seen["in program order"] += gpu.keeps_order
                 if target and not command.paged:

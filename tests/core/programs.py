@@ -100,7 +100,7 @@ class Program:
         here = 1 << last.device
         for use in uses:
             is_there = use.datum.valid == here if use.writes else use.datum.valid & here
-            if use.private or use.datum.cause or not is_there:
+            if use.private or use.datum.cause or use.datum.forwarded or not is_there:
                 return None
         if last.plan.from_host or last.plan.paged:
             return None
@@ -265,6 +265,7 @@ class Program:
         size = self._same_size or rng.choice([0, *[rng.randint(1, most) * KiB] * 15])
         native = {rng.choice(cards): size // 2} if cards and rng.random() < 0.05 else {}
         self.arrays.append(Array(f"array{len(self.arrays)}", size, native, scope))
+        self.arrays[-1].can_forward = not native and rng.random() < 0.7
         return self.arrays[-1]
 
     def _body(self):

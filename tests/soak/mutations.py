@@ -76,9 +76,9 @@ MUTATIONS = [
     Mutation(
         "write-back: before an eviction",
         "core/replicas.py",
-        "if datum.valid & ON_HOST and not datum.arriving >> gpu.device & 1:",
+        "is_only = datum.valid == bit",
         CAMPAIGN,
-        "if (setattr(datum, 'valid', datum.valid | ON_HOST), not datum.arriving)[1]:",
+        "is_only = datum.reach_host()",
     ),
     Mutation(
         "write-back: noting that the host's copy is stale",

@@ -100,6 +100,9 @@ class Card(Protocol):
     def admit_thread(self) -> None:
         """Before another thread's first body, so that what its libraries keep is outside caps."""
 
+    def peers(self) -> int:
+        """The mask of the devices that it can copy to directly."""
+
     def start_libraries(self) -> None: ...
     def clock(self) -> StreamClock: ...
     def ran_out(self, error: BaseException) -> bool: ...

@@ -103,6 +103,8 @@ class Store:
             self.signature = f"{type(self.read_only).__name__} {whole.dtypes}{whole.shapes}"
             if is_one_array:
                 self.read_only = arrays.of(self.read_only).read_only(self.read_only)
+        has_more = whole.modules or whole.optimizers or whole.foreign or whole.all_arrays
+        self.datum.can_forward = is_one_array or not (has_more or whole.native)
         handoff = registry.gpu().handoff(whole.native) if whole.native else None
         is_numpy = self.moves_arrays and bool(whole.array_bytes)
         self._home = Home(whole.first_device or HOST, is_numpy, handoff)

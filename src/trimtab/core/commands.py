@@ -8,7 +8,7 @@ from trimtab.core.model import Datum, Run, Task
 
 @dataclass(slots=True)
 class Copy:
-    """Copy between the host and a GPU. Answer with `copied` or `copy_failed`."""
+    """Copy to or from a GPU. Answer with `copied` or `copy_failed`."""
 
     datum: Datum
     source: int

@@ -343,7 +343,8 @@ class Dispatch:
                 there, back = gpu.upload.per_byte, gpu.download.per_byte
             if not datum.valid & ON_HOST:
                 holder = gpus[datum.valid.bit_length() - 1]
-                there, back = there + holder.download.per_byte, back + holder.upload.per_byte
+                if not holder.forwards(use, device):
+                    there, back = there + holder.download.per_byte, back + holder.upload.per_byte
             before += there * datum.size
             if use.writes:
                 after += back * datum.size

@@ -6,7 +6,7 @@ import math
 from dataclasses import dataclass, field
 
 from trimtab.core.costs import Link
-from trimtab.core.model import DRAINING, QUEUED, RUNNING, Datum, Run, Task
+from trimtab.core.model import DRAINING, ON_HOST, QUEUED, RUNNING, Datum, Run, Task, Use
 
 #: Runs that wait or execute on one GPU: one computes while the next one's data arrives.
 _DEPTH = 2
@@ -44,6 +44,8 @@ class Gpu:
     shared: bool = False
     lent: bool = False
     grace_until: float = -math.inf
+    #: The GPUs that it can copy to directly.
+    peers: int = 0
     #: The error that broke it.
     lost: BaseException | None = None
     #: Replicas and their sizes, arriving ones too, from least to most recently used.
@@ -181,6 +183,14 @@ class Gpu:
         self.stored -= self.replicas.pop(datum)
         if datum in self.victims:
             self.victims.remove(datum)
+
+    def forwards(self, use: Use, device: int) -> bool:
+        """Whether its copy of a datum, which the host lacks, goes straight to `device` for `use`.
+
+        Not for an update, since the host's copy is the way back if that fails.
+        """
+        is_able = use.datum.can_forward and self.peers >> device & 1 and self.lost is None
+        return bool(is_able) and not (use.writes or use.datum.arriving & ON_HOST)
 
     def note_miss(self, share: float) -> None:
         self.miss_rate += (share - self.miss_rate) / _MISSES

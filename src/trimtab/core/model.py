@@ -52,7 +52,8 @@ JOIN: Final = "join"  # it joins a call's pieces
 class Datum:
     """Something that can have replicas. Its "host" copy is the caller's own object.
 
-    It is valid either on the host and any number of GPUs, or on exactly one GPU.
+    It is valid either on the host and any number of GPUs, or on exactly one GPU. In the second
+    case, other GPUs may have *forwarded* copies of that one's, which serve only for reading.
     """
 
     size: int = 0
@@ -61,6 +62,11 @@ class Datum:
     valid: int = ON_HOST
     #: Devices that a copy is on its way to.
     arriving: int = 0
+    #: The driver can copy it from one GPU to another. The GPUs that have such a copy while the
+    #: host has none, and those of `arriving` that are getting one.
+    can_forward: bool = False
+    forwarded: int = 0
+    forwarding: int = 0
     writer: Task | None = None
     #: Unfinished tasks that read it since `writer`. A dict, for its order.
     readers: dict[Task, None] = field(default_factory=dict)
@@ -78,6 +84,11 @@ class Datum:
     cause: BaseException | None = None
     #: Its name in a trace.
     number: int = field(default_factory=count(1).__next__)
+
+    def reach_host(self) -> None:
+        """The host's copy counts as valid, so forwarded copies are replicas like any other."""
+        self.valid |= ON_HOST | self.forwarded
+        self.forwarded = 0
 
     def size_on(self, device: int) -> int:
         return max(0, self.size - self.native.get(device, 0)) if self.native else self.size

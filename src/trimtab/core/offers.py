@@ -73,7 +73,10 @@ def from_gpu(
             copies += _download_seconds(datum, gpus)
         elif datum not in gpu.replicas:
             upload = gpu.upload.seconds(datum.size_on(gpu.device)) / _sharers(datum)
-            copies += upload * rows / work.rows + _download_seconds(datum, gpus)
+            copies += upload * rows / work.rows
+            holder = None if datum.valid & ON_HOST else gpus[datum.valid.bit_length() - 1]
+            if holder is not None and not holder.forwards(use, gpu.device):
+                copies += _download_seconds(datum, gpus)
     body = curve.seconds(*work.point(rows)) if curve else None
     shared = not paged and sizing.shares_card(task, gpu, body)
     starts_now = shared and gpu.has_shared_slot

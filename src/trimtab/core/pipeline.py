@@ -7,7 +7,6 @@ from trimtab.core.model import (
     DRAINING,
     FETCHING,
     HOST,
-    ON_HOST,
     OVER,
     QUEUED,
     RUNNING,
@@ -91,10 +90,11 @@ class Pipeline:
                 continue
             if not gpu.has_spare(datum.size):
                 return
-            if datum.valid & ON_HOST:
+            if not self._replicas.forward(use, gpu.device):
+                self._replicas.copy_toward(datum, gpu.device)
+            if datum.arriving >> gpu.device & 1:
                 gpu.store(datum)
                 self._ready.arriving(datum, gpu)
-            self._replicas.copy_toward(datum, gpu.device)
 
     def remove(self, gpu: Gpu, run: Run) -> None:
         gpu.runs.remove(run)
@@ -112,7 +112,7 @@ class Pipeline:
                 pins[datum] -= 1
                 continue
             del pins[datum]
-            if not (datum.valid | datum.arriving) >> gpu.device & 1:
+            if not (datum.valid | datum.forwarded | datum.arriving) >> gpu.device & 1:
                 gpu.forget(datum)  # The space of a replica that was never fetched.
         run.state = OVER
 

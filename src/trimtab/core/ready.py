@@ -129,7 +129,8 @@ class Ready:
             if datum not in replicas:
                 rate = gpu.upload.per_byte
                 if not datum.valid & ON_HOST:
-                    rate += self._gpus[datum.valid.bit_length() - 1].download.per_byte
+                    holder = self._gpus[datum.valid.bit_length() - 1]
+                    rate += 0.0 if holder.forwards(use, gpu.device) else holder.download.per_byte
                 if use.writes:
                     rate += _RETURNS * gpu.download.per_byte
                 seconds += rate * datum.size

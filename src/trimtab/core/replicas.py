@@ -1,7 +1,8 @@
 """Coherence: which copies of a datum are valid, and how others become so.
 
-Data goes from one GPU to another by way of the host. So whenever there are two valid copies the
-host has one, and a replica can be dropped for free unless it is the only one.
+Whenever there are two valid copies the host has one, so a replica can be dropped for free unless it
+is the only one. A task that reads that one on another GPU may get a forwarded copy, which is as
+free to drop. All else goes from one GPU to another by way of the host.
 """
 
 from itertools import filterfalse, islice
@@ -33,9 +34,9 @@ class Replicas:
         there = True
         for use in uses:
             datum = use.datum
-            if not datum.valid >> device & 1:
+            if not (datum.valid if use.writes else datum.valid | datum.forwarded) >> device & 1:
                 there = False
-                if not datum.arriving >> device & 1:
+                if not datum.arriving >> device & 1 and (paged or not self.forward(use, device)):
                     self.copy_toward(datum, device, paged)
             elif use.writes and datum.arriving:
                 there = False  # An eviction, or a cancelled task's upload, is still reading it.
@@ -45,8 +46,14 @@ class Replicas:
         datum, bit = copy.datum, 1 << copy.target
         self.in_flight -= 1
         datum.arriving &= ~bit
+        datum.forwarding &= ~bit
         if ok:
-            datum.valid |= bit
+            if copy.target == HOST:
+                datum.reach_host()
+            elif datum.valid & ON_HOST:
+                datum.valid |= bit
+            else:
+                datum.forwarded |= bit
             datum.uses_since_move = 0
         if datum in self._unwanted:
             self._unwanted.remove(datum)
@@ -79,6 +86,7 @@ class Replicas:
 
     def drop(self, datum: Datum, gpu: Gpu, evicted: bool = False) -> None:
         datum.valid &= ~(1 << gpu.device)
+        datum.forwarded &= ~(1 << gpu.device)
         gpu.forget(datum)
         self._out.append(Drop(datum, gpu.device, evicted))
 
@@ -87,25 +95,38 @@ class Replicas:
         for datum in [d for d in gpu.replicas if d not in gpu.pins and not d.arriving]:
             if datum.valid == 1 << gpu.device:
                 datum.cause = datum.cause or gpu.lost
-                datum.valid |= ON_HOST  # The stale host copy is the only one left.
+                datum.reach_host()  # The stale host copy is the only one left.
             self.drop(datum, gpu)
 
     def evict(self, gpu: Gpu, nbytes: int, keep: tuple[Use, ...]) -> bool:
         """Work towards freeing `nbytes`. True if copies must end before more can be freed."""
         victims, replicas, kept = gpu.victims, gpu.replicas, [use.datum for use in keep]
-        index, is_waiting = 0, False
+        index, is_waiting, bit = 0, False, 1 << gpu.device
         while nbytes > 0 and (index < len(victims) or self._add_victims(gpu, kept)):
             datum = victims[index]
             if datum in gpu.pins or datum in kept:
                 del victims[index]
                 continue
             nbytes -= replicas[datum]
-            if datum.valid & ON_HOST and not datum.arriving >> gpu.device & 1:
-                self.drop(datum, gpu, True)
-            else:
+            is_only = datum.valid == bit
+            if is_only or datum.arriving & bit or (datum.forwarding and datum.valid & bit):
                 index, is_waiting = index + 1, True
-                self.copy_toward(datum, HOST)
+                if is_only:
+                    self.copy_toward(datum, HOST)
+            else:
+                self.drop(datum, gpu, True)
         return is_waiting
+
+    def forward(self, use: Use, device: int) -> bool:
+        """Start a copy from the GPU that has the only one, if it can go directly."""
+        datum, source = use.datum, use.datum.valid.bit_length() - 1
+        if datum.valid & ON_HOST or not self._gpus[source].forwards(use, device):
+            return False
+        datum.arriving |= 1 << device
+        datum.forwarding |= 1 << device
+        self.in_flight += 1
+        self._out.append(Copy(datum, source, device))
+        return True
 
     def copy_toward(self, datum: Datum, device: int, paged: bool = False) -> None:
         """Start the next copy on the way to `device`, unless it has been started."""

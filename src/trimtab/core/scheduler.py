@@ -10,7 +10,6 @@ from trimtab.core.model import (
     DRAINING,
     FETCHING,
     HOST,
-    ON_HOST,
     QUEUED,
     READY,
     RUNNING,
@@ -128,11 +127,13 @@ class Scheduler(Decisions):
                 self._place_again(run.task)
 
     def copied(self, copy: Copy, seconds: float) -> None:
-        gpu = self.gpus[copy.source or copy.target]
+        gpu = self.gpus[copy.target or copy.source]
         datum, link = copy.datum, gpu.download if copy.target == HOST else gpu.upload
         nbytes = datum.size_on(gpu.device) if datum.native else datum.size
         # What is uploaded for a paged run may not have crossed the bus, nor a download after one.
         is_timed = not copy.paged and gpu.stored <= gpu.ceiling
+        if copy.source and copy.target:
+            is_timed, self.gpus[copy.source].dirty = False, True  # An eviction may be waiting.
         if is_timed and link.record(nbytes, seconds, gpu.stored // (len(gpu.replicas) or 1)):
             self.lookahead.refresh_soon()
         self.replicas.arrived(copy, ok=True)
@@ -151,7 +152,7 @@ class Scheduler(Decisions):
         self.replicas.arrived(copy, ok=False)
         if copy.target == HOST:
             self.damage(datum, self.gpus[copy.source].lost or error)
-            datum.valid |= ON_HOST  # The stale host copy is the only one left.
+            datum.reach_host()  # The stale host copy is the only one left.
             return
         gpu = self.gpus[copy.target]
         if datum not in gpu.pins and datum in gpu.replicas:

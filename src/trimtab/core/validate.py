@@ -89,6 +89,8 @@ def _data(core: Scheduler, live: list[Task], ready: list[Task]) -> None:
         assert datum.pending == count, "pending uses"
         assert datum.updates == updates.get(datum, 0), "pending updates"
         assert datum.valid & ON_HOST or datum.valid.bit_count() == 1, "valid copies"
+        assert not (datum.forwarded and datum.valid & (ON_HOST | datum.forwarded)), "forwarded"
+        assert not datum.forwarding & ~datum.arriving, "forwarding"
         if datum.wanted_by or datum in wanted:
             assert datum.wanted_by.keys() == wanted.get(datum), "wanted by"
     is_written: dict[Datum, bool] = {}
@@ -131,14 +133,17 @@ def _gpu(gpu: Gpu) -> None:
             datum = use.datum
             pinned.append(datum)
             assert datum in gpu.replicas, "a pinned replica has no space"
-            assert run.state is FETCHING or datum.valid & bit, "stale replica"
+            usable = datum.valid if use.writes else datum.valid | datum.forwarded
+            assert run.state is FETCHING or usable & bit, "stale replica"
             if use.writes and run.state in (RUNNING, DRAINING):
-                assert not datum.valid & ~(bit | ON_HOST), "a stale copy survives"
+                stale = (datum.valid | datum.forwarded) & ~(bit | ON_HOST)
+                assert not stale, "a stale copy survives"
     if gpu.expected is not None:
         assert any(gpu.expected in run.task.successors for run in gpu.runs), "expected"
     assert gpu.pins == _count(pinned), "pins"
     for datum in gpu.replicas:
-        assert (datum.valid | datum.arriving) & bit or datum in gpu.pins, "space for nothing"
+        held = datum.valid | datum.forwarded | datum.arriving
+        assert held & bit or datum in gpu.pins, "space for nothing"
 
 
 def _tasks_and_runs(live: list[Task], ready: list[Task], runs: set[Run]) -> None:

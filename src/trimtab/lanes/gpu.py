@@ -91,7 +91,7 @@ class GpuLane:
         *,
         timed: bool,
     ) -> None:
-        """`books` are the core's, to read. `foreign` gives what else the program has there."""
+        """`books` are the core's. `foreign` gives what else the program has there."""
         self.card, self._device = card, card.number
         self._backend = registry.gpu()
         self._books, self._outbox, self._cap, self._foreign = books, outbox, cap, foreign
@@ -278,7 +278,7 @@ class GpuLane:
         self._prepared.wait()
         self.card.enter(stream)
         if not self._opened:
-            self._opened = True
+            self._opened, self._books.peers = True, self.card.peers()
             if self._cap is not None:
                 self.card.set_cap(self, self._cap)
             self._outbox.post(ContextMade(self._device, (self._woken, time.perf_counter_ns())))

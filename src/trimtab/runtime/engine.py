@@ -410,7 +410,7 @@ class Engine:
         match command:
             case Copy(datum, source, target):
                 store = self._on_gpus[datum] = self.stores[id(datum)]
-                fleet.lanes[source or target].start(command, store)
+                fleet.lanes[target or source].start(command, store)
             case Drop(datum, device):
                 self._drop(datum, device)
             case Stage(run):

@@ -192,7 +192,7 @@ class Tickets:
         return not (plan.risky and any(layout.stores.values()))
 
     def _state(self, ticket: Ticket) -> object:
-        data = [(use.datum.valid, use.datum.cause is None) for use in ticket.uses]
+        data = [(u.datum.valid, u.datum.forwarded, u.datum.cause is None) for u in ticket.uses]
         if ticket.device == HOST:
             return data
         gpu = self._core.gpus[ticket.device]

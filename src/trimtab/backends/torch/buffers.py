@@ -115,8 +115,13 @@ class Buffers:
             entry = self._held[id(source)] = source, data, stamp
         return entry
 
-    def put(self, source: torch.Tensor, data: torch.Tensor) -> None:
+    def put(self, source: Any, data: torch.Tensor) -> None:
         self._held[id(source)] = source, data, _stamp(source, self._lasting)
+
+    def current(self) -> list[tuple[Any, torch.Tensor]]:
+        """Each source that shows no change, with its buffer."""
+        entries = self._held.values()
+        return [(s, data) for s, data, stamp in entries if stamp == _stamp(s, self._lasting)]
 
     def clear(self) -> None:
         self._held = {}

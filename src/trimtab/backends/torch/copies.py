@@ -84,7 +84,11 @@ def copy_all(pairs: Sequence[tuple[Array, Array]], *, await_uploads: bool = True
 def _are_peers(target: torch.Tensor, source: torch.Tensor) -> bool:
     """With gaps, a copy would go through temporaries as large as the tensors."""
     ends = source.device.index, target.device.index
-    is_flat = all(t.is_contiguous() and not (t.is_conj() or t.is_neg()) for t in (target, source))
+    order = sorted(range(target.dim()), key=target.stride, reverse=True)
+    is_flat = all(
+        each.permute(order).is_contiguous() and not (each.is_conj() or each.is_neg())
+        for each in (target, source)
+    )
     return ends[0] != ends[1] and is_flat and torch.cuda.can_device_access_peer(*ends)
 
 

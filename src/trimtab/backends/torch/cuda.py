@@ -104,6 +104,10 @@ class Card:
         event.record(streams[key])
         event.synchronize()
 
+    def peers(self) -> int:
+        others = (index for index in range(torch.cuda.device_count()) if index != self.index)
+        return sum(2 << i for i in others if torch.cuda.can_device_access_peer(self.index, i))
+
     def start_libraries(self) -> None:
         """Take this thread's cuBLAS workspace now, which PyTorch would at the first product.
 

@@ -23,7 +23,7 @@ import torch
 from trimtab.backends.base import Home, Order
 from trimtab.backends.torch import barrier, copies, cuda, models
 from trimtab.backends.torch.arrays import is_dense, windows
-from trimtab.backends.torch.buffers import Buffers
+from trimtab.backends.torch.buffers import Buffers, Transfer
 from trimtab.backends.torch.moving import Move
 from trimtab.backends.torch.pinning import Pins
 from trimtab.backends.torch.replica import Replica
@@ -44,6 +44,8 @@ class Resident:
         self.pins = Pins()
         self._buffers: dict[int, Buffers] = {}
         self._replicas: dict[int, _Twins] = {}
+        #: For NumPy's arrays: the device whose replica has updates that the host lacks.
+        self._updated_on: int | None = None
         #: Runs that are reading the moved objects; and whether those are to go home after them.
         self._readers, self._is_wanted_home = 0, False
         #: The moved objects may differ from the memory that they left.
@@ -124,16 +126,15 @@ class Resident:
             ):
                 self.pins.offer(array)
         # Otherwise the objects stay as they are, and several cards can be filled at once.
-        with nullcontext() if self.move is None else tracked.lock:
-            buffers = self.buffers_on(device)
-            buffers.load([tracked.whole])
-            buffers.protect()
+        with nullcontext() if self.move is None and self._updated_on is None else tracked.lock:
+            self._load(self.buffers_on(device))
 
     def download(self, device: int, *, has_tasks: bool) -> None:
         """`has_tasks`: some are unfinished, so the program leaves the objects alone."""
         with self.tracked.lock:
             if self._home.numpy and device in self._replicas:
                 self._replicas[device].replica.write_back(self._home, arrays=True)
+                self._updated_on = None
             elif self._readers:
                 self._is_wanted_home = True
             else:
@@ -150,6 +151,8 @@ class Resident:
                     finally:
                         self._undo()
         finally:
+            if self._updated_on == device:
+                self._updated_on = None
             self._replicas.pop(device, None)
             self._buffers.pop(device, None)
             if self.move is None:
@@ -180,7 +183,10 @@ class Resident:
                 opened = Opened(self, device, order, None, self._new_move(device))
                 opened.is_new = True
                 return opened
-            return Opened(self, device, order, self._twins(device), None)
+            twins = self._twins(device)
+            if in_place:
+                self._updated_on = device
+            return Opened(self, device, order, twins, None)
 
     def _new_move(self, device: int) -> Move:
         self.move, self._is_written = Move(self.tracked, self.buffers_on(device), self._home), False
@@ -193,20 +199,34 @@ class Resident:
         return self.move
 
     def _twins(self, device: int) -> _Twins:
+        if self.move is not None and self._thread is not None and device:
+            # A sample would not show what the program has written on a card.
+            self._replicas.pop(device, None)
+            self.buffers_on(device).clear()
         twins, tracked = self._replicas.get(device), self.tracked
         # A replica of NumPy arrays may hold updates, so it is kept until the core drops it.
         if twins is None or not (self._home.numpy or twins.is_like(tracked)):
             del twins
             self._replicas.pop(device, None)
             buffers = self.buffers_on(device) if device else Buffers(copies.HOST, "wait")
-            buffers.load([tracked.whole])
-            buffers.protect()
+            self._load(buffers)
             twins = _Twins(tracked, buffers)
             if device:
                 self._replicas[device] = twins
             if self._home.numpy:
                 buffers.clear()  # So that an array which a body replaces is freed.
         return twins
+
+    def _load(self, buffers: Buffers) -> None:
+        """From wherever the latest values are, which may be another card."""
+        updated = None if self._updated_on is None else self._replicas.get(self._updated_on)
+        if updated is not None and not buffers.current():
+            [array], transfer = self.tracked.roots, Transfer()  # Only a lone one is forwarded.
+            data = transfer.copy(updated.replica.twin(array), buffers.device)
+            transfer.flush()
+            buffers.put(array, data)
+        buffers.load([self.tracked.whole])
+        buffers.protect()
 
     def _wait_for_caller(self) -> None:
         for handoff in (self._home.handoff, self._handoff):
@@ -230,12 +250,18 @@ class Resident:
             return
         self._wait_for_caller()
         is_unchanged = not self._is_written and self._thread is None
+        # Other cards' copies are as good afterwards, though their sources have moved.
+        others = [b for b in list(self._buffers.values()) if b.device != move.device]
+        forwarded = [(b, b.current()) for b in others] if self._thread is None else []
         other = self._thread if may_be_in_use else None
         with nullcontext() if other is None else barrier.barred(move.tensors, other):
             if self._thread is not None:
                 for stream in self._caller_streams(move.device.index):
                     cuda.mark(stream).synchronize()
             move.finish(unchanged=is_unchanged, keep=self._thread is None)
+        for buffers, pairs in forwarded:
+            for source, data in pairs:
+                buffers.put(source, data)
         self._end_move()
 
     def _undo(self) -> None:
