@@ -469,8 +469,13 @@ class Attempt:
         if changed and is_replica and stateful.keeps_state(model) and not self.call.task.awaited:
             self.warning = _LOST_TURN
 
-    def _fetch(self, result: Any, lent: list[Store]) -> Any:
-        """An argument that is returned comes back as itself."""
+    def take_result(self) -> Any:
+        """Before `deliver`, which then hands over None. Nothing here refers to it afterwards."""
+        result, self.result, self._made = self.result, None, NOTHING
+        return result
+
+    def originals(self, lent: list[Store]) -> dict[int, Any]:
+        """The parts of the plain arguments, by the ids of what the body got for them."""
         known: dict[int, Any] = {}
         moves = [self.moved, *(self.opened[store].move for store in lent if store in self.opened)]
         for move in moves:
@@ -480,7 +485,11 @@ class Attempt:
         for replica in (self.replica, self.converted):
             if replica is not None:
                 known |= replica.originals()
-        layout = self.layout
+        return known
+
+    def _fetch(self, result: Any, lent: list[Store]) -> Any:
+        """An argument that is returned comes back as itself."""
+        known, layout = self.originals(lent), self.layout
         handoff = None if self.run.plan.inline else layout.handoff
         home = Home(layout.destination, self._variant and layout.numpy, handoff)
         alias = all(store.private for store in self.resident)
