@@ -380,7 +380,7 @@ class Attempt:
         device, weights = self.run.device, self.layout.weights
         shared = None
         if self._accumulates and device != HOST and weights is not None:
-            shared = weights.on_gpus().buffers_on(device)
+            shared = weights.as_resident().buffers_on(device)
         elif self._rows and device == HOST and self.layout.handoff is not None:
             shared = self._downloaded()
         buffers = registry.gpu().buffers(
