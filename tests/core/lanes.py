@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 
-from oracle import GARBAGE
+from oracle import GARBAGE, Array
 
 from trimtab.core.graph import inherited_failure
 from trimtab.core.memory import Gpu
@@ -232,7 +232,24 @@ class Lanes:
         yield self.machine.delay(1e-5)
         self.machine.post("uploaded", run, self.machine.random.choice([0.0, 1e-4]))
         self.machine.post("used_host", run, run.task.order % 3 / 2)
+        if run.whole and body.result_bytes and call.consumers and not run.plan.paged:
+            self._keep_result(run, min(working, body.result_bytes))
         self.machine.post("finished", run, seconds, body.result_bytes if call.results else 0)
+
+    def _keep_result(self, run, nbytes):
+        rng = self.machine.random
+        if rng.random() < 0.3:
+            return
+        array = Array(f"result{run.task.number}", nbytes)
+        self.machine.program.arrays.append(array)
+        array.is_result = array.can_forward = True
+        array.allocated[run.device], array.copies[run.device] = nbytes, array.latest
+        self.cards[run.device].promised += nbytes  # It may be more than was planned for.
+        if rng.random() < 0.6:  # The program has dropped its future.
+            array.valid, array.copies[HOST] = 0, GARBAGE
+        if self.cards[run.device].broken:
+            self.note_loss(array, run.device)
+        self.machine.post("kept", run, array)
 
     def _grow(self, run, places):
         """An update may add gradients or optimiser state, or let some go."""

@@ -17,7 +17,7 @@ from programs import KiB, Program
 from trimtab.core.commands import Copy, Detour, Drop, Lease, Refuse, Stage, Unstage
 from trimtab.core.costs import Curve, Link
 from trimtab.core.memory import Gpu
-from trimtab.core.model import HOST, ON_HOST, Run
+from trimtab.core.model import HOST, ON_HOST, Run, Use
 from trimtab.core.scheduler import Scheduler
 from trimtab.core.validate import validate
 
@@ -238,6 +238,13 @@ class Machine:
             call.excuses.append(work)
             raise work
         self._find_gpus(work)
+        for producer in call.inputs:
+            # A call that was submitted after the future was done takes the host's copy.
+            if (array := producer.result) is not None and producer in call.unfinished_inputs:
+                self.seen["result on a card"] += 1
+                call.arrays.append(array)
+                array.line[call] = False
+                uses += (Use(array, False, work.devices != ON_HOST),)
         return work, uses
 
     def _find_gpus(self, work):
@@ -266,6 +273,7 @@ class Machine:
 
     def _on_submit(self, call):
         self._unfinished[call] = None
+        call.unfinished_inputs = [each for each in call.inputs if not each.is_over]
         self._find_gpus(call.work)
         self.core.submit(call)
 

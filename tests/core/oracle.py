@@ -74,6 +74,7 @@ class Call(Task):
     def __init__(self, number, work, inputs=(), uses=(), parent=None):
         super().__init__(work, inputs, uses, parent)
         self.number, self.producers, self.rows = number, inputs, work.rows
+        self.unfinished_inputs = []
         self.is_nested = parent is not None
         self.arrays = [use.datum for use in uses]
         self.in_place = [use.datum for use in uses if use.reads_in_place]

@@ -3,18 +3,12 @@
 import numpy as np
 import pytest
 import torch
+from graph_tasks import either, on
 from support import UNIT, Counters, floats
 
 import trimtab as tt
 
 pytestmark = [pytest.mark.gpu, pytest.mark.two_gpus]
-
-
-def either(function, **options):
-    """A task whose body serves arrays and tensors."""
-    task = tt.task(function, **options)
-    task.variant("cuda")(function)
-    return task
 
 
 def _bump(x):
@@ -33,10 +27,6 @@ kinds = pytest.mark.parametrize(
     ],
     ids=["tensor", "transposed", "array", "fortran"],
 )
-
-
-def on(task, gpu):
-    return task.options(on=f"cuda:{gpu}")
 
 
 @kinds

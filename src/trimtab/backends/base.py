@@ -185,23 +185,38 @@ class Checkpoint(Protocol):
     def restore(self) -> None: ...
 
 
-class Resident(Protocol):
-    """A handle's objects on the GPUs: moved to one, or replicated on any number."""
-
-    move: Any
+class OnGpus(Protocol):
+    """Carries out the core's copies of a datum, and gives runs their view of it."""
 
     def upload(self, device: int) -> None: ...
     def download(self, device: int, *, has_tasks: bool) -> None: ...
     def drop(self, device: int) -> None: ...
     @property
     def pins(self) -> "Pins": ...
-    def buffers_on(self, device: int) -> Buffers: ...
     def nbytes(self, device: int) -> int: ...
+    def open(self, device: int, *, in_place: bool, order: Order) -> "Opened": ...
+
+
+class Kept(OnGpus, Protocol):
+    """A result that has stayed on its card."""
+
+    #: In the caller's terms. Its arrays are unfilled until it is downloaded.
+    result: Any
+
+    def take_memory(self) -> bool:
+        """Copy the tensors that something else still refers to. False if there is no room."""
+
+
+class Resident(OnGpus, Protocol):
+    """A handle's objects on the GPUs: moved to one, or replicated on any number."""
+
+    move: Any
+
+    def buffers_on(self, device: int) -> Buffers: ...
     def forget_copies(self) -> None: ...
     def expose(self) -> None: ...
     def abandon(self) -> None: ...
     def hand_over(self, *, to_update: bool) -> None: ...
-    def open(self, device: int, *, in_place: bool, order: Order) -> "Opened": ...
 
 
 class Opened(Protocol):
@@ -335,6 +350,8 @@ class Backend(Protocol):
         self, result: Any, home: Home, order: Order, *, alias: bool, known: dict[int, Any]
     ) -> Any:
         """A result in the caller's terms. `known` has what stands for some of its parts, by id."""
+
+    def keep(self, result: Any, device: int, *, numpy: bool) -> Kept: ...
 
     def lend(self, tensor: Any, device: int) -> tuple[Any, Callable[[], object]]:
         """For an inline run: a bare host tensor on `device`, and what reads the writes to that."""

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextvars
+import dataclasses
 import threading
 from collections.abc import Mapping, Sequence
 from concurrent.futures import CancelledError
@@ -43,6 +44,16 @@ class Argument:
         held = [(h._store, h._store.contents(h._object)) for h in self.contents.handles]
         is_handle = held and self.value is self.contents.handles[0]
         return [*held] if is_handle else [(None, self.contents), *held]
+
+    def with_results(self) -> Argument:
+        """As if the results in it that are on a card were on the host."""
+        if not any(handle._store.kept for handle in self.contents.handles):
+            return self
+
+        def result(leaf: Any, kind: str) -> Any:
+            return leaf._object if kind is tree.HANDLE and leaf._store.kept else leaf
+
+        return Argument.of(self.role, tree.substitute(self.value, result))
 
     def all_contents(self) -> list[Contents]:
         return [contents for _, contents in self.parts()]
@@ -220,11 +231,14 @@ class Call:
 
         self.values = tuple(tree.substitute(value, result) for value in self.values)
         arguments = self.scan(self.values)
-        if stores_of(arguments) != self.layout.stores:
+        stores = stores_of(arguments)
+        if {s: writes for s, writes in stores.items() if not s.kept} != self.layout.stores:
             raise UsageError(
                 "a task returned a handle, which cannot be passed on through its future;"
                 " pass future.result() instead"
             )
+        if len(stores) > len(self.layout.stores):
+            self.layout = dataclasses.replace(self.layout, stores=stores)
         for new, old in zip(arguments, self.arguments, strict=False):
             new.in_place = old.in_place
         return arguments

@@ -110,7 +110,8 @@ class Description:
 
     def _find_home(self) -> None:
         """Results go where the first tensor lives. A module's count only if there is no other."""
-        layout, parts = self.layout, [contents for _, contents in self._parts]
+        layout = self.layout
+        parts = [c for argument in self.arguments for c in argument.with_results().all_contents()]
         first = next((contents.loose[0] for contents in parts if contents.loose), None)
         layout.numpy = tree.kind_of(first) is tree.ARRAY
         if any(contents.native for contents in parts):

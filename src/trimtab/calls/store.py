@@ -8,7 +8,7 @@ from functools import cached_property
 from typing import Any
 
 from trimtab.backends import registry
-from trimtab.backends.base import Home, Resident
+from trimtab.backends.base import Home, Kept, OnGpus, Resident
 from trimtab.calls.future import Owner
 from trimtab.core.model import HOST, Datum, Run, Use
 from trimtab.errors import UsageError
@@ -42,6 +42,8 @@ class Store:
         self.tracked = _UNTAKEN
         #: What it has on the GPUs, once a call could use one.
         self.resident: Resident | None = None
+        #: In place of that, if its object is a result that has stayed on its card.
+        self.kept: Kept | None = None
         #: It held tensors when it was taken; and if not, its NumPy arrays go to a GPU as tensors.
         self.has_tensors = self.moves_arrays = False
         self._home = Home(HOST)
@@ -112,7 +114,10 @@ class Store:
         for other in self.neighbours():
             self.overlaps[other] = other.overlaps[self] = 0
 
-    def on_gpus(self) -> Resident:
+    def on_gpus(self) -> OnGpus:
+        return self.kept or self.as_resident()
+
+    def as_resident(self) -> Resident:
         with self.tracked.lock:
             if self.resident is None:
                 self.resident = registry.gpu().resident(

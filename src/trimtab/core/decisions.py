@@ -30,7 +30,7 @@ from trimtab.core.replicas import Replicas
 from trimtab.core.throttle import Throttle
 
 #: Says what a task is, once the results that it takes are known. It may raise to fail the task.
-#: The uses name the task's data again, and may add private data.
+#: The uses name the task's data again, and may add private data and its inputs' results.
 Describe = Callable[[Task], tuple[Work, tuple[Use, ...]]]
 
 _UNSTARTED = (QUEUED, FETCHING, STAGED)
@@ -178,7 +178,7 @@ class Decisions:
         except Exception as error:
             task.cause = error
         for use in task.uses:
-            use.datum.pending += use.private
+            use.datum.pending += use.private or use.datum.is_result
 
     def _enqueue(self, task: Task) -> None:
         if task.state is DONE:
@@ -277,6 +277,10 @@ class Decisions:
         for use in task.uses:
             if use.private:
                 self.replicas.discard(use.datum)
+        for producer in task.inputs:
+            if producer.result is not None and producer.consumers == 1:
+                self.replicas.discard(producer.result)
+                producer.result = None
         if self.throttle.live_results or task.result_bytes:
             self.throttle.finishing(task)
         if task.level >= 0:

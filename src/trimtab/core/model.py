@@ -82,6 +82,8 @@ class Datum:
     uses_since_move: int = 0
     #: The error that made it miss an update, if any. Every later task on it fails with this.
     cause: BaseException | None = None
+    #: It is a task's result, which has stayed on a GPU. It ends with the last task that takes it.
+    is_result: bool = False
     #: Its name in a trace.
     number: int = field(default_factory=count(1).__next__)
 
@@ -264,6 +266,7 @@ class Task:
         "path",
         "priority",
         "progress",
+        "result",
         "result_bytes",
         "runs",
         "state",
@@ -304,6 +307,8 @@ class Task:
         self.consumers = 0
         #: The size of its result. Anything but a plain scalar counts at least one byte.
         self.result_bytes = 0
+        #: Its result's datum, if it has one, while it has consumers.
+        self.result: Datum | None = None
         #: It cannot be described until its inputs are known, whatever they turn out to be.
         self.opaque = False
         #: Its caller waits for it, and so sees a failure in program order. Later tasks on the

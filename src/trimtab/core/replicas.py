@@ -151,7 +151,7 @@ class Replicas:
     def _urgency(self, datum: Datum) -> float:
         """Higher if it is needed sooner. Tasks run in about the order of their levels."""
         if not datum.pending:
-            return -2.0
+            return -1.0 if datum.is_result else -2.0  # A result's consumers are not ready yet.
         for task in datum.wanted_by:
             return task.level
         if (levels := self._levels.get(datum)) is not None:

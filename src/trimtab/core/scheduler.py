@@ -206,6 +206,12 @@ class Scheduler(Decisions):
                 total = sizing.arguments(run.task, gpu, 1) + peak
                 work.family.floors(gpu.kind).add(*sizing.floor_point(run.task), total, first=True)
 
+    def kept(self, run: Run, datum: Datum) -> None:
+        """Just before `finished`: the result has stayed on the GPU. The host may have it too."""
+        run.task.result = datum
+        datum.valid |= 1 << run.device
+        self.gpus[run.device].store(datum)
+
     def finished(self, run: Run, seconds: float, result_bytes: int) -> None:
         task = run.task
         work = task.work

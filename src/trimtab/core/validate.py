@@ -67,6 +67,10 @@ def _graph(core: Scheduler, live: list[Task]) -> None:
             assert task.blockers == blockers.get(task, 0), "blockers"
         assert (task.state is WAITING) == bool(task.blockers or task in core.unblocked), "state"
         assert not task.consumers or task in consumers, "consumers"
+    results = {task.result for task in (*live, *consumers)}
+    for gpu in core.gpus.values():
+        for datum in gpu.replicas:
+            assert not datum.is_result or datum in results or datum.arriving, "a result has leaked"
     live_results, nbytes = set(), 0
     for producer, count in consumers.items():
         assert producer.consumers == count, "consumers"

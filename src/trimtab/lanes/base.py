@@ -5,6 +5,8 @@ from typing import NamedTuple, Protocol
 
 from trimtab.backends.base import Paged
 from trimtab.calls.call import Call
+from trimtab.calls.references import Reference
+from trimtab.calls.store import Store
 from trimtab.core.commands import Copy
 from trimtab.core.model import Datum, Run
 
@@ -51,6 +53,8 @@ class Finished:
     #: On a GPU: the share of the kernels' time for which the body kept a core busy.
     host_share: float | None = None
     timing: Timing | None = None
+    #: That of its result, if that has stayed on the card.
+    kept: Store | None = None
 
 
 @dataclass(slots=True)
@@ -178,6 +182,12 @@ class Outbox(Protocol):
 
     def is_alone(self, call: Call) -> bool:
         """Whether no other call is unfinished."""
+
+    def consumers(self, call: Call) -> list[Call]:
+        """The calls that take the result of one that has not ended."""
+
+    def refer_to(self, call: Call, consumers: list[Call]) -> Reference:
+        """What stands for its future in those calls, from now on."""
 
     def crash(self, error: BaseException) -> None:
         """A fault in trimtab itself."""

@@ -27,7 +27,7 @@ from trimtab.devices.kernels import kernel_limit
 from trimtab.devices.pool import Pool, SerialPool
 from trimtab.devices.threads import LIMITS
 from trimtab.errors import DoesNotFit
-from trimtab.lanes import peak, sampling
+from trimtab.lanes import keeping, peak, sampling
 from trimtab.lanes.attempt import Attempt
 from trimtab.lanes.base import (
     ContextMade,
@@ -374,7 +374,8 @@ class GpuLane:
         layout = attempt.layout
         changes_nothing = not (attempt.call.definition.options.updates or layout.in_place)
         is_alone = len(self._flights) == 1 and run.whole and layout.destination == HOST
-        if overlaps := changes_nothing and is_alone and not run.plan.guarded:
+        # A submitted call may yet get consumers, which would make a download needless.
+        if overlaps := changes_nothing and is_alone and run.task.awaited and not run.plan.guarded:
             # Nothing else needs the bus, so the download is prepared while the kernels run.
             self.card.follow(kernels.ended)
         else:
@@ -384,7 +385,7 @@ class GpuLane:
             seconds = in_kernels - time.monotonic()
         download = self._begin() if flight.download_bytes else None
         with self._paging.around(run):
-            result_bytes = attempt.deliver()
+            result_bytes, kept = self._deliver(flight)
         if overlaps:
             kernels.ended.synchronize()
             uploading, in_kernels = upload.seconds, kernels.seconds
@@ -393,7 +394,7 @@ class GpuLane:
             seconds += time.monotonic()
         flight.rollback.forget()
         host_share = flight.cpu / 1e9 / max(in_kernels, 1e-9)
-        finished = Finished(run, seconds, result_bytes, uploading, host_share)
+        finished = Finished(run, seconds, result_bytes, uploading, host_share, kept=kept)
         if (clocks := self._clocks) is not None:
             # The run has taken effect, so a card that breaks just now must not fail it.
             with suppress(RuntimeError):
@@ -402,13 +403,25 @@ class GpuLane:
                 finished.timing = Timing(
                     clocks.span("arguments", upload) if run.plan.upload_bytes else None,
                     clocks.span("kernels", kernels),
-                    None if download is None else clocks.span("results", download),
+                    clocks.span("results", download)
+                    if download and flight.download_bytes
+                    else None,
                     flight.download_bytes,
                     flight.cpu,
                     flight.working_bytes,
                     flight.paged,
                 )
         return finished
+
+    def _deliver(self, flight: Flight) -> tuple[int, Store | None]:
+        attempt, call = flight.attempt, flight.attempt.call
+        consumers = self._outbox.consumers(call) if call.task.consumers else []
+        if not consumers or flight.paged is not None or not keeping.can_keep(attempt, consumers):
+            return attempt.deliver(), None
+        size, kept = keeping.deliver(attempt, self._outbox.refer_to(call, consumers))
+        if kept is not None and not kept.datum.valid & ON_HOST:
+            flight.download_bytes = max(0, flight.download_bytes - kept.datum.size)
+        return size, kept
 
     def _give_up(self, run: Run, call: Call, error: BaseException) -> Setback:
         """Free all that a failed run holds, and undo it if it is to be tried again."""

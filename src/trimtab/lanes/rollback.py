@@ -149,7 +149,7 @@ class Rollback:
         holds_updates = (
             is_only if is_twin and store.moves_arrays else not (is_twin or opened.is_new)
         )
-        if store in attempt.spoiled and (holds_updates or is_native):
+        if store in attempt.spoiled and (holds_updates or is_native or store.kept):
             self.damaged[store] = error
         elif is_twin and not (writes or holds_updates):
             opened.undo()

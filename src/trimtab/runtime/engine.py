@@ -26,6 +26,7 @@ from trimtab import reporting
 from trimtab.backends.generators import watching
 from trimtab.calls import describe
 from trimtab.calls.call import Argument, Call
+from trimtab.calls.references import Reference, References
 from trimtab.calls.store import Store
 from trimtab.core.commands import Command, Copy, Detour, Drop, Lease, Refuse, Stage, Unstage
 from trimtab.core.model import HOST, ON_HOST, Datum, Run, Task, Use, Work
@@ -91,6 +92,7 @@ class Engine:
         self._lock = threading.Lock()
         self._unretired = 0
         self._shared_threads: int | None = None
+        self._references = References()
         self._warnings = messages.Warnings()
         self._stopping = False
         timed = trace is not None
@@ -198,6 +200,15 @@ class Engine:
 
     def is_alone(self, call: Call) -> bool:
         return len(self.calls) <= (call.task in self.calls)
+
+    def consumers(self, call: Call) -> list[Call]:
+        task = call.task
+        # Its other successors follow it for its data.
+        found = [t for t in list(task.successors) if not task.uses or task in t.inputs]
+        return [self.calls[each] for each in found]
+
+    def refer_to(self, call: Call, consumers: list[Call]) -> Reference:
+        return self._references.to(call, consumers)
 
     def crash(self, error: BaseException) -> None:
         """Fail every call, rather than leave the program waiting."""
@@ -319,6 +330,9 @@ class Engine:
             core.used_host(run, finished.host_share)
         if run.device and self.recording is not None:
             self.recording.ran_on_gpu(call, finished, core.gpus[run.device].capacity)
+        if (store := finished.kept) is not None:
+            self.stores[id(store.datum)] = self._on_gpus[store.datum] = store
+            core.kept(run, store.datum)
         core.finished(run, finished.seconds, finished.result_bytes)
         if run.device:
             self.fleet.leasing.after_run(run.device)
@@ -437,9 +451,9 @@ class Engine:
         store = self.stores.get(id(datum))
         if not any(datum in gpu.replicas for gpu in self.core.gpus.values()):
             self._on_gpus.pop(datum, None)
-        if store is not None and store.resident is not None:
+        if store is not None and (copies := store.kept or store.resident) is not None:
             try:
-                store.resident.drop(device)
+                copies.drop(device)
             except Exception as error:  # It must cost no other handle anything.
                 self.core.damage(datum, error)
 

@@ -103,7 +103,7 @@ def hand_over(store: Store, call: Call | None, *, is_idle: bool) -> None:
         is_lent = {type(handle()) for handle in list(store.handles.values())} == {Loan}
         # Around blocking calls, and for a model, the program's own lines use what is on a card.
         if (call.task.awaited or store.whole.modules) and not is_lent:
-            store.on_gpus().expose()
+            store.as_resident().expose()
             store.datum.can_forward = False  # On a card, those lines' writes may go unseen.
     if is_idle and store.resident is not None:
         store.resident.hand_over(to_update=call is not None and call.layout.stores[store])

@@ -10,6 +10,7 @@ from trimtab.backends.torch import copies, cuda, paging, results, staging, strea
 from trimtab.backends.torch.buffers import Buffers
 from trimtab.backends.torch.checkpoint import Checkpoint
 from trimtab.backends.torch.gradients import Gradients
+from trimtab.backends.torch.kept import Kept
 from trimtab.backends.torch.moving import Move
 from trimtab.backends.torch.neutral import Neutral
 from trimtab.backends.torch.pinning import Pins
@@ -26,6 +27,7 @@ class TorchBackend:
     fetch = staticmethod(results.fetch)
     compact = staticmethod(results.compact)
     replicate = Replica
+    keep = Kept
     move = Move
     pins = Pins
     resident = Resident
