@@ -61,14 +61,14 @@ def gemm(a: np.ndarray, b: np.ndarray, c: np.ndarray) -> None:
     dgemm(b"T", b"N", len(b), len(a), a.shape[1], -1.0, b, a, 1.0, c)
 
 
-def cholesky(lower: list[list[np.ndarray]]) -> None:
-    tiles = [[tt.data(tile) for tile in row] for row in lower]
+def cholesky(matrix: np.ndarray, tile: int) -> None:
+    tiles = tt.data(matrix).tiles(tile)
     for k in range(len(tiles)):
-        potrf.submit(tiles[k][k])
+        potrf.submit(tiles[k, k])
         for i in range(k + 1, len(tiles)):
-            trsm.submit(tiles[k][k], tiles[i][k])
+            trsm.submit(tiles[k, k], tiles[i, k])
         for j in range(k + 1, len(tiles)):
-            syrk.submit(tiles[j][k], tiles[j][j])
+            syrk.submit(tiles[j, k], tiles[j, j])
             for i in range(j + 1, len(tiles)):
-                gemm.submit(tiles[i][k], tiles[j][k], tiles[i][j])
-    tiles[-1][-1].get()
+                gemm.submit(tiles[i, k], tiles[j, k], tiles[i, j])
+    tiles[-1, -1].get()

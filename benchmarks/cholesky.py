@@ -31,13 +31,13 @@ def timed(factor: Callable[[np.ndarray], np.ndarray]) -> float:
 
 def with_trimtab(matrix: np.ndarray) -> np.ndarray:
     with tt.Runtime(cpus=WORKERS, gpus=0):
-        tiled.cholesky(tiled.lower_tiles(matrix, TILE))
+        tiled.cholesky(matrix, TILE)
     return matrix
 
 
 def with_blas_kernels(matrix: np.ndarray) -> np.ndarray:
     with tt.Runtime(cpus=WORKERS, gpus=0):
-        blas.cholesky(tiled.lower_tiles(matrix, BLAS_TILE))
+        blas.cholesky(matrix, BLAS_TILE)
     return matrix
 
 

@@ -83,37 +83,31 @@ def _(a: Any, b: Any, c: Any) -> None:
     c.addmm_(a, b.T, alpha=-1)
 
 
-def cholesky(lower: list[list[Matrix]], checkpoints: str | None = None, every: str = "1min") -> int:
-    """Overwrite the tiles of a lower triangle with those of its factor.
+def cholesky(matrix: Matrix, tile: int, checkpoints: str | None = None, every: str = "1min") -> int:
+    """Overwrite the lower triangle with that of the factor.
 
     Returns how many columns of tiles a checkpoint had already dealt with.
     """
-    tiles = [[tt.data(tile) for tile in row] for row in lower]
+    whole = tt.data(matrix)
+    tiles = whole.tiles(tile)
 
     columns: Iterable[int] = range(len(tiles))
     if checkpoints is not None:
-        columns = tt.resumable(columns, checkpoints, every, state={"tiles": tiles})
+        lower = [list(tiles[i, : i + 1]) for i in range(len(tiles))]
+        columns = tt.resumable(columns, checkpoints, every, state={"tiles": lower})
     skipped = len(tiles)
     for k in columns:
         skipped = min(skipped, k)
-        inverse = tt.data(np.zeros(lower[k][k].shape))
-        potrf.submit(tiles[k][k], inverse)
+        inverse = tt.data(np.zeros((min(tile, len(matrix) - k * tile),) * 2))
+        potrf.submit(tiles[k, k], inverse)
         for i in range(k + 1, len(tiles)):
-            trsm.submit(inverse, tiles[i][k])
+            trsm.submit(inverse, tiles[i, k])
         for j in range(k + 1, len(tiles)):
-            syrk.submit(tiles[j][k], tiles[j][j])
+            syrk.submit(tiles[j, k], tiles[j, j])
             for i in range(j + 1, len(tiles)):
-                gemm.submit(tiles[i][k], tiles[j][k], tiles[i][j])
-    for row in tiles:
-        for handle in row:
-            handle.get()
+                gemm.submit(tiles[i, k], tiles[j, k], tiles[i, j])
+    whole.get()
     return skipped
-
-
-def lower_tiles(matrix: Matrix, size: int) -> list[list[Matrix]]:
-    """Views of the tiles on and below the diagonal, row by row."""
-    cuts = [slice(start, start + size) for start in range(0, len(matrix), size)]
-    return [[matrix[i, j] for j in cuts[: row + 1]] for row, i in enumerate(cuts)]
 
 
 def positive_definite(size: int) -> Matrix:
@@ -140,7 +134,7 @@ def main() -> None:
     original = positive_definite(options.size)
     matrix = original.copy()
     start = time.perf_counter()
-    skipped = cholesky(lower_tiles(matrix, options.tile), options.checkpoints, options.every)
+    skipped = cholesky(matrix, options.tile, options.checkpoints, options.every)
     seconds = time.perf_counter() - start
     if skipped:
         print(f"resumed after {skipped} columns of tiles")

@@ -29,7 +29,7 @@ def test_cholesky(runtime):
     original = names["positive_definite"](1100)
     matrix, counters = original.copy(), Counters() if runtime["gpus"] else None
     with tt.Runtime(**runtime):
-        names["cholesky"](names["lower_tiles"](matrix, 150))
+        names["cholesky"](matrix, 150)
     np.testing.assert_allclose(np.tril(matrix), np.linalg.cholesky(original), atol=1e-12)
     assert counters is None or counters.kernels > 0
 

@@ -162,7 +162,7 @@ def test_cholesky(cluster, client, workers, killed):
                 kill(client, pids[fullest.address])
 
     scope["gemm"] = Saboteur()
-    names["cholesky"](names["lower_tiles"](matrix, 110))
+    names["cholesky"](matrix, 110)
     np.testing.assert_allclose(np.tril(matrix), np.linalg.cholesky(original), atol=1e-12)
     assert len(calls) == 20 and sum(card.kernels for card in cards) > 0
 

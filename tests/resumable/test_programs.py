@@ -27,7 +27,7 @@ KILLED_IN_A_TASK = f"""
 
     np.linalg.cholesky = dying
     with tt.Runtime(gpus=0):
-        names["cholesky"](names["lower_tiles"](names["positive_definite"](400), 60), folder, "0")
+        names["cholesky"](names["positive_definite"](400), 60, folder, "0")
 """
 
 
@@ -40,7 +40,7 @@ def test_a_killed_factorisation_resumes_on_a_gpu(folder):
         names["cholesky"].__globals__[name] = names[name].options(on="cuda:0")
     for skipped in ({2, 3}, {7}):  # The second time, it has finished.
         matrix = names["positive_definite"](400)
-        assert names["cholesky"](names["lower_tiles"](matrix, 60), str(folder), "0") in skipped
+        assert names["cholesky"](matrix, 60, str(folder), "0") in skipped
         np.testing.assert_allclose(np.tril(matrix), expected, atol=1e-12)
     assert card.kernels > 0
 

@@ -213,6 +213,10 @@ class Resident(OnGpus, Protocol):
     move: Any
 
     def buffers_on(self, device: int) -> Buffers: ...
+
+    def latest(self, root: Any) -> Any:
+        """What has the latest values of one of the objects: itself, or a twin."""
+
     def forget_copies(self) -> None: ...
     def expose(self) -> None: ...
     def abandon(self) -> None: ...
@@ -350,6 +354,9 @@ class Backend(Protocol):
         self, result: Any, home: Home, order: Order, *, alias: bool, known: dict[int, Any]
     ) -> Any:
         """A result in the caller's terms. `known` has what stands for some of its parts, by id."""
+
+    def copy_tensors(self, tensors: list[Any], home: Home) -> dict[int, Any]:
+        """On the program's thread: a copy of each at `home`, by id."""
 
     def keep(self, result: Any, device: int, *, numpy: bool) -> Kept: ...
 

@@ -19,7 +19,7 @@ from trimtab.calls.future import Future, Owner
 from trimtab.calls.store import Store
 from trimtab.calls.verdicts import Verdict
 from trimtab.core.graph import inherited_failure
-from trimtab.core.model import HOST, Run, Task
+from trimtab.core.model import HOST, Quota, Run, Task
 from trimtab.errors import UsageError
 from trimtab.values import tree
 from trimtab.values.contents import NOTHING, Contents
@@ -116,6 +116,8 @@ class Layout:
     #: The caller's arrays are NumPy's.
     numpy: bool = False
     handoff: Handoff | None = None
+    #: What bounds how many like calls have started.
+    quota: Quota | None = None
     #: An updated array shares memory with another argument.
     aliased: bool = False
     #: It runs on the CPU's threads, and nothing is moved for it, wherever its tensors are.
@@ -154,6 +156,13 @@ class Layout:
         for store in self.stores:
             if store.resident is not None and not store.datum.pending:
                 store.unpin()
+
+    def fail_wholes(self, cause: BaseException) -> None:
+        """An array misses the updates that its tiles do, and may outlast their handles."""
+        for store, writes in self.stores.items():
+            for reference in store.wholes if writes else ():
+                if (whole := reference()) is not None:
+                    whole.fail(cause)
 
     @property
     def takes_turns(self) -> bool:
@@ -265,6 +274,8 @@ class Call:
         """Give the future its outcome, once nothing here keeps the arguments alive."""
         if self.layout is not NO_LAYOUT:
             self.layout.unpin()
+            if self.task.cause is not None and not self.task.awaited:
+                self.layout.fail_wholes(self.task.cause)
         self.values, self.arguments, self.layout = (), SIMPLE, NO_LAYOUT
         self.ticket_key = None
         cause = self.task.cause

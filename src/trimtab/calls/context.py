@@ -32,4 +32,5 @@ def new_handle(obj: Any, cls: type[Handle[Any]] = Handle) -> Handle[Any]:
         if RUNNING.made is None:
             RUNNING.made = weakref.WeakSet()
         RUNNING.made.add(handle._store)
+        handle._store.scope_stores = RUNNING.made
     return handle

@@ -65,7 +65,7 @@ def _use(layout: Layout, store: Store, *, moves: bool = False, cut: bool = False
 class Description:
     def __init__(self, call: Call, arguments: Sequence[Argument]) -> None:
         #: What the core is told.
-        self.work = Work(ON_HOST, cpus=call.definition.options.cpus)
+        self.work = Work(ON_HOST, cpus=call.definition.options.cpus, quota=call.layout.quota)
         self.uses = host_uses(call.layout)
         #: What the lanes are told. Plain arguments that all pieces need are now in private stores.
         self.arguments = list(arguments)

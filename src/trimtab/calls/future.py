@@ -26,6 +26,9 @@ class Owner(Protocol):
     def reclaim(self, store: Any) -> None:
         """Wait for the tasks on a store, bring it home, and give it back to the program."""
 
+    def copy(self, store: Any, obj: Any) -> Any:
+        """Wait for a store's updates, and copy one of its objects. None if one has failed."""
+
     def abandon(self, store: Any) -> None:
         """A store's last handle has gone. This is called from finalisers, so it takes no lock."""
 

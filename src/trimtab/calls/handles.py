@@ -5,9 +5,10 @@ from __future__ import annotations
 import ctypes
 import threading
 import weakref
+from collections.abc import Iterable
 from typing import Any, Generic, TypeVar
 
-from trimtab.calls import failures
+from trimtab.calls import copying, failures, grids
 from trimtab.calls.store import Store
 from trimtab.core.model import Run
 from trimtab.errors import UsageError
@@ -27,17 +28,30 @@ class Handle(Generic[T]):
         self._store = store
         store.handles[id(self)] = weakref.ref(self)
 
-    def get(self) -> T:
+    def get(self, *, keep: bool = False) -> T:
         """Wait for every task submitted on this handle, and return the original object.
 
         It is then up to date, back where it came from, and the caller's to edit until the next
-        submit.
+        submit. With `keep`, wait only for the tasks that update it, and return a copy to read. The
+        handle's data then stays where it is.
         """
-        REGISTRY.reclaim(self._store)
-        if self._store.failure is not None:
-            failures.see(self._store.failure)
-            raise self._store.failure
-        return self._object
+        store = self._store
+        obj: Any = REGISTRY.copy(store, self._object) if keep else self._object
+        if not keep or store.failure is not None or store.datum.cause is not None:
+            REGISTRY.reclaim(store)
+        if store.failure is not None:
+            failures.see(store.failure)
+            raise store.failure
+        found: T = obj.read() if type(obj) is grids.Window else obj
+        return found
+
+    def tiles(self, shape: int | Iterable[int]) -> grids.Grid:
+        """A grid of handles on the array's tiles of that shape, indexed as `grid[i, j]`.
+
+        The last tiles along an axis may be shorter. This handle stays usable, and tasks on it are
+        ordered with those on its tiles.
+        """
+        return REGISTRY.tiles(self._store, self._object, shape)
 
     def __repr__(self) -> str:
         return f"<trimtab handle of {type(self._object).__name__}>"
@@ -96,16 +110,70 @@ class _Registry:
             owner.reclaim(store)
         else:
             for other in store.neighbours():
-                if other.owner is not None and other.last_write:
+                # A reader too, since the program may now edit what that has a replica of.
+                if other.owner is not None:
                     other.owner.reclaim(other)
+                    if other.failure is not None and other.last_write:
+                        store.fail(other.failure)
         if store.failure is not None:
             self._forget(store)  # A new handle on the same object starts afresh.
+
+    def copy(self, store: Store, obj: Any) -> Any:
+        """An up-to-date copy of one of its objects. It is void if the store has failed."""
+        tiles = []
+        for other in store.neighbours():
+            if other.owner is not None and other.last_write > store.overlaps.get(other, 0):
+                if other.is_view_of(store) and len(store.roots) == 1:
+                    tiles.append(other)
+                    continue
+                self.reclaim(other)
+                if other.failure is not None:
+                    store.fail(other.failure)
+        owner = store.owner
+        copy = copying.copy_at_home(obj) if owner is None else owner.copy(store, obj)
+        for tile in sorted(tiles, key=lambda tile: tile.last_write):
+            part = self.copy(tile, next(iter(tile.roots.values())))
+            if (failure := tile.failure or tile.datum.cause) is not None:
+                store.fail(failure)
+            elif copy is not None:
+                copy[tile.index] = part
+        return copy
+
+    def tiles(self, store: Store, array: Any, shape: int | Iterable[int]) -> grids.Grid:
+        if tree.kind_of(array) is tree.TENSOR:
+            for holder in self.holders([array], store.scope):
+                if holder.owner is not None:
+                    self.reclaim(holder)  # Its views must be of the memory that it has at home.
+        if (failure := store.failure or store.datum.cause) is not None:
+            failures.see(failure)
+            raise failure
+        axes, has_views = grids.cuts(array, shape), grids.has_views(array)
+        source, wholes = store.source or store, (weakref.ref(store), *store.wholes)
+        earlier = [] if has_views else source.neighbours()
+
+        def tile(index: grids.Index) -> Handle[Any]:
+            part = array[index] if has_views else grids.window_on(array).part(index)
+            handle = self.handle(part, store.scope)
+            own = handle._store
+            own.wholes, own.index, own.scope_stores = wholes, index, store.scope_stores
+            if own.scope_stores is not None:
+                own.scope_stores.add(own)
+            if not has_views:  # No addresses show what a window overlaps.
+                own.source = source
+                own.note_overlap(source)
+                for other in earlier:
+                    if other.source is source and part.overlaps(*other.roots.values()):
+                        own.note_overlap(other)
+            return handle
+
+        grid: grids.Grid = grids.build(axes, tile)
+        return grid
 
     def end_scope(self, store: Store) -> None:
         """The run that made it is ending, and its tasks must not outlast that run's arguments."""
         self.reclaim(store)
         self._forget(store)
-        store.scope, store.extents = None, []
+        store.scope, store.scope_stores, store.extents = None, None, []
 
     def holders(self, tensors: list[Any], scope: Run | None) -> list[Store]:
         """The stores that have any of these very tensors."""
@@ -177,8 +245,7 @@ class _Registry:
                     if other is store:
                         store.self_overlapping = True
                     elif other is not None and other.scope is store.scope:
-                        store.has_overlapped = other.has_overlapped = True
-                        store.overlaps[other] = other.overlaps[store] = 0
+                        store.note_overlap(other)
                 store.index_entries.append(self._index.add(where, weakref.ref(store)))
 
     def _forget(self, store: Store) -> None:

@@ -46,7 +46,7 @@ class Store:
         self.kept: Kept | None = None
         #: It held tensors when it was taken; and if not, its NumPy arrays go to a GPU as tensors.
         self.has_tensors = self.moves_arrays = False
-        self._home = Home(HOST)
+        self.home = Home(HOST)
         #: Some of its arrays share memory with each other, which their copies would not.
         self.self_overlapping = False
         #: The numbers of the calls that last used it and last wrote to it.
@@ -56,6 +56,13 @@ class Store:
         #: The run that made it, while that lasts. Its memory may be part of that run's arguments,
         #: whose handles are already ordered against everything outside.
         self.scope: Run | None = None
+        #: All that the run has made, which it waits for as it ends.
+        self.scope_stores: weakref.WeakSet[Store] | None = None
+        #: If it is a tile: the store that it was cut from, and so on outwards; and where from.
+        self.wholes: tuple[weakref.ref[Store], ...] = ()
+        self.index: tuple[slice, ...] = ()
+        #: For a `Window`, the store of its whole array, through which it meets the other windows.
+        self.source: Store | None = None
         self.failure: BaseException | None = None
         #: What `parts` gives until a runtime takes it, and once the registry has forgotten it.
         self.listed: dict[int, Any] | None = {}
@@ -71,6 +78,13 @@ class Store:
 
     def neighbours(self) -> list[Store]:
         return list(self.overlaps) if self.has_overlapped else []
+
+    def is_view_of(self, other: Store) -> bool:
+        return self.source is None and bool(self.wholes) and self.wholes[0]() is other
+
+    def note_overlap(self, other: Store) -> None:
+        self.has_overlapped = other.has_overlapped = True
+        self.overlaps[other] = other.overlaps[self] = 0
 
     @property
     def whole(self) -> Contents:
@@ -109,7 +123,7 @@ class Store:
         self.datum.can_forward = is_one_array or not (has_more or whole.native)
         handoff = registry.gpu().handoff(whole.native) if whole.native else None
         is_numpy = self.moves_arrays and bool(whole.array_bytes)
-        self._home = Home(whole.first_device or HOST, is_numpy, handoff)
+        self.home = Home(whole.first_device or HOST, is_numpy, handoff)
         self.last_use = self.last_write = 0
         for other in self.neighbours():
             self.overlaps[other] = other.overlaps[self] = 0
@@ -120,9 +134,7 @@ class Store:
     def as_resident(self) -> Resident:
         with self.tracked.lock:
             if self.resident is None:
-                self.resident = registry.gpu().resident(
-                    self.tracked, self._home, weights_only=False
-                )
+                self.resident = registry.gpu().resident(self.tracked, self.home, weights_only=False)
         return self.resident
 
     def unpin(self) -> None:
@@ -142,8 +154,8 @@ class Store:
 
     def wait_for_caller(self) -> None:
         """For the kernels that the caller had started on those of its tensors that are native."""
-        if self._home.handoff is not None:
-            self._home.handoff.wait()
+        if self.home.handoff is not None:
+            self.home.handoff.wait()
 
     def shares_memory(self, leaf: Any) -> bool:
         """With its arrays as they are at home, wherever they are now."""
@@ -153,6 +165,10 @@ class Store:
                 index.add(where, None)
             self._index = index
         return overlap.is_in(self._index, leaf)
+
+    def fail(self, cause: BaseException) -> None:
+        """It misses an update that was made through another handle."""
+        self.failure = self.datum.cause = self.failure or self.datum.cause or cause
 
     def give_back(self) -> None:
         self.failure = self.failure or self.datum.cause

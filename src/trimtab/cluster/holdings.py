@@ -6,6 +6,7 @@ import threading
 from dataclasses import dataclass, field
 from typing import Any
 
+from trimtab.calls import copying
 from trimtab.calls.handles import REGISTRY
 from trimtab.calls.store import Store
 from trimtab.cluster import originals
@@ -84,6 +85,28 @@ class Holdings:
             with self._gate:
                 if self._held.get(store) is holding and holding.version is version:
                     self._give_back(store, parts, version.failure or failure)
+
+    def copy(self, store: Store, obj: Any) -> Any:
+        """The latest version of `obj`, which stays on its worker too."""
+        if self.broken is not None:
+            raise self.broken
+        with self._gate:
+            holding = self._held.get(store)
+            version = None if holding is None or not holding.updated else holding.version
+        if holding is None or version is None:
+            return copying.copy_at_home(obj)
+        with self._graph.progress:
+            self._graph.progress.wait_for(lambda: not holding.calls)
+        try:
+            remote = version.remote
+            if version.failure is None and (version.original or not remote):
+                return copying.copy_at_home(obj)
+            if version.failure is None:
+                return unpack(remote.result().data)[0][list(store.roots).index(id(obj))]
+            store.fail(version.failure)
+        except Exception as error:
+            store.fail(version.failure or self._graph.explained(error))
+        return None
 
     def abandon(self, store: Store) -> None:
         """Its last handle has gone. This can run at any moment, so it takes no lock."""

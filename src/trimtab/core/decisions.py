@@ -9,6 +9,7 @@ from trimtab.core.dispatch import Dispatch
 from trimtab.core.lookahead import Lookahead
 from trimtab.core.memory import Gpu
 from trimtab.core.model import (
+    BARRIER,
     DONE,
     DRAINING,
     FETCHING,
@@ -189,7 +190,7 @@ class Decisions:
             self.placement.push(task)
 
     def _to_cpu(self, task: Task) -> None:
-        if self.gpus and task.uses:
+        if self.gpus and task.uses and task.work is not BARRIER:
             if not self.replicas.fetch(task.uses, HOST):
                 self.awaiting_host.append(task)
                 return

@@ -185,6 +185,8 @@ class Work:
 
 
 FENCE: Final = Work(devices=0)
+#: A fence that only waits, and leaves its data where it is.
+BARRIER: Final = Work(devices=0)
 
 
 @dataclass(slots=True, eq=False)

@@ -29,7 +29,7 @@ from trimtab.calls.call import Argument, Call
 from trimtab.calls.references import Reference, References
 from trimtab.calls.store import Store
 from trimtab.core.commands import Command, Copy, Detour, Drop, Lease, Refuse, Stage, Unstage
-from trimtab.core.model import HOST, ON_HOST, Datum, Run, Task, Use, Work
+from trimtab.core.model import BARRIER, HOST, ON_HOST, Datum, Run, Task, Use, Work
 from trimtab.core.scheduler import Scheduler
 from trimtab.devices import system
 from trimtab.devices.pool import Pool
@@ -226,7 +226,7 @@ class Engine:
         self._unretired += 1
         if (devices := task.work.devices) > ON_HOST:
             self.fleet.refresh(if_stale=True)
-        elif not devices:
+        elif not devices and task.work is not BARRIER:
             self.tickets.clear()
         self.core.submit(task)
         if self.recording is not None:

@@ -58,7 +58,7 @@ def _key(call: Call, stores: dict[Store, bool]) -> tuple[Any, ...]:
             store = value._store
             if store.owner is not owner or store.signature is None:
                 return ()
-            if store.has_overlapped and store.overlaps:
+            if store.has_overlapped and any(o.owner is not None for o in store.neighbours()):
                 return ()
             key.append(store.signature)
             if roles[place].updates:

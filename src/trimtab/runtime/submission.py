@@ -10,20 +10,21 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 from trimtab.backends import registry
-from trimtab.calls import checks, describe, failures
+from trimtab.calls import checks, copying, describe, failures
 from trimtab.calls.call import Argument, Call, Layout, stores_of
 from trimtab.calls.context import RUNNING
 from trimtab.calls.definition import PLAIN, Definition, Function
 from trimtab.calls.future import Future
 from trimtab.calls.handles import REGISTRY, Handle, Loan
 from trimtab.calls.store import Store
-from trimtab.core.model import FENCE, MAX_UNFINISHED, ON_HOST, Task, Use, Work
+from trimtab.core.model import BARRIER, FENCE, MAX_UNFINISHED, ON_HOST, Quota, Task, Use, Work
 from trimtab.devices.threads import LIMITS
 from trimtab.errors import DoesNotFit, TrimtabError, UsageError
 from trimtab.lanes import body
 from trimtab.runtime import inline, ownership, tickets
 from trimtab.runtime.engine import Engine
 from trimtab.runtime.familiar import Familiar
+from trimtab.runtime.windows import Windows
 from trimtab.values import tree
 
 _ANY_CORE = Work(ON_HOST)
@@ -41,6 +42,8 @@ class Submitter:
         self._gate = threading.RLock()
         self._count = self._check_at = 0
         self._familiar, self._inline = Familiar(), inline.Inline(engine, self._gate)
+        # A task that waits gives up its core, so with no quota all would read their tiles at once.
+        self._windows, self._window_quota = Windows(), Quota()
         # Closing has a thread of its own, so that Ctrl-C cannot cut it short. It starts with the
         # engine, since Python starts none while the program exits.
         self._close_asked = threading.Event()
@@ -181,7 +184,7 @@ class Submitter:
 
     def follow(self, future: concurrent.futures.Future[Any]) -> Future:
         """A task that ends when `future` does, with its outcome, and needs no worker."""
-        engine, fence = self.engine, self._fence(())
+        engine, fence = self.engine, self._fence((), BARRIER)
         fence.task.blockers = 1
         with self._gate:
             self._check_open(RUNNING.call)
@@ -227,6 +230,32 @@ class Submitter:
                 store.failure = store.failure or store.datum.cause or self.engine.broken
                 if store.last_use == last_use:
                     store.give_back()
+
+    def copy(self, store: Store, obj: Any) -> Any:
+        """Wait for the tasks that update `store`, and copy `obj` before any later one starts."""
+        outer, copied, after = RUNNING.call, concurrent.futures.Future[None](), None
+        try:
+            with self._gate:
+                if store.owner is self and self.engine.broken is None and not self.closing:
+                    if outer is not None and outer.future._owner is self:
+                        checks.check_nested_use(outer, store, writes=False)
+                    before, after = (self._fence([store], BARRIER) for _ in range(2))
+                    after.task.inputs = (self.follow(copied)._task,)
+                    self._send(before, None)
+                    self._send(after, None)
+            if after is None:
+                self.reclaim(store)
+            else:
+                before.future._await()
+                if (cause := before.task.cause) is not None:
+                    store.fail(cause)
+            is_void = store.failure or store.datum.cause
+            copy = None if is_void else copying.copy_of(store, obj)
+        finally:
+            copied.set_result(None)
+        if after is not None:
+            after.future._await()  # Or the next call would take the program's lines for a task's.
+        return copy
 
     def abandon(self, store: Store) -> None:
         """The program may still hold its objects, and expects their updates."""
@@ -313,6 +342,8 @@ class Submitter:
 
     def _submit_in_full(self, call: Call, outer: Call | None, arguments: list[Argument]) -> None:
         task, fleet = call.task, self.engine.fleet
+        if has_windows := self._windows.wrap(call, arguments, self.call):
+            arguments = call.scan(call.values)
         if any(a.contents.futures for a in arguments):
             arguments = self._adopt_futures(call, arguments)
         for argument in arguments:
@@ -328,6 +359,8 @@ class Submitter:
         lent = [h._store for a in arguments for h in a.contents.handles if type(h) is Loan]
         call.arguments = arguments
         layout = call.layout = Layout(stores)
+        if has_windows and outer is None:
+            layout.quota = self._window_quota
         for store in stores:
             for other in (store, *store.neighbours()):
                 if other.owner is not None and (
@@ -426,12 +459,15 @@ class Submitter:
             store.overlaps[other] = other.overlaps[store] = fence.number
         return fence
 
-    def _fence(self, stores: Iterable[Store]) -> Call:
-        """A call that waits for the tasks on `stores`, brings them home, and drops replicas."""
-        layout = Layout(dict.fromkeys(stores, True))
+    def _fence(self, stores: Iterable[Store], work: Work = FENCE) -> Call:
+        """A call that waits for the tasks on `stores`, brings them home, and drops replicas.
+
+        A `BARRIER` only waits, and only for their updates.
+        """
+        layout = Layout(dict.fromkeys(stores, work is FENCE))
         outer = RUNNING.call
         parent = RUNNING.run if outer is not None and outer.future._owner is self else None
-        task = Task(FENCE, (), tuple(Use(store.datum, True) for store in layout.stores), parent)
+        task = Task(work, (), tuple(Use(s.datum, work is FENCE) for s in layout.stores), parent)
         call = Call(self, task, PLAIN, PLAIN.code.function, (), (), None)
         call.layout = layout
         return call

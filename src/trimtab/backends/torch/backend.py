@@ -25,6 +25,7 @@ class TorchBackend:
     release_cache = staticmethod(cuda.release_cache)
     settle = staticmethod(streams.settle)
     fetch = staticmethod(results.fetch)
+    copy_tensors = staticmethod(results.copy_tensors)
     compact = staticmethod(results.compact)
     replicate = Replica
     keep = Kept

@@ -81,6 +81,10 @@ class Resident:
         on_host = sum(whole.seen[key].nbytes for key in whole.host_bound if key in whole.seen)
         return whole.movable_bytes(arrays=self._home.numpy) + adopted - on_host
 
+    def latest(self, root: Any) -> Any:
+        updated = self._updated()
+        return root if updated is None else updated.twin(root)
+
     def forget_copies(self) -> None:
         """The caller may have written to the objects in ways that nothing shows."""
         with self.tracked.lock:
@@ -217,12 +221,15 @@ class Resident:
                 buffers.clear()  # So that an array which a body replaces is freed.
         return twins
 
+    def _updated(self) -> Replica | None:
+        twins = None if self._updated_on is None else self._replicas.get(self._updated_on)
+        return None if twins is None else twins.replica
+
     def _load(self, buffers: Buffers) -> None:
         """From wherever the latest values are, which may be another card."""
-        updated = None if self._updated_on is None else self._replicas.get(self._updated_on)
-        if updated is not None and not buffers.current():
+        if (updated := self._updated()) is not None and not buffers.current():
             [array], transfer = self.tracked.roots, Transfer()  # Only a lone one is forwarded.
-            data = transfer.copy(updated.replica.twin(array), buffers.device)
+            data = transfer.copy(updated.twin(array), buffers.device)
             transfer.flush()
             buffers.put(array, data)
         buffers.load([self.tracked.whole])

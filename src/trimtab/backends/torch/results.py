@@ -20,6 +20,14 @@ def fetch(result: Any, home: Home, order: Order, *, alias: bool, known: dict[int
     return result
 
 
+def copy_tensors(tensors: list[torch.Tensor], home: Home) -> dict[int, Any]:
+    copies.finish_kernels(tensors)
+    fetcher = Fetcher(home._replace(handoff=None), "wait", {}, alias=False, is_result=False)
+    fetcher.copy_all(tensors)
+    fetcher.transfer.flush()
+    return {id(original): twin for original, twin, _ in fetcher.pairs}
+
+
 def compact(tensor: torch.Tensor) -> torch.Tensor:
     """A slice would keep all of its source alive while it waits to be copied out."""
     is_slice = is_dense(tensor) and tensor.nbytes != tensor.untyped_storage().nbytes()
