@@ -45,6 +45,7 @@ _UNCOMPILED: dict[Callable[..., Any], Callable[..., Any]] = {}
 
 class TaskOptions(TypedDict, total=False):
     updates: str | Iterable[str] | None
+    accumulates: str | Iterable[str] | None
     split: str | Iterable[str] | Mapping[str, int] | None
     combine: Literal["concat", "sum", "mean"] | Callable[[list[Any]], Any]
     on: str
@@ -226,6 +227,8 @@ def task(function: Any = None, /, **options: Unpack[TaskOptions]) -> Any:
 
     Args:
         updates: The parameters that are written in place.
+        accumulates: The parameters that are only added to, in place. Such calls on a handle may
+            run in any order and at once, each on the handle's array or on a partial sum.
         split: The parameters whose rows are independent, as names or `{name: axis}`. A call that
             does not fit on a GPU is cut along them.
         combine: How the results of pieces are joined: "concat", "sum", "mean", or a function of

@@ -122,6 +122,8 @@ class Role(NamedTuple):
 @dataclass(frozen=True)
 class Options:
     updates: frozenset[str]
+    #: Those of them that it only adds to, in order of name.
+    accumulates: tuple[str, ...]
     split: dict[str, int]
     combine: str | Function
     on: str
@@ -186,6 +188,7 @@ def _repeatable(option: Any) -> Any:
 def _parse(
     code: Code,
     updates: Any = (),
+    accumulates: Any = (),
     split: Any = (),
     combine: Any = "concat",
     on: Any = "any",
@@ -211,8 +214,16 @@ def _parse(
         raise UsageError(f"on={on!r} is unknown; use 'any', 'cpu', 'gpu' or 'cuda:N'")
     if type(page) is not bool:
         raise UsageError(f"page={page!r} is unknown; use True or False")
+    updated = frozenset(_parameter_names(code, "updates", updates))
+    added = frozenset(_parameter_names(code, "accumulates", accumulates))
+    for name in sorted(updated & added):
+        raise UsageError(
+            f"`{name}` is in both updates= and accumulates=; keep the second if {code.name}() only"
+            " adds to it"
+        )
     return Options(
-        updates=frozenset(_parameter_names(code, "updates", updates)),
+        updates=updated | added,
+        accumulates=tuple(sorted(added)),
         split=axes,
         combine=combine,
         on=on,
