@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, Final, TypeAlias
 
 import numpy as np
 
+from trimtab.calls.grids import Grid
 from trimtab.checkpoints import arrays, generators, loaders, memory, objects
 from trimtab.checkpoints.arrays import Unsupported
 from trimtab.checkpoints.file import ALIGNMENT, Bytes, Node
@@ -186,6 +187,8 @@ class Snapshot:
             return self._mark({"type": "handle", "value": inner}, value, place, exposed)
         if MAPPINGS.get(name) is cls and (node := self._mapping(value, place, exposed)):
             return node
+        if cls is Grid:
+            return self._sequence(tuple(value), place, exposed)
         if (SEQUENCES.get(name) is not cls or cls is tuple) and (access := objects.access(value)):
             return self._object(value, access, place, exposed)
         if SEQUENCES.get(name) is cls or (kind is tree.TUPLE and hasattr(cls, "_fields")):

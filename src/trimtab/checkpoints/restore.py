@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from trimtab.calls.context import RUNNING
+from trimtab.calls.grids import Grid
 from trimtab.calls.handles import REGISTRY, Handle
 from trimtab.checkpoints import arrays, generators, memory, objects
 from trimtab.checkpoints.capture import FACTORIES, MAPPINGS, SEQUENCES, Snapshot, place_text
@@ -279,6 +280,8 @@ class Restorer:
             fields = tuple(node["fields"])
             same = getattr(live, "_fields", None) == fields
             new = (type(live) if same else _namedtuple(node["name"], fields))._make(items)
+        elif node["type"] == "tuple" and type(live) is Grid:
+            new = Grid(items)
         elif node["type"] == "deque":
             new = deque(items, node["maxlen"])
         else:
