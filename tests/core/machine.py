@@ -14,7 +14,7 @@ from lanes import Card, Lanes
 from oracle import Call
 from programs import KiB, Program
 
-from trimtab.core.commands import Copy, Detour, Drop, Lease, Refuse, Stage, Unstage
+from trimtab.core.commands import Copy, Detour, Drop, Lease, Redirect, Refuse, Stage, Unstage
 from trimtab.core.costs import Curve, Link
 from trimtab.core.memory import Gpu
 from trimtab.core.model import HOST, ON_HOST, Run, Use
@@ -205,6 +205,9 @@ class Machine:
                 self.spawn(self._lanes.stage(run))
             case Unstage(run):
                 self.cards[run.device].uploads.pop(run, None)
+            case Redirect(call, array, partial):
+                self.seen["partial sum"] += 1
+                call.redirect(array, partial)
             case Lease(device, nbytes):
                 self.post("lease", device, nbytes)
             case Refuse(call):
@@ -275,6 +278,7 @@ class Machine:
         self._unfinished[call] = None
         call.unfinished_inputs = [each for each in call.inputs if not each.is_over]
         self._find_gpus(call.work)
+        self.program.join_sums(call, self._on_submit)
         self.core.submit(call)
 
     def _on_adopt(self, run):
@@ -318,7 +322,7 @@ class Machine:
         rng, calls = self.random, self._unfinished
         if not calls or rng.random() > 0.3:
             return
-        if self.fails("cancel") and (call := rng.choice(list(calls))).body:
+        if self.fails("cancel") and (call := rng.choice(list(calls))).can_be_cancelled:
             self.post("cancel", call, KeyboardInterrupt(call))
         if self.fails("chore"):
             self.post(*rng.choice([("lent_cores_idle",), ("overdraw", rng.choice(list(calls)))]))

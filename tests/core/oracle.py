@@ -51,7 +51,9 @@ class Array(Datum):
 
     def read(self, call, device):
         """A call may see the wrong value only if that was lost, and the call is to fail for it."""
-        for earlier, writes in self.line.items():
+        ends = call.contributes.get(self)
+        assert not ends or (ends[0].is_over and not ends[1].is_over), f"{call} is outside its sum"
+        for earlier, writes in () if ends else self.line.items():
             if earlier is call:
                 break
             # A nested call has its root's place, which may be before a fence.
@@ -75,11 +77,15 @@ class Call(Task):
         super().__init__(work, inputs, uses, parent)
         self.number, self.producers, self.rows = number, inputs, work.rows
         self.unfinished_inputs = []
+        #: The arrays that it only adds to; and for each term, the head and merge of its sum.
+        self.adds_to, self.contributes = [], {}
+        #: For a merge: the calls that have contributed, and the partial sums.
+        self.contributions, self.partials = None, []
         self.is_nested = parent is not None
         self.arrays = [use.datum for use in uses]
         self.in_place = [use.datum for use in uses if use.reads_in_place]
         writes = (use for use in uses if use.writes and not use.reads_in_place)
-        self.written = [] if work is FENCE else [use.datum for use in writes]
+        self.written = [] if not work.devices else [use.datum for use in writes]
         #: The whole run that gave its result, and its uses then.
         self.last_run, self.last_uses = None, ()
         #: What `describe` gives for it, or raises.
@@ -103,6 +109,17 @@ class Call(Task):
     def __repr__(self):
         return f"task{self.number}"
 
+    @property
+    def can_be_cancelled(self):
+        return self.body is not None and self.contributions is None
+
+    def redirect(self, array, partial):
+        assert not self.done, f"{self} is redirected after it has run"
+        partial.line[self] = array.line.pop(self)
+        self.contributes[partial] = self.contributes.pop(array)
+        for found in (self.arrays, self.written):
+            found[found.index(array)] = partial
+
     def take_effect(self, run):
         if run.whole:
             assert self.accumulates or not self.done, f"{self} ran both in pieces and whole"
@@ -123,6 +140,7 @@ class Call(Task):
         assert not self.is_over, f"{self} ended twice"
         self.is_over = True
         assert all(each.is_over for each in self.producers), f"{self} ended before its input"
+        assert all(each.is_over for each in self.contributions or ()), f"{self} ended too soon"
         if self.work is FENCE:
             for array in self.arrays:
                 array.read(self, HOST)
@@ -131,7 +149,8 @@ class Call(Task):
         if self.cause is None:
             is_spoiled = any(array.is_spoiled for array in self.arrays)
             assert not (failures or is_spoiled or self.must_fail), f"{self} should have failed"
-            assert self.results or self.work is FENCE, f"{self} never ran"
+            has_no_body = not self.work.devices or (self.contributions and not self.partials)
+            assert self.results or has_no_body, f"{self} never ran"
         else:
             reasons = [*self.excuses, *failures, *(e for a in self.arrays for e in a.excuses)]
             assert self.cause in reasons, f"{self} had no reason to fail with {self.cause!r}"

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from oracle import Array, Call
 
 from trimtab.core.costs import Family
-from trimtab.core.model import FENCE, HOST, ON_HOST, Quota, Run, Use, Work
+from trimtab.core.model import BARRIER, FENCE, HOST, ON_HOST, Quota, Run, Sum, Use, Work
 
 KiB = 1 << 10
 #: A few results of this size make the throttle full.
@@ -39,6 +39,7 @@ class Program:
         most = rng.choice([60, 150, 400])
         self._same_size = rng.choice([None, rng.randint(1, most) * KiB])
         self._handles = [self._array(most) for _ in range(rng.randint(1, 8))]
+        self._adding = rng.choice([0, 0, 0.5, 1])
         self._nesting = rng.choice([0, 0, 0.1, 0.4])
         self._bodies = [self._body() for _ in range(rng.randint(1, 3))]
         self.quotas = [Quota(rng.choice([0, 1, 2, 5])) for _ in range(rng.randint(1, 2))]
@@ -87,6 +88,42 @@ class Program:
         for array in made:
             yield self._fence([array], run)
 
+    def join_sums(self, call, submit):
+        """As the engine does, just before the core has `call`."""
+        for array in [] if call.awaited else call.adds_to:
+            total = array.sum
+            if total is None or not total.is_open or total.merge.parent is not call.parent:
+                total = self._start_sum(call, array)
+                submit(total.head)
+                submit(total.merge)
+            call.sums += (total,)
+            call.contributes[array] = total.head, total.merge
+            total.merge.contributions.append(call)
+
+    def _start_sum(self, call, array):
+        uses, line, last_write = (Use(array, True),), list(array.line.items()), array.last_write
+        head = self._call(BARRIER, None, (), uses, call.parent)
+        merge = self._call(Work(ON_HOST, cpus=1), Body(), (), uses, call.parent)
+        head.root, merge.root, merge.contributions = call.root, call.root, []
+        # Later calls may have been made meanwhile.
+        place = [each for each, _ in line].index(call)
+        array.line = dict([*line[:place], (head, True), (merge, True), *line[place:]])
+        array.last_write = last_write
+
+        def make():
+            if self.machine.fails("host"):
+                return None
+            partial = Array(f"partial{len(self.arrays)}", array.size, scope=array.scope)
+            self.arrays.append(partial)
+            partial.line[merge] = True
+            merge.partials.append(partial)
+            merge.arrays.append(partial)
+            return partial
+
+        total = Sum(array, head, merge, make if self.random.random() < 0.8 else None, free=[array])
+        merge.sums = (total,)
+        return total
+
     def wants_to_nest(self, call):
         return call.depth < _DEEPEST and self.random.random() < call.body.nesting / (1 + call.depth)
 
@@ -115,9 +152,13 @@ class Program:
 
     def _interlude(self):
         rng = self.random
-        match rng.randrange(4):
+        match rng.randrange(5):
             case 0:
                 return self._fence(rng.sample(self._handles, min(len(self._handles), 2)))
+            case 2:  # As `get(keep=True)` does.
+                call = self._call(BARRIER, None, (), (Use(rng.choice(self._handles), False),), None)
+                self.machine.send_call(call)
+                return call
             case 1:
                 self._top.append(self._follow(None, None))
                 return 0.0
@@ -243,6 +284,10 @@ class Program:
         call.may_follow = work.quota is None and (outer is None or outer.may_follow)
         if outer:
             call.root = outer.root
+        if work.devices and work.rows == 1 and self.random.random() < self._adding:
+            call.adds_to = [] if body.family is None else list(call.written)
+            # Waiting for another contribution, which may be waiting for this one's term.
+            call.may_follow &= not call.adds_to
         self.calls.append(call)
         return call
 

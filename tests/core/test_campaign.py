@@ -33,7 +33,14 @@ def test_no_deadlock_leak_or_lost_or_doubled_update():
         *(f"fault: {fault}" for fault in FAULTS),
         *(f"why: {reason}" for reason in (*reasons, model.JOIN)),
         *("handed over", "parked", "held back", "nested", "eviction", "lease", "refuse"),
-        *("piece in place", "paged piece", "detour: page", "forwarded", "result on a card"),
+        *(
+            "piece in place",
+            "paged piece",
+            "detour: page",
+            "forwarded",
+            "result on a card",
+            "partial sum",
+        ),
     ]
     assert [name for name in expected if not seen[name]] == []
 

@@ -223,3 +223,21 @@ class TestTilesOfAFile:
         task = tt.task(lambda a, b: None, updates="a")
         with pytest.raises(tt.TrimtabError, match="overlaps another"):
             task.submit(whole.tiles(2)[0, 0], whole.tiles(3)[0, 0])
+
+
+def test_a_grid_is_state_that_a_loop_saves_and_restores(tmp_path):
+    def run(stop):
+        whole = tt.data(np.zeros((4, 4)))
+        state = {"grid": (grid := whole.tiles(2))}
+        for step in tt.resumable(range(4), tmp_path / "saved", "0", state=state):
+            if step == stop:
+                raise KeyError(step)
+            steps.append(step)
+            affine.options(on="cpu").submit(grid[step % 2, 0], step + 1)
+        assert state["grid"] is grid
+        return whole.get()
+
+    steps = []
+    with pytest.raises(KeyError):
+        run(stop=2)
+    assert run(stop=None)[::2, 0].tolist() == [6, 10] and steps == [0, 1, 2, 3]

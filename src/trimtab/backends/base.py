@@ -366,6 +366,12 @@ class Backend(Protocol):
     def download(self, result: Any, device: int) -> Any:
         """For an inline run: a host copy of a bare tensor on `device`, waited for; else None."""
 
+    def zeros_like(self, tensor: Any) -> Any:
+        """On the host, wherever `tensor` is now."""
+
+    def add(self, total: Any, part: Any) -> None:
+        """In place, whatever the thread's modes."""
+
     def compact(self, tensor: Any) -> Any: ...
     def parts_downloaded(self) -> int: ...
 

@@ -44,6 +44,15 @@ class Unstage:
 
 
 @dataclass(slots=True)
+class Redirect:
+    """Have a task add to a partial sum in place of a datum, before any later command."""
+
+    task: Task
+    datum: Datum
+    partial: Datum
+
+
+@dataclass(slots=True)
 class Lease:
     """Make sure of this much of a GPU's capacity in all. Answer with `leased`."""
 
@@ -75,4 +84,4 @@ class Detour:
 
 #: A `Run` is answered with `finished` or a kind of failure, and on a GPU first with
 #: `launched`. A `Task` says that the task is over; its `cause` says whether it failed.
-Command = Run | Task | Copy | Drop | Stage | Unstage | Lease | Refuse | Detour
+Command = Run | Task | Copy | Drop | Stage | Unstage | Redirect | Lease | Refuse | Detour

@@ -28,6 +28,7 @@ from trimtab.core.model import (
 from trimtab.core.pipeline import Pipeline
 from trimtab.core.placement import Placement
 from trimtab.core.replicas import Replicas
+from trimtab.core.sums import Sums
 from trimtab.core.throttle import Throttle
 
 #: Says what a task is, once the results that it takes are known. It may raise to fail the task.
@@ -55,6 +56,7 @@ class Decisions:
         self.lookahead = Lookahead(self.cores, self.gpus)
         self.replicas = Replicas(self.gpus, self.lookahead.reuse.levels, self._out)
         self.dispatch = Dispatch(self.lookahead, self.cores, self.gpus, self._to_cpu)
+        self.sums = Sums(self.cores, self.gpus, self.lookahead, self._out)
         self._pipeline = Pipeline(self.replicas, self.dispatch.ready, self._out)
         #: The GPUs that have finished a run since the last decision.
         self._ended: list[Gpu] = []
@@ -81,11 +83,17 @@ class Decisions:
                 unblocked, self.unblocked = self.unblocked, []
                 for task in unblocked:
                     self._make_ready(task)
+            if self.sums.freed:
+                for task in self.sums.admit_waiting():
+                    task.cause = graph.inherited_failure(task)
+                    self._queue(task)
             if self.throttle.held:
                 for task in self.throttle.release():
                     self._enqueue(task)
             again = bool(self.gpus) and self._decide_gpus(now)
-            if again or self.unblocked:
+            if again or self.unblocked or self.sums.freed:
+                continue
+            if self.sums.short and self._grow_sums():
                 continue
             if self.cores.ready:
                 spare = self.cores.spare if self.gpus else 0
@@ -132,6 +140,10 @@ class Decisions:
                 self.replicas.forget_lost(gpu)
         return again
 
+    def _grow_sums(self) -> bool:
+        is_queued = bool(self.placement.queues or self.dispatch.ready.tasks)
+        return self.sums.grow(self.cores.spare - len(self.awaiting_host), is_queued=is_queued)
+
     def _refresh_lookahead(self) -> None:
         if self.lookahead.unfinished > 1 or self.dispatch.ready.tasks:
             for task in self.dispatch.refresh():
@@ -153,6 +165,10 @@ class Decisions:
         if not task.work.devices:
             self._to_cpu(task)
             return
+        if task.sums and task.sums[0].merge is task and not self.sums.close(task.sums[0]):
+            task.cause = task.cause or graph.inherited_failure(task)
+            self._retire(task)
+            return
         is_plain = not (task.uses or task.opaque)
         for producer in task.inputs:
             if producer.result_bytes or producer.cause is not None:  # Scalars change nothing.
@@ -161,6 +177,10 @@ class Decisions:
             task.cause = graph.inherited_failure(task)
             if task.cause is None and task.inputs:
                 self._complete_description(task)
+        if not task.sums or task.cause is not None or self.sums.admit(task):
+            self._queue(task)
+
+    def _queue(self, task: Task) -> None:
         if task.cause is not None:
             self._retire(task)
         elif task.work.devices != ON_HOST:
@@ -278,6 +298,8 @@ class Decisions:
         for use in task.uses:
             if use.private:
                 self.replicas.discard(use.datum)
+        if task.sums:
+            self.sums.release(task)
         for producer in task.inputs:
             if producer.result is not None and producer.consumers == 1:
                 self.replicas.discard(producer.result)

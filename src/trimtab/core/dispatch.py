@@ -386,7 +386,7 @@ class Dispatch:
         if successor.path <= least or group is None or not group.preferred >> device & 1:
             return None
         # Otherwise its uses may yet change, or it will be left to `Placement`.
-        is_plain = not (successor.inputs or successor.opaque or successor.parent)
+        is_plain = not (successor.inputs or successor.opaque or successor.parent or successor.sums)
         fits = family is not None and not family.ran_out and successor.work.rows == 1
         return successor if is_plain and fits else None
 

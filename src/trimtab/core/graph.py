@@ -13,6 +13,8 @@ def link(task: Task) -> None:
     for use in task.uses:
         datum = use.datum
         datum.pending += 1
+        if task.sums and _contribute(task, datum):
+            continue
         if datum.fences and not use.writes and _pass_fences(task, datum):
             continue
         if use.writes and datum.readers:
@@ -31,6 +33,23 @@ def link(task: Task) -> None:
             datum.updates += 1
         else:
             datum.readers[task] = None
+
+
+def _contribute(task: Task, datum: Datum) -> bool:
+    """Put `task` between the two ends of its sum on `datum`. False if it contributes to none."""
+    for total in task.sums:
+        if total.datum is datum:
+            if total.merge is task:
+                datum.sum = total
+                return False
+            datum.updates += 1
+            task.successors.append(total.merge)
+            total.merge.blockers += 1
+            if total.head.state is not DONE:
+                total.head.successors.append(task)
+                task.blockers += 1
+            return True
+    return False
 
 
 def _pass_fences(task: Task, datum: Datum) -> bool:

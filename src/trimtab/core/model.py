@@ -9,6 +9,7 @@ more than its card has, and the rest waits in host memory.
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from itertools import count
 from typing import TYPE_CHECKING, Final, NamedTuple
@@ -84,6 +85,8 @@ class Datum:
     cause: BaseException | None = None
     #: It is a task's result, which has stayed on a GPU. It ends with the last task that takes it.
     is_result: bool = False
+    #: The latest unfinished sum of contributions to it.
+    sum: Sum | None = None
     #: Its name in a trace.
     number: int = field(default_factory=count(1).__next__)
 
@@ -117,6 +120,29 @@ class Use(NamedTuple):
     def is_resident(self, *, whole: bool) -> bool:
         """Whether a GPU run of all the rows, or of some, works on a replica."""
         return self.moves if whole else self.for_pieces or (self.moves and not self.cut)
+
+
+@dataclass(slots=True, eq=False)
+class Sum:
+    """Tasks that only add to a datum, with no other use of it between them. See `sums.py`."""
+
+    datum: Datum
+    #: Both count as updates of the datum. The first is a barrier, which the contributions follow.
+    #: The second follows them, and adds the partial sums to the datum.
+    head: Task
+    merge: Task
+    #: Makes a partial sum, or gives None. It is None if there can be no more.
+    make: Callable[[], Datum | None] | None
+    partials: list[Datum] = field(default_factory=list)
+    #: The terms that no task has; and a heap, by priority, of the ready tasks that wait for one.
+    free: list[Datum] = field(default_factory=list)
+    waiting: list[tuple[int, Task]] = field(default_factory=list)
+
+    @property
+    def is_open(self) -> bool:
+        """Whether a new task can still contribute."""
+        datum = self.datum
+        return datum.writer is self.merge and not datum.readers and self.merge.blockers > 0
 
 
 @dataclass(slots=True, eq=False)
@@ -273,7 +299,9 @@ class Task:
         "runs",
         "state",
         "successors",
+        "sums",
         "tail",
+        "terms",
         "uses",
         "why",
         "work",
@@ -290,6 +318,9 @@ class Task:
         #: The tasks whose results it takes, each once.
         self.inputs = inputs
         self.uses = uses
+        #: The sums that it contributes to, or the one that it merges; and its term of each.
+        self.sums: tuple[Sum, ...] = ()
+        self.terms: tuple[Datum, ...] = ()
         #: The run that submitted it.
         self.parent = parent
         self.state = WAITING

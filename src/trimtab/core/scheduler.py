@@ -241,7 +241,7 @@ class Scheduler(Decisions):
         task, cores = run.task, self.cores
         is_plain = not (task.progress or task.parent or run.children or self.unblocked)
         if task.uses and is_plain:
-            is_plain = not self.gpus and graph.inherited_failure(task) is None
+            is_plain = not (self.gpus or task.sums) and graph.inherited_failure(task) is None
         if (
             not is_plain
             or task.cause is not None
@@ -262,7 +262,7 @@ class Scheduler(Decisions):
         )
         if (
             is_all
-            and not self.lookahead.is_due
+            and not (self.lookahead.is_due or self.sums.short or self.sums.freed)
             and (following := cores.reuse_cores(run)) is not None
         ):
             return following

@@ -36,6 +36,7 @@ def validate(core: Scheduler, tasks: Iterable[Task], refused: Collection[Task] =
     runs = _runs(core, live)
     _graph(core, live)
     _data(core, live, ready)
+    _sums(core, live)
     _cores(core.cores)
     _lookahead(core, live)
     for gpu in core.gpus.values():
@@ -99,10 +100,22 @@ def _data(core: Scheduler, live: list[Task], ready: list[Task]) -> None:
             assert datum.wanted_by.keys() == wanted.get(datum), "wanted by"
     is_written: dict[Datum, bool] = {}
     for task in ready:
-        for use in task.uses:
+        unheld = [] if task.terms else [total.datum for total in task.sums]
+        for use in [use for use in task.uses if use.datum not in unheld]:
             if use.datum in is_written:
                 assert not (use.writes or is_written[use.datum]), "a writer is not alone"
             is_written[use.datum] = use.writes
+
+
+def _sums(core: Scheduler, live: list[Task]) -> None:
+    """Each term is free or has one task, and none is free while a task waits."""
+    held = [term for task in live for term in task.terms]
+    for total in {total for task in live for total in task.sums}:
+        for term in (total.datum, *total.partials):
+            taken = sum([term in task.terms and total in task.sums for task in live])
+            assert taken + total.free.count(term) == 1 and held.count(term) <= 1, "terms"
+        is_stalled = total.free and any(task.state is not DONE for _, task in total.waiting)
+        assert not is_stalled or total in core.sums.freed, "a term is idle"
 
 
 def _cores(cores: Cores) -> None:
@@ -175,6 +188,7 @@ def _nothing_is_lost(core: Scheduler, ready: list[Task], refused: Collection[Tas
     )
     if idle:
         parked = [quota.parked for quota in {task.work.quota for task in idle} if quota is not None]
+        parked += [total.waiting for total in core.sums.short]
         queues = (core.cores.ready, *parked, *core.placement.queues.values())
         idle.difference_update([entry[-1] for queue in queues for entry in queue])
         idle.difference_update(

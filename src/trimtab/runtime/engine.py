@@ -19,6 +19,7 @@ from collections import deque
 from collections.abc import Callable, Sequence
 from concurrent.futures import CancelledError
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -28,7 +29,17 @@ from trimtab.calls import describe
 from trimtab.calls.call import Argument, Call
 from trimtab.calls.references import Reference, References
 from trimtab.calls.store import Store
-from trimtab.core.commands import Command, Copy, Detour, Drop, Lease, Refuse, Stage, Unstage
+from trimtab.core.commands import (
+    Command,
+    Copy,
+    Detour,
+    Drop,
+    Lease,
+    Redirect,
+    Refuse,
+    Stage,
+    Unstage,
+)
 from trimtab.core.model import BARRIER, HOST, ON_HOST, Datum, Run, Task, Use, Work
 from trimtab.core.scheduler import Scheduler
 from trimtab.devices import system
@@ -38,7 +49,7 @@ from trimtab.errors import TrimtabError
 from trimtab.lanes import base as lanes
 from trimtab.lanes import cpu
 from trimtab.ranks import Rank
-from trimtab.runtime import messages, tickets
+from trimtab.runtime import accumulation, messages, tickets
 from trimtab.runtime.costs import Costs
 from trimtab.runtime.fleet import Fleet
 from trimtab.runtime.recording import Recording
@@ -228,6 +239,8 @@ class Engine:
             self.fleet.refresh(if_stale=True)
         elif not devices and task.work is not BARRIER:
             self.tickets.clear()
+        if task.uses and call.definition.options.accumulates:
+            accumulation.join_sums(call, self.stores, partial(self.accept, numbered=False))
         self.core.submit(task)
         if self.recording is not None:
             self.recording.submitted(call, task)
@@ -417,7 +430,7 @@ class Engine:
             self._shared_threads = threads
             LIMITS.limit_shared(self, threads)
 
-    def _carry_out(self, command: Copy | Drop | Stage | Unstage | Lease | Refuse | Detour) -> None:
+    def _carry_out(self, command: Command) -> None:
         fleet = self.fleet
         if self.recording is not None:
             self.recording.carried_out(command)
@@ -431,6 +444,8 @@ class Engine:
                 fleet.lanes[run.device].start(command, self.calls[run.task])
             case Unstage(run):
                 fleet.lanes[run.device].unstage(run)
+            case Redirect(task, _, term):
+                accumulation.redirect(self.calls[task], command, self.stores[id(term)])
             case Lease(device, nbytes):
                 self.post_event(fleet.leasing.lease, device, nbytes)
             case Refuse(task, device):

@@ -99,7 +99,7 @@ class Recording(Recorder):
         if len(tasks) >= MOST_CELLS or len(inputs) >= MOST_CELLS or len(uses) >= MOST_CELLS:
             self.dropped += 1 + len(task.inputs) + len(task.uses)
             return
-        if call.definition is not PLAIN:
+        if call.definition is not PLAIN and task.work.devices:
             text = call.definition.code.name
         else:
             text = introspect.name_of(call.function) if task.work.devices else WAIT

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterable
 from typing import Any
 
+import numpy as np
 import torch
 
 from trimtab.backends.base import Order
@@ -66,6 +67,16 @@ class TorchBackend:
             is_bare and result.get_device() == device - 1 and result.numel() and cuda.waits_sleep
         )
         return result.cpu() if is_sure else None
+
+    def zeros_like(self, tensor: Any) -> Any:
+        like = copies.empty_tensor(tensor, torch.device("meta"))
+        # Unlike PyTorch's, NumPy's zeros take no time or memory until they are used.
+        memory = torch.from_numpy(np.zeros(max(like.nbytes, like.itemsize), np.uint8))
+        return memory.view(like.dtype).as_strided(like.shape, like.stride()).data
+
+    def add(self, total: Any, part: Any) -> None:
+        with torch.inference_mode():  # It allows writing to every kind of tensor.
+            total.add_(part)
 
     def parts_downloaded(self) -> int:
         return staging.ARRIVED.parts
