@@ -15,6 +15,7 @@ from support import UNIT, Counters, floats
 
 import trimtab as tt
 from trimtab.devices import system
+from trimtab.diagnosis import report
 
 
 def _add(c, x, gate=None):
@@ -205,6 +206,21 @@ def test_inside_a_task(cpus):
 
     with tt.Runtime(cpus=cpus, gpus=0):
         assert [future.result() for future in [nest.submit() for _ in range(3)]] == [45] * 3
+
+
+@pytest.mark.parametrize("cpus", [1, 2])
+def test_a_trace_has_them_side_by_side_between_the_other_uses(tmp_path, cpus):
+    with tt.Runtime(cpus=cpus, gpus=0, trace=tmp_path / "trace"), Gate() as gate:
+        handle, meet = tt.data(np.zeros(2)), meeting(cpus)
+        for _ in range(2):
+            for _ in range(6):
+                meet.submit(handle, 1, gate)
+            first.submit(handle)
+    [analysis] = report.analyse_all([str(tmp_path / "trace")])
+    names = [analysis.trace.texts[name].rpartition(".")[2] for name in analysis.trace.tasks.name]
+    _, chain = analysis.graph.longest_chain(np.isin(names, ["meet", "<lambda>"]) * 1.0)
+    assert [names[n] for n in chain if names[n] in ("meet", "<lambda>")] == ["meet", "<lambda>"] * 2
+    assert (analysis.graph.ended >= 0).all()
 
 
 @pytest.mark.gpu

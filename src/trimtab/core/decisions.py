@@ -166,8 +166,8 @@ class Decisions:
             self._to_cpu(task)
             return
         if task.sums and task.sums[0].merge is task and not self.sums.close(task.sums[0]):
-            task.cause = task.cause or graph.inherited_failure(task)
-            self._retire(task)
+            task.work = BARRIER  # It has nothing to add.
+            self._to_cpu(task)
             return
         is_plain = not (task.uses or task.opaque)
         for producer in task.inputs:

@@ -48,6 +48,9 @@ class Scheduler(Decisions):
                     self.throttle.add(producer, [task])
             if task.uses:
                 self.lookahead.add(task)
+            for total in task.sums:  # A merge has its place after the latest contribution.
+                self._submitted += 1
+                total.merge.order = total.merge.priority = self._submitted
         if not task.blockers:
             self.unblocked.append(task)
 

@@ -397,8 +397,8 @@ class Engine:
         for command in commands:
             if isinstance(command, Task):
                 retired.append(command)
-                if self.recording is not None and (command.cause or not command.work.devices):
-                    self.recording.now("failed" if command.cause else "returned", command.order)
+                if self.recording is not None:
+                    self.recording.retired(self.calls[command], command)
                 if command.progress is not None and command in self.cut_calls:
                     del self.cut_calls[command]
                     reporting.report("call", command.work.rows, command.work.rows)
@@ -535,6 +535,8 @@ class Engine:
                 self._inbox.append((_nothing, ()))  # The rest takes a whole step.
             else:
                 self._unretired -= 1
+                if self.recording is not None:
+                    self.recording.retired(call, run.task)
         finally:
             self._lock.release()
         if following is not None:

@@ -64,6 +64,8 @@ class Recording(Recorder):
         self._local = threading.local()
         self._next_worker = count().__next__
         self._listed: set[int] = set()
+        #: The unfinished merges of sums, each with when it was submitted, and its parent.
+        self._merges: dict[Task, tuple[int, int]] = {}
         self._sampler = Sampler(self, system.cores())
         self._stopped = threading.Event()
         self._threads = [
@@ -95,6 +97,9 @@ class Recording(Recorder):
     # These two run for every task, so they fill the tables themselves.
 
     def submitted(self, call: Call, task: Task) -> None:
+        if task.sums and task.sums[0].merge is task:
+            self._merges[task] = clock(), 0 if task.parent is None else task.parent.task.order
+            return
         tasks, inputs, uses, order = self._tasks, self._inputs, self._uses, task.order
         if len(tasks) >= MOST_CELLS or len(inputs) >= MOST_CELLS or len(uses) >= MOST_CELLS:
             self.dropped += 1 + len(task.inputs) + len(task.uses)
@@ -108,7 +113,9 @@ class Recording(Recorder):
         for producer in task.inputs:
             inputs += (order, producer.order)
         for use in task.uses:
-            uses += (order, use.datum.number, +use.writes, use.datum.size)
+            # Contributions are in no order among themselves, as readers are.
+            writes = use.writes and not (task.sums and use.datum.sum in task.sums)
+            uses += (order, use.datum.number, +writes, use.datum.size)
 
     def ran_on_cpu(
         self, call: Call, run: Run, worker: Worker, start: int, outcome: Finished | Setback | float
@@ -132,6 +139,15 @@ class Recording(Recorder):
         word = "ok" if is_ok else "failed" if isinstance(outcome, Failed) else "redone"
         result_bytes = outcome.result_bytes if isinstance(outcome, Finished) else 0
         self.ran(call, run, worker.number, (start, end), word, cpu, 0, result_bytes)
+
+    def retired(self, call: Call, task: Task) -> None:
+        if self._merges and task in self._merges:  # Only now is its place among the tasks known.
+            name = self.text(call.definition.code.name if task.work.devices else WAIT)
+            self.add("tasks", task.order, name, *self._merges.pop(task))
+            for store in call.layout.stores:
+                self.add("uses", task.order, store.datum.number, 1, store.datum.size)
+        if task.cause or not task.work.devices:
+            self.now("failed" if task.cause else "returned", task.order)
 
     def ran_on_gpu(self, call: Call, finished: Finished, room: int) -> None:
         run, device = finished.run, finished.run.device
