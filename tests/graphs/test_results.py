@@ -116,9 +116,10 @@ def test_containers_views_and_odd_layouts_arrive_as_they_would_through_the_host(
 
 
 @pytest.mark.emulator
-def test_a_chain_needs_room_for_only_one_input_and_one_result():
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_a_chain_needs_room_for_only_one_input_and_one_result(mode):
     counters = Counters()
-    with tt.Runtime(gpu_memory=30 * UNIT), Gate() as gate:
+    with tt.Runtime(gpu_memory=30 * UNIT), mode(), Gate() as gate:
         last = chain(floats(12), 4, gate)
     assert (last.result() == 5).all() and (counters.d2h_bytes, counters.ooms) == (12 * UNIT, 0)
 

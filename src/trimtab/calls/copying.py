@@ -18,7 +18,8 @@ def copy_of(store: Store, obj: Any) -> Any:
     if resident is None:
         return copy_at_home(obj)
     with store.tracked.lock:  # An eviction would move it.
-        return copy_at_home(resident.latest(obj), store.home)
+        latest = resident.latest(obj)
+        return copy_at_home(latest, store.home._replace(numpy=latest is not obj))
 
 
 def copy_at_home(obj: Any, home: Home | None = None) -> Any:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import _thread
 import concurrent.futures
 import os
 import threading
@@ -33,6 +34,20 @@ class Owner(Protocol):
         """A store's last handle has gone. This is called from finalisers, so it takes no lock."""
 
 
+class _Condition(_thread.RLock):  # type: ignore[misc]
+    """Unlike a `threading.Condition`, it is taken and released in C, where Ctrl-C cannot land."""
+
+    _real: threading.Condition | None = None
+
+    def wait(self, timeout: float | None = None) -> bool:
+        self._real = self._real or threading.Condition(self)
+        return self._real.wait(timeout)
+
+    def notify_all(self) -> None:
+        if self._real is not None:
+            self._real.notify_all()
+
+
 #: Guards the state of each future that has no condition yet. Making and collecting a condition
 #: would take a third of an empty task's time, and most futures are never waited for.
 _UNWATCHED = threading.RLock()
@@ -45,7 +60,7 @@ class Future(Noticed):
 
     def __init__(self, owner: Owner, task: Task) -> None:
         # As the base class does, but for the condition and the lists.
-        self._own_condition: threading.Condition | None = None
+        self._own_condition: _Condition | None = None
         self._state = PENDING
         self._result = self._exception = None
         #: Its waiters and callbacks, once it has any. Two lists for every task would keep the
@@ -59,9 +74,9 @@ class Future(Noticed):
         self._number = tick()
 
     @property
-    def _condition(self) -> threading.Condition:  # type: ignore[override]
+    def _condition(self) -> _Condition:  # type: ignore[override]
         if (condition := self._own_condition) is None:
-            condition = threading.Condition()
+            condition = _Condition()
             with _UNWATCHED:
                 condition = self._own_condition = self._own_condition or condition
         return condition

@@ -42,7 +42,9 @@ class Kept:
     def take_memory(self) -> bool:
         tensors, transfer = self._copies[self._device], Transfer()
         try:
-            own = [t if _is_own(t) else self._copy(t, self._device, transfer) for t in tensors]
+            own = [
+                _normal(t) if _is_own(t) else self._copy(t, self._device, transfer) for t in tensors
+            ]
         except RuntimeError as error:
             if is_gpu_out_of_memory(error):
                 return False
@@ -87,7 +89,16 @@ def _is_own(tensor: torch.Tensor) -> bool:
         return False
     order = sorted(range(tensor.dim()), key=tensor.stride, reverse=True)
     is_packed = storage.nbytes() == tensor.nbytes and tensor.permute(order).is_contiguous()
-    return is_packed and not (tensor.is_inference() or tensor.is_conj() or tensor.is_neg())
+    return is_packed and not (tensor.is_conj() or tensor.is_neg())
+
+
+def _normal(tensor: torch.Tensor) -> torch.Tensor:
+    """Autograd refuses a tensor that was made in inference mode, but not its memory."""
+    if not tensor.is_inference():
+        return tensor
+    with torch.inference_mode(False):
+        blank = torch.empty(0, dtype=tensor.dtype, device=tensor.device)
+        return blank.set_(tensor.untyped_storage(), 0, tensor.shape, tensor.stride()).data
 
 
 class _Mapped(Copier):
