@@ -14,10 +14,10 @@ from lanes import Card, Lanes
 from oracle import Call
 from programs import KiB, Program
 
-from trimtab.core.commands import Copy, Detour, Drop, Lease, Refuse, Stage, Unstage
+from trimtab.core.commands import Copy, Detour, Drop, Lease, Redirect, Refuse, Stage, Unstage
 from trimtab.core.costs import Curve, Link
 from trimtab.core.memory import Gpu
-from trimtab.core.model import HOST, ON_HOST, Run
+from trimtab.core.model import HOST, ON_HOST, Run, Use
 from trimtab.core.scheduler import Scheduler
 from trimtab.core.validate import validate
 
@@ -140,6 +140,7 @@ class Machine:
         for curve in links if rng.random() < 0.5 else ():
             self.remember(curve, rng.choice([1e-5, 1e-3]))
         gpu = Gpu(device, f"gpu{device % 2}", *map(Link, links), leased=0)
+        gpu.peers = rng.choice([0, 0b1110, 0b1110, 0b0110]) & ~(1 << device)
         return Card(gpu, ceiling, ceiling)
 
     def _resume(self, thread):
@@ -190,6 +191,7 @@ class Machine:
                 for weights in array.weights_of.written if array.weights_of else ():
                     weights.read(array.weights_of, HOST)
                 if gpu := self.core.gpus.get(target):
+                    self.seen["forwarded"] += bool(source)
                     self.seen["prefetch"] += array not in gpu.pins
                     self.seen["in program order"] += gpu.keeps_order
                 if target and not command.paged:
@@ -203,6 +205,9 @@ class Machine:
                 self.spawn(self._lanes.stage(run))
             case Unstage(run):
                 self.cards[run.device].uploads.pop(run, None)
+            case Redirect(call, array, partial):
+                self.seen["partial sum"] += 1
+                call.redirect(array, partial)
             case Lease(device, nbytes):
                 self.post("lease", device, nbytes)
             case Refuse(call):
@@ -236,6 +241,13 @@ class Machine:
             call.excuses.append(work)
             raise work
         self._find_gpus(work)
+        for producer in call.inputs:
+            # A call that was submitted after the future was done takes the host's copy.
+            if (array := producer.result) is not None and producer in call.unfinished_inputs:
+                self.seen["result on a card"] += 1
+                call.arrays.append(array)
+                array.line[call] = False
+                uses += (Use(array, False, work.devices != ON_HOST),)
         return work, uses
 
     def _find_gpus(self, work):
@@ -264,7 +276,9 @@ class Machine:
 
     def _on_submit(self, call):
         self._unfinished[call] = None
+        call.unfinished_inputs = [each for each in call.inputs if not each.is_over]
         self._find_gpus(call.work)
+        self.program.join_sums(call, self._on_submit)
         self.core.submit(call)
 
     def _on_adopt(self, run):
@@ -308,7 +322,7 @@ class Machine:
         rng, calls = self.random, self._unfinished
         if not calls or rng.random() > 0.3:
             return
-        if self.fails("cancel") and (call := rng.choice(list(calls))).body:
+        if self.fails("cancel") and (call := rng.choice(list(calls))).can_be_cancelled:
             self.post("cancel", call, KeyboardInterrupt(call))
         if self.fails("chore"):
             self.post(*rng.choice([("lent_cores_idle",), ("overdraw", rng.choice(list(calls)))]))

@@ -65,7 +65,7 @@ def _use(layout: Layout, store: Store, *, moves: bool = False, cut: bool = False
 class Description:
     def __init__(self, call: Call, arguments: Sequence[Argument]) -> None:
         #: What the core is told.
-        self.work = Work(ON_HOST, cpus=call.definition.options.cpus)
+        self.work = Work(ON_HOST, cpus=call.definition.options.cpus, quota=call.layout.quota)
         self.uses = host_uses(call.layout)
         #: What the lanes are told. Plain arguments that all pieces need are now in private stores.
         self.arguments = list(arguments)
@@ -115,7 +115,8 @@ class Description:
 
     def _find_home(self) -> None:
         """Results go where the first tensor lives. A module's count only if there is no other."""
-        layout, parts = self.layout, [contents for _, contents in self._parts]
+        layout = self.layout
+        parts = [c for argument in self.arguments for c in argument.with_results().all_contents()]
         first = next((contents.loose[0] for contents in parts if contents.loose), None)
         layout.numpy = tree.kind_of(first) is tree.ARRAY
         if any(contents.native for contents in parts):
@@ -284,7 +285,8 @@ class Description:
         work.updates, work.irreversible = bool(options.updates), bool(self.layout.irreversible)
         # A run that meets another's peak must be safe to repeat.
         changes = work.updates or work.has_effects or work.irreversible or work.serial
-        if work.rows == 1 and not (changes or task.awaited):
+        # A task on handles is part of a graph, whose runs take turns.
+        if work.rows == 1 and not (changes or task.awaited or task.uses):
             work.shares_card = sharing.is_self_contained(self._call, self.arguments)
         for argument, contents in self._parts:
             if work.rows == 1 or argument.role.axis is None:

@@ -9,6 +9,7 @@ more than its card has, and the rest waits in host memory.
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from itertools import count
 from typing import TYPE_CHECKING, Final, NamedTuple
@@ -52,7 +53,8 @@ JOIN: Final = "join"  # it joins a call's pieces
 class Datum:
     """Something that can have replicas. Its "host" copy is the caller's own object.
 
-    It is valid either on the host and any number of GPUs, or on exactly one GPU.
+    It is valid either on the host and any number of GPUs, or on exactly one GPU. In the second
+    case, other GPUs may have *forwarded* copies of that one's, which serve only for reading.
     """
 
     size: int = 0
@@ -61,6 +63,11 @@ class Datum:
     valid: int = ON_HOST
     #: Devices that a copy is on its way to.
     arriving: int = 0
+    #: The driver can copy it from one GPU to another. The GPUs that have such a copy while the
+    #: host has none, and those of `arriving` that are getting one.
+    can_forward: bool = False
+    forwarded: int = 0
+    forwarding: int = 0
     writer: Task | None = None
     #: Unfinished tasks that read it since `writer`. A dict, for its order.
     readers: dict[Task, None] = field(default_factory=dict)
@@ -76,8 +83,17 @@ class Datum:
     uses_since_move: int = 0
     #: The error that made it miss an update, if any. Every later task on it fails with this.
     cause: BaseException | None = None
+    #: It is a task's result, which has stayed on a GPU. It ends with the last task that takes it.
+    is_result: bool = False
+    #: The latest unfinished sum of contributions to it.
+    sum: Sum | None = None
     #: Its name in a trace.
     number: int = field(default_factory=count(1).__next__)
+
+    def reach_host(self) -> None:
+        """The host's copy counts as valid, so forwarded copies are replicas like any other."""
+        self.valid |= ON_HOST | self.forwarded
+        self.forwarded = 0
 
     def size_on(self, device: int) -> int:
         return max(0, self.size - self.native.get(device, 0)) if self.native else self.size
@@ -104,6 +120,29 @@ class Use(NamedTuple):
     def is_resident(self, *, whole: bool) -> bool:
         """Whether a GPU run of all the rows, or of some, works on a replica."""
         return self.moves if whole else self.for_pieces or (self.moves and not self.cut)
+
+
+@dataclass(slots=True, eq=False)
+class Sum:
+    """Tasks that only add to a datum, with no other use of it between them. See `sums.py`."""
+
+    datum: Datum
+    #: Both count as updates of the datum. The first is a barrier, which the contributions follow.
+    #: The second follows them, and adds the partial sums to the datum.
+    head: Task
+    merge: Task
+    #: Makes a partial sum, or gives None. It is None if there can be no more.
+    make: Callable[[], Datum | None] | None
+    partials: list[Datum] = field(default_factory=list)
+    #: The terms that no task has; and a heap, by priority, of the ready tasks that wait for one.
+    free: list[Datum] = field(default_factory=list)
+    waiting: list[tuple[int, Task]] = field(default_factory=list)
+
+    @property
+    def is_open(self) -> bool:
+        """Whether a new task can still contribute."""
+        datum = self.datum
+        return datum.writer is self.merge and not datum.readers and self.merge.blockers > 0
 
 
 @dataclass(slots=True, eq=False)
@@ -176,6 +215,8 @@ class Work:
 
 
 FENCE: Final = Work(devices=0)
+#: A fence that only waits, and leaves its data where it is.
+BARRIER: Final = Work(devices=0)
 
 
 @dataclass(slots=True, eq=False)
@@ -257,10 +298,14 @@ class Task:
         "path",
         "priority",
         "progress",
+        "result",
         "result_bytes",
         "runs",
         "state",
         "successors",
+        "sums",
+        "tail",
+        "terms",
         "uses",
         "why",
         "work",
@@ -277,6 +322,9 @@ class Task:
         #: The tasks whose results it takes, each once.
         self.inputs = inputs
         self.uses = uses
+        #: The sums that it contributes to, or the one that it merges; and its term of each.
+        self.sums: tuple[Sum, ...] = ()
+        self.terms: tuple[Datum, ...] = ()
         #: The run that submitted it.
         self.parent = parent
         self.state = WAITING
@@ -288,13 +336,16 @@ class Task:
         #: urgency: the same, unless program order is kept. Other tasks have a negative level.
         #: `lead` is `path`, or more if the devices cannot do all the work after it in that time.
         self.group: TaskGroup | None = None
-        self.level, self.path, self.lead = -1.0, 0.0, 0.0
+        #: `tail` is the area bound of the tasks of lower levels.
+        self.level, self.path, self.lead, self.tail = -1.0, 0.0, 0.0, 0.0
         self.blockers = 0
         self.successors: list[Task] = []
         #: Unfinished tasks that take its result.
         self.consumers = 0
         #: The size of its result. Anything but a plain scalar counts at least one byte.
         self.result_bytes = 0
+        #: Its result's datum, if it has one, while it has consumers.
+        self.result: Datum | None = None
         #: It cannot be described until its inputs are known, whatever they turn out to be.
         self.opaque = False
         #: Its caller waits for it, and so sees a failure in program order. Later tasks on the

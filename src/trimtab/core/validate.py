@@ -36,6 +36,7 @@ def validate(core: Scheduler, tasks: Iterable[Task], refused: Collection[Task] =
     runs = _runs(core, live)
     _graph(core, live)
     _data(core, live, ready)
+    _sums(core, live)
     _cores(core.cores)
     _lookahead(core, live)
     for gpu in core.gpus.values():
@@ -67,6 +68,10 @@ def _graph(core: Scheduler, live: list[Task]) -> None:
             assert task.blockers == blockers.get(task, 0), "blockers"
         assert (task.state is WAITING) == bool(task.blockers or task in core.unblocked), "state"
         assert not task.consumers or task in consumers, "consumers"
+    results = {task.result for task in (*live, *consumers)}
+    for gpu in core.gpus.values():
+        for datum in gpu.replicas:
+            assert not datum.is_result or datum in results or datum.arriving, "a result has leaked"
     live_results, nbytes = set(), 0
     for producer, count in consumers.items():
         assert producer.consumers == count, "consumers"
@@ -89,14 +94,28 @@ def _data(core: Scheduler, live: list[Task], ready: list[Task]) -> None:
         assert datum.pending == count, "pending uses"
         assert datum.updates == updates.get(datum, 0), "pending updates"
         assert datum.valid & ON_HOST or datum.valid.bit_count() == 1, "valid copies"
+        assert not (datum.forwarded and datum.valid & (ON_HOST | datum.forwarded)), "forwarded"
+        assert not datum.forwarding & ~datum.arriving, "forwarding"
         if datum.wanted_by or datum in wanted:
             assert datum.wanted_by.keys() == wanted.get(datum), "wanted by"
     is_written: dict[Datum, bool] = {}
     for task in ready:
-        for use in task.uses:
+        unheld = [] if task.terms else [total.datum for total in task.sums]
+        for use in [use for use in task.uses if use.datum not in unheld]:
             if use.datum in is_written:
                 assert not (use.writes or is_written[use.datum]), "a writer is not alone"
             is_written[use.datum] = use.writes
+
+
+def _sums(core: Scheduler, live: list[Task]) -> None:
+    """Each term is free or has one task, and none is free while a task waits."""
+    held = [term for task in live for term in task.terms]
+    for total in {total for task in live for total in task.sums}:
+        for term in (total.datum, *total.partials):
+            taken = sum([term in task.terms and total in task.sums for task in live])
+            assert taken + total.free.count(term) == 1 and held.count(term) <= 1, "terms"
+        is_stalled = total.free and any(task.state is not DONE for _, task in total.waiting)
+        assert not is_stalled or total in core.sums.freed, "a term is idle"
 
 
 def _cores(cores: Cores) -> None:
@@ -131,14 +150,17 @@ def _gpu(gpu: Gpu) -> None:
             datum = use.datum
             pinned.append(datum)
             assert datum in gpu.replicas, "a pinned replica has no space"
-            assert run.state is FETCHING or datum.valid & bit, "stale replica"
+            usable = datum.valid if use.writes else datum.valid | datum.forwarded
+            assert run.state is FETCHING or usable & bit, "stale replica"
             if use.writes and run.state in (RUNNING, DRAINING):
-                assert not datum.valid & ~(bit | ON_HOST), "a stale copy survives"
+                stale = (datum.valid | datum.forwarded) & ~(bit | ON_HOST)
+                assert not stale, "a stale copy survives"
     if gpu.expected is not None:
         assert any(gpu.expected in run.task.successors for run in gpu.runs), "expected"
     assert gpu.pins == _count(pinned), "pins"
     for datum in gpu.replicas:
-        assert (datum.valid | datum.arriving) & bit or datum in gpu.pins, "space for nothing"
+        held = datum.valid | datum.forwarded | datum.arriving
+        assert held & bit or datum in gpu.pins, "space for nothing"
 
 
 def _tasks_and_runs(live: list[Task], ready: list[Task], runs: set[Run]) -> None:
@@ -166,6 +188,7 @@ def _nothing_is_lost(core: Scheduler, ready: list[Task], refused: Collection[Tas
     )
     if idle:
         parked = [quota.parked for quota in {task.work.quota for task in idle} if quota is not None]
+        parked += [total.waiting for total in core.sums.short]
         queues = (core.cores.ready, *parked, *core.placement.queues.values())
         idle.difference_update([entry[-1] for queue in queues for entry in queue])
         idle.difference_update(

@@ -400,7 +400,7 @@ class Attempt:
         device, weights = self.run.device, self.layout.weights
         shared = None
         if self._accumulates and device != HOST and weights is not None:
-            shared = weights.on_gpus().buffers_on(device)
+            shared = weights.as_resident().buffers_on(device)
         elif self._rows and device == HOST and self.layout.handoff is not None:
             shared = self._downloaded()
         buffers = registry.gpu().buffers(
@@ -489,8 +489,13 @@ class Attempt:
         if changed and is_replica and stateful.keeps_state(model) and not self.call.task.awaited:
             self.warning = _LOST_TURN
 
-    def _fetch(self, result: Any, lent: list[Store]) -> Any:
-        """An argument that is returned comes back as itself."""
+    def take_result(self) -> Any:
+        """Before `deliver`, which then hands over None. Nothing here refers to it afterwards."""
+        result, self.result, self._made = self.result, None, NOTHING
+        return result
+
+    def originals(self, lent: list[Store]) -> dict[int, Any]:
+        """The parts of the plain arguments, by the ids of what the body got for them."""
         known: dict[int, Any] = {}
         moves = [self.moved, *(self.opened[store].move for store in lent if store in self.opened)]
         for move in moves:
@@ -502,7 +507,11 @@ class Attempt:
                 known |= replica.originals()
         for block in () if self._visit is None else self._visit.updated():
             known.pop(id(block), None)  # Its original is not brought up to date.
-        layout = self.layout
+        return known
+
+    def _fetch(self, result: Any, lent: list[Store]) -> Any:
+        """An argument that is returned comes back as itself."""
+        known, layout = self.originals(lent), self.layout
         handoff = None if self.run.plan.inline else layout.handoff
         home = Home(layout.destination, self._variant and layout.numpy, handoff)
         alias = all(store.private for store in self.resident)

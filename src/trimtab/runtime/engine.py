@@ -19,6 +19,7 @@ from collections import deque
 from collections.abc import Callable, Sequence
 from concurrent.futures import CancelledError
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -26,9 +27,20 @@ from trimtab import reporting
 from trimtab.backends.generators import watching
 from trimtab.calls import describe
 from trimtab.calls.call import Argument, Call
+from trimtab.calls.references import Reference, References
 from trimtab.calls.store import Store
-from trimtab.core.commands import Command, Copy, Detour, Drop, Lease, Refuse, Stage, Unstage
-from trimtab.core.model import HOST, ON_HOST, Datum, Run, Task, Use, Work
+from trimtab.core.commands import (
+    Command,
+    Copy,
+    Detour,
+    Drop,
+    Lease,
+    Redirect,
+    Refuse,
+    Stage,
+    Unstage,
+)
+from trimtab.core.model import BARRIER, HOST, ON_HOST, Datum, Run, Task, Use, Work
 from trimtab.core.scheduler import Scheduler
 from trimtab.devices import system
 from trimtab.devices.pool import Pool
@@ -37,7 +49,7 @@ from trimtab.errors import TrimtabError
 from trimtab.lanes import base as lanes
 from trimtab.lanes import cpu
 from trimtab.ranks import Rank
-from trimtab.runtime import messages, tickets
+from trimtab.runtime import accumulation, messages, tickets
 from trimtab.runtime.costs import Costs
 from trimtab.runtime.fleet import Fleet
 from trimtab.runtime.recording import Recording
@@ -87,9 +99,11 @@ class Engine:
         #: As `post_event(accept, call)`. It is no Python function, so Ctrl-C cannot land in it.
         self.post_call = self._inbox.append
         self._bell: queue.SimpleQueue[None] = queue.SimpleQueue()
+        self.is_bell_silent = self._bell.empty
         self._lock = threading.Lock()
         self._unretired = 0
         self._shared_threads: int | None = None
+        self._references = References()
         self._warnings = messages.Warnings()
         self._stopping = False
         timed = trace is not None
@@ -198,6 +212,15 @@ class Engine:
     def is_alone(self, call: Call) -> bool:
         return len(self.calls) <= (call.task in self.calls)
 
+    def consumers(self, call: Call) -> list[Call]:
+        task = call.task
+        # Its other successors follow it for its data.
+        found = [t for t in list(task.successors) if not task.uses or task in t.inputs]
+        return [self.calls[each] for each in found]
+
+    def refer_to(self, call: Call, consumers: list[Call]) -> Reference:
+        return self._references.to(call, consumers)
+
     def crash(self, error: BaseException) -> None:
         """Fail every call, rather than leave the program waiting."""
         if self.broken is None:
@@ -212,10 +235,12 @@ class Engine:
         self.calls[task] = call
         self.accepted += numbered
         self._unretired += 1
-        if task.work.devices > ON_HOST:
+        if (devices := task.work.devices) > ON_HOST:
             self.fleet.refresh(if_stale=True)
-        elif not task.work.devices:
+        elif not devices and task.work is not BARRIER:
             self.tickets.clear()
+        if task.uses and call.definition.options.accumulates:
+            accumulation.join_sums(call, self.stores, partial(self.accept, numbered=False))
         self.core.submit(task)
         if self.recording is not None:
             self.recording.submitted(call, task)
@@ -270,10 +295,10 @@ class Engine:
     def _take_events(self) -> None:
         inbox = self._inbox
         for _ in range(len(inbox)):
-            if isinstance(event := inbox.popleft(), Call):
-                self.accept(event)
-            else:
+            if type(event := inbox.popleft()) is tuple:
                 event[0](*event[1])
+            else:
+                self.accept(event)  # type: ignore[arg-type]
 
     def _hear(self, outcome: lanes.Outcome) -> None:
         """Turn what a lane reports into events of the core, and rows of the trace."""
@@ -318,6 +343,9 @@ class Engine:
             core.used_host(run, finished.host_share)
         if run.device and self.recording is not None:
             self.recording.ran_on_gpu(call, finished, core.gpus[run.device].capacity)
+        if (store := finished.kept) is not None:
+            self.stores[id(store.datum)] = self._on_gpus[store.datum] = store
+            core.kept(run, store.datum)
         core.finished(run, finished.seconds, finished.result_bytes)
         if run.device:
             self.fleet.leasing.after_run(run.device)
@@ -369,8 +397,8 @@ class Engine:
         for command in commands:
             if isinstance(command, Task):
                 retired.append(command)
-                if self.recording is not None and (command.cause or not command.work.devices):
-                    self.recording.now("failed" if command.cause else "returned", command.order)
+                if self.recording is not None:
+                    self.recording.retired(self.calls[command], command)
                 if command.progress is not None and command in self.cut_calls:
                     del self.cut_calls[command]
                     reporting.report("call", command.work.rows, command.work.rows)
@@ -402,20 +430,22 @@ class Engine:
             self._shared_threads = threads
             LIMITS.limit_shared(self, threads)
 
-    def _carry_out(self, command: Copy | Drop | Stage | Unstage | Lease | Refuse | Detour) -> None:
+    def _carry_out(self, command: Command) -> None:
         fleet = self.fleet
         if self.recording is not None:
             self.recording.carried_out(command)
         match command:
             case Copy(datum, source, target):
                 store = self._on_gpus[datum] = self.stores[id(datum)]
-                fleet.lanes[source or target].start(command, store)
+                fleet.lanes[target or source].start(command, store)
             case Drop(datum, device):
                 self._drop(datum, device)
             case Stage(run):
                 fleet.lanes[run.device].start(command, self.calls[run.task])
             case Unstage(run):
                 fleet.lanes[run.device].unstage(run)
+            case Redirect(task, _, term):
+                accumulation.redirect(self.calls[task], command, self.stores[id(term)])
             case Lease(device, nbytes):
                 self.post_event(fleet.leasing.lease, device, nbytes)
             case Refuse(task, device):
@@ -436,9 +466,9 @@ class Engine:
         store = self.stores.get(id(datum))
         if not any(datum in gpu.replicas for gpu in self.core.gpus.values()):
             self._on_gpus.pop(datum, None)
-        if store is not None and store.resident is not None:
+        if store is not None and (copies := store.kept or store.resident) is not None:
             try:
-                store.resident.drop(device)
+                copies.drop(device)
             except Exception as error:  # It must cost no other handle anything.
                 self.core.damage(datum, error)
 
@@ -483,8 +513,8 @@ class Engine:
                 start = time.perf_counter_ns()
                 outcome = cpu.execute(self, call, run)
                 recording.ran_on_cpu(call, run, worker, start, outcome)
-            if not isinstance(outcome, float):
-                self.post(outcome)
+            if type(outcome) is not float:
+                self.post(outcome)  # type: ignore[arg-type]
             elif call.ticket_key is not None:
                 self.post(lanes.Finished(run, outcome, 0))
             elif self._inbox or not self._lock.acquire(False):
@@ -505,6 +535,8 @@ class Engine:
                 self._inbox.append((_nothing, ()))  # The rest takes a whole step.
             else:
                 self._unretired -= 1
+                if self.recording is not None:
+                    self.recording.retired(call, run.task)
         finally:
             self._lock.release()
         if following is not None:
