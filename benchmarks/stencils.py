@@ -137,7 +137,7 @@ def resident() -> Result:
 
     with tt.Runtime(gpus=GPUS):
         timers = timer(lambda u: task.iterate(STEPS, u)), timer(lambda u: by_hand(u, STEPS))
-        ours, theirs = alternate(*timers, rounds=3)
+        ours, theirs = alternate(*timers, rounds=3 if IS_REAL else 7)
     times = f"{ours:.2f} s", f"by hand: {theirs:.2f} s"
     return Result(f"{STEPS} steps that fit ({LABEL})", *times, ours / theirs, at_most=1.1)
 

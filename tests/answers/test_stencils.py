@@ -142,6 +142,14 @@ def test_a_periodic_call_on_handles_wraps_each_time():
     assert handle.get().sum() == 1
 
 
+def test_a_mask_comes_back_with_its_rows():
+    def hide_large(u):
+        u[u > 2] = np.ma.masked
+
+    tt.task(hide_large, split="u", updates="u", halo=1, periodic=True)(u := np.ma.array([0.0, 3]))
+    assert u.mask.tolist() == [False, True]
+
+
 class TestCheck:
     U = np.random.default_rng(0).random((40, 3))
 

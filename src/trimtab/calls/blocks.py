@@ -229,7 +229,7 @@ class Blocks:
             registry.gpu().copy_all([(_view(array, axis, each), block) for each, block in parts])
         else:
             for each, block in parts:
-                _view(array, axis, each)[...] = block
+                _memory(array)[files.index(axis, each)] = block  # A view may not share a mask.
             if _is_mapped(array):
                 split.forget_pages([_view(array, axis, rows)])
         with self._lock:
