@@ -45,6 +45,7 @@ _UNCOMPILED: dict[Callable[..., Any], Callable[..., Any]] = {}
 
 class TaskOptions(TypedDict, total=False):
     updates: str | Iterable[str] | None
+    accumulates: str | Iterable[str] | None
     split: str | Iterable[str] | Mapping[str, int] | None
     combine: Literal["concat", "sum", "mean"] | Callable[[list[Any]], Any]
     on: str
@@ -52,6 +53,8 @@ class TaskOptions(TypedDict, total=False):
     cpus: int | None
     wait: float | str | None
     page: bool
+    halo: int
+    periodic: bool
 
 
 class Task(Generic[P, R]):
@@ -91,6 +94,16 @@ class Task(Generic[P, R]):
         uploaded once, however many items there are.
         """
         return mapping.start(current.target(), self._definition, self._bound, items, fixed)
+
+    def iterate(self, steps: int, /, *args: Any, **kwargs: Any) -> None:
+        """The same as that many blocking calls of a task that updates its split arguments.
+
+        Arrays that fit on the cards stay there. Others get several steps for each trip.
+        """
+        from trimtab.api.iteration import driver  # It loads the checkpoints' modules.
+
+        iterate = _uncompiled(driver.iterate)
+        iterate(current.target(), self._definition, steps, self._bound + args, kwargs)
 
     def estimate(self, /, *args: Any, **kwargs: Any) -> Estimate:
         """What a call would need, and where it would run now. Nothing real is run or changed."""
@@ -226,6 +239,8 @@ def task(function: Any = None, /, **options: Unpack[TaskOptions]) -> Any:
 
     Args:
         updates: The parameters that are written in place.
+        accumulates: The parameters that are only added to, in place. Such calls on a handle may
+            run in any order and at once, each on the handle's array or on a partial sum.
         split: The parameters whose rows are independent, as names or `{name: axis}`. A call that
             does not fit on a GPU is cut along them.
         combine: How the results of pieces are joined: "concat", "sum", "mean", or a function of
@@ -235,6 +250,9 @@ def task(function: Any = None, /, **options: Unpack[TaskOptions]) -> Any:
         cpus: The threads that a run on the CPU gets.
         wait: The longest wait for GPU memory that other processes hold.
         page: False keeps a call that does not fit on a GPU from being paged to host memory.
+        halo: A row depends on this many rows on each side of it. Pieces get those too, and only
+            their own rows are kept.
+        periodic: The halo wraps around, so the first row follows the last.
     """
 
     def decorate(function: Any) -> Task[..., Any]:

@@ -100,6 +100,9 @@ class Card(Protocol):
     def admit_thread(self) -> None:
         """Before another thread's first body, so that what its libraries keep is outside caps."""
 
+    def peers(self) -> int:
+        """The mask of the devices that it can copy to directly."""
+
     def start_libraries(self) -> None: ...
     def clock(self) -> StreamClock: ...
     def ran_out(self, error: BaseException) -> bool: ...
@@ -182,23 +185,42 @@ class Checkpoint(Protocol):
     def restore(self) -> None: ...
 
 
-class Resident(Protocol):
-    """A handle's objects on the GPUs: moved to one, or replicated on any number."""
-
-    move: Any
+class OnGpus(Protocol):
+    """Carries out the core's copies of a datum, and gives runs their view of it."""
 
     def upload(self, device: int) -> None: ...
     def download(self, device: int, *, has_tasks: bool) -> None: ...
     def drop(self, device: int) -> None: ...
     @property
     def pins(self) -> "Pins": ...
-    def buffers_on(self, device: int) -> Buffers: ...
     def nbytes(self, device: int) -> int: ...
+    def open(self, device: int, *, in_place: bool, order: Order) -> "Opened": ...
+
+
+class Kept(OnGpus, Protocol):
+    """A result that has stayed on its card."""
+
+    #: In the caller's terms. Its arrays are unfilled until it is downloaded.
+    result: Any
+
+    def take_memory(self) -> bool:
+        """Copy the tensors that something else still refers to. False if there is no room."""
+
+
+class Resident(OnGpus, Protocol):
+    """A handle's objects on the GPUs: moved to one, or replicated on any number."""
+
+    move: Any
+
+    def buffers_on(self, device: int) -> Buffers: ...
+
+    def latest(self, root: Any) -> Any:
+        """What has the latest values of one of the objects: itself, or a twin."""
+
     def forget_copies(self) -> None: ...
     def expose(self) -> None: ...
     def abandon(self) -> None: ...
     def hand_over(self, *, to_update: bool) -> None: ...
-    def open(self, device: int, *, in_place: bool, order: Order) -> "Opened": ...
 
 
 class Opened(Protocol):
@@ -333,11 +355,25 @@ class Backend(Protocol):
     ) -> Any:
         """A result in the caller's terms. `known` has what stands for some of its parts, by id."""
 
+    def copy_tensors(self, tensors: list[Any], home: Home) -> dict[int, Any]:
+        """On the program's thread: a copy of each at `home`, by id."""
+
+    def keep(self, result: Any, device: int, *, numpy: bool) -> Kept: ...
+
     def lend(self, tensor: Any, device: int) -> tuple[Any, Callable[[], object]]:
         """For an inline run: a bare host tensor on `device`, and what reads the writes to that."""
 
     def download(self, result: Any, device: int) -> Any:
         """For an inline run: a host copy of a bare tensor on `device`, waited for; else None."""
+
+    def copy_all(self, pairs: Sequence[tuple[Any, Any]]) -> None:
+        """Copy each (target, source), wherever they are, and wait."""
+
+    def zeros_like(self, tensor: Any) -> Any:
+        """On the host, wherever `tensor` is now."""
+
+    def add(self, total: Any, part: Any) -> None:
+        """In place, whatever the thread's modes."""
 
     def compact(self, tensor: Any) -> Any: ...
     def parts_downloaded(self) -> int: ...

@@ -3,21 +3,24 @@
 from __future__ import annotations
 
 import contextvars
+import dataclasses
 import threading
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from concurrent.futures import CancelledError
-from dataclasses import dataclass, field
+from dataclasses import dataclass
+from types import MappingProxyType
 from typing import Any
 
 from trimtab.backends.base import Buffers, Gradients, Handoff, Home, Pins
 from trimtab.backends.registry import Modes
 from trimtab.calls import failures
+from trimtab.calls.blocks import Blocks
 from trimtab.calls.definition import Definition, Function, Role
 from trimtab.calls.future import Future, Owner
 from trimtab.calls.store import Store
 from trimtab.calls.verdicts import Verdict
 from trimtab.core.graph import inherited_failure
-from trimtab.core.model import HOST, Run, Task
+from trimtab.core.model import HOST, Quota, Run, Task
 from trimtab.errors import UsageError
 from trimtab.values import tree
 from trimtab.values.contents import NOTHING, Contents
@@ -42,6 +45,16 @@ class Argument:
         held = [(h._store, h._store.contents(h._object)) for h in self.contents.handles]
         is_handle = held and self.value is self.contents.handles[0]
         return [*held] if is_handle else [(None, self.contents), *held]
+
+    def with_results(self) -> Argument:
+        """As if the results in it that are on a card were on the host."""
+        if not any(handle._store.kept for handle in self.contents.handles):
+            return self
+
+        def result(leaf: Any, kind: str) -> Any:
+            return leaf._object if kind is tree.HANDLE and leaf._store.kept else leaf
+
+        return Argument.of(self.role, tree.substitute(self.value, result))
 
     def all_contents(self) -> list[Contents]:
         return [contents for _, contents in self.parts()]
@@ -70,6 +83,7 @@ class Holdings:
 
 
 NO_HOLDINGS = Holdings()
+_NONE_IN_PLACE: Mapping[Store, str] = MappingProxyType({})
 
 
 class Bodies:
@@ -88,14 +102,14 @@ class Bodies:
             self.running -= 1
 
 
-@dataclass(slots=True)
+@dataclass(init=False)
 class Layout:
     """What running a call takes, beyond its arguments."""
 
     #: The stores that it uses, each with whether it writes.
     stores: dict[Store, bool]
     #: Of those that it only reads, the ones that it uses in place, each with why.
-    in_place: dict[Store, str] = field(default_factory=dict)
+    in_place: Mapping[Store, str]
     #: Why it must stay on the CPU, if something that it holds should be used in place and may not.
     grounded: str | None = None
     #: The device that results go to.
@@ -103,6 +117,8 @@ class Layout:
     #: The caller's arrays are NumPy's.
     numpy: bool = False
     handoff: Handoff | None = None
+    #: What bounds how many like calls have started.
+    quota: Quota | None = None
     #: An updated array shares memory with another argument.
     aliased: bool = False
     #: It runs on the CPU's threads, and nothing is moved for it, wherever its tensors are.
@@ -115,6 +131,8 @@ class Layout:
     holdings: Holdings = NO_HOLDINGS
     #: If it can be cut: what its finished pieces have given.
     parts: Joiner | None = None
+    #: For a stencil, or a call on a file: what gives its runs their rows, and takes them back.
+    blocks: Blocks | None = None
     #: The arguments that it updates but does not cut, so that pieces can only add to gradients;
     #: the sum of those; and the arguments without them, of which a card's pieces share one copy.
     accumulates: tuple[int, ...] = ()
@@ -128,6 +146,12 @@ class Layout:
     #: The working memory of the whole call on the CPU, once it has been traced; 0 if it cannot be.
     traced_bytes: int | None = None
 
+    def __init__(self, stores: dict[Store, bool], **others: Any) -> None:
+        # The rest keep the class's values. Setting them all would slow every small task.
+        self.stores, self.in_place = stores, _NONE_IN_PLACE
+        if others:
+            vars(self).update(others)
+
     def unpin(self) -> None:
         """Its call has ended, so the program may use what no other task has."""
         if self.pins is not None:
@@ -135,6 +159,13 @@ class Layout:
         for store in self.stores:
             if store.resident is not None and not store.datum.pending:
                 store.unpin()
+
+    def fail_wholes(self, cause: BaseException) -> None:
+        """An array misses the updates that its tiles do, and may outlast their handles."""
+        for store, writes in self.stores.items():
+            for reference in store.wholes if writes else ():
+                if (whole := reference()) is not None:
+                    whole.fail(cause)
 
     @property
     def takes_turns(self) -> bool:
@@ -212,11 +243,14 @@ class Call:
 
         self.values = tuple(tree.substitute(value, result) for value in self.values)
         arguments = self.scan(self.values)
-        if stores_of(arguments) != self.layout.stores:
+        stores = stores_of(arguments)
+        if {s: writes for s, writes in stores.items() if not s.kept} != self.layout.stores:
             raise UsageError(
                 "a task returned a handle, which cannot be passed on through its future;"
                 " pass future.result() instead"
             )
+        if len(stores) > len(self.layout.stores):
+            self.layout = dataclasses.replace(self.layout, stores=stores)
         for new, old in zip(arguments, self.arguments, strict=False):
             new.in_place = old.in_place
         return arguments
@@ -243,7 +277,12 @@ class Call:
         """Give the future its outcome, once nothing here keeps the arguments alive."""
         if self.layout is not NO_LAYOUT:
             self.layout.unpin()
-        self.values, self.arguments, self.layout, self.ticket_key = (), SIMPLE, NO_LAYOUT, None
+            if self.layout.blocks is not None:
+                self.layout.blocks.close(self.task.cause)
+            if self.task.cause is not None and not self.task.awaited:
+                self.layout.fail_wholes(self.task.cause)
+        self.values, self.arguments, self.layout = (), SIMPLE, NO_LAYOUT
+        self.ticket_key = None
         cause = self.task.cause
         if cause is not None and self.definition.checked and not self.task.awaited:
             failures.note(self.future._owner, self.definition.code.name, cause)

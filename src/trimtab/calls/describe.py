@@ -9,7 +9,7 @@ from typing import Protocol
 
 from trimtab.backends import registry
 from trimtab.backends.base import Handoff, Home, device_name
-from trimtab.calls import checks, holdings, sharing, splittable, stateful
+from trimtab.calls import checks, holdings, sharing, splittable, stateful, streaming
 from trimtab.calls.call import Argument, Bodies, Call, Layout
 from trimtab.calls.handles import Loan
 from trimtab.calls.store import Store
@@ -65,10 +65,12 @@ def _use(layout: Layout, store: Store, *, moves: bool = False, cut: bool = False
 class Description:
     def __init__(self, call: Call, arguments: Sequence[Argument]) -> None:
         #: What the core is told.
-        self.work = Work(ON_HOST, cpus=call.definition.options.cpus)
+        self.work = Work(ON_HOST, cpus=call.definition.options.cpus, quota=call.layout.quota)
         self.uses = host_uses(call.layout)
         #: What the lanes are told. Plain arguments that all pieces need are now in private stores.
         self.arguments = list(arguments)
+        if call.definition.options.split:
+            self.arguments = streaming.with_stand_ins(call, arguments, call.layout)
         self.layout = dataclasses.replace(call.layout, stores=dict(call.layout.stores))
         self.private_stores: list[Store] = []
         #: By topic.
@@ -76,7 +78,7 @@ class Description:
         self._call, self._name = call, call.definition.code.name
         self._options = call.definition.options
         self._variant = call.definition.code.cuda is not None
-        self._parts = [(a, contents) for a in arguments for contents in a.all_contents()]
+        self._parts = [(a, contents) for a in self.arguments for contents in a.all_contents()]
 
     def work_out(self, gpus: Gpus, costs: Costs) -> None:
         call, options, layout, work = self._call, self._options, self.layout, self.work
@@ -100,6 +102,9 @@ class Description:
         self._find_family(costs)
         if layout.rows is not None and layout.rows > 1:
             self._allow_pieces(layout.rows)
+        if layout.rows and (blocks := streaming.blocks_for(call, self.arguments, layout)):
+            layout.blocks, work.halo = blocks, options.halo
+            work.most_rows = streaming.most_rows(self.arguments, blocks.halo)
         if work.devices != ON_HOST:
             work.declared_bytes, work.wait = options.gpu_memory, options.wait
             work.numbers = numbers(call)
@@ -110,7 +115,8 @@ class Description:
 
     def _find_home(self) -> None:
         """Results go where the first tensor lives. A module's count only if there is no other."""
-        layout, parts = self.layout, [contents for _, contents in self._parts]
+        layout = self.layout
+        parts = [c for argument in self.arguments for c in argument.with_results().all_contents()]
         first = next((contents.loose[0] for contents in parts if contents.loose), None)
         layout.numpy = tree.kind_of(first) is tree.ARRAY
         if any(contents.native for contents in parts):
@@ -230,6 +236,8 @@ class Description:
         """Calls of one family differ only in the sizes of their arrays, or of their split ones."""
         call, work = self._call, self.work
         family = "" if call.modes is None else f"{call.modes} "
+        if self._options.halo:
+            family += f"halo {self._options.halo} {self._options.periodic} "
         for argument, contents in self._parts:
             family += contents.dtypes
             if self.layout.rows is not None and argument.role.axis is None:
@@ -277,7 +285,8 @@ class Description:
         work.updates, work.irreversible = bool(options.updates), bool(self.layout.irreversible)
         # A run that meets another's peak must be safe to repeat.
         changes = work.updates or work.has_effects or work.irreversible or work.serial
-        if work.rows == 1 and not (changes or task.awaited):
+        # A task on handles is part of a graph, whose runs take turns.
+        if work.rows == 1 and not (changes or task.awaited or task.uses):
             work.shares_card = sharing.is_self_contained(self._call, self.arguments)
         for argument, contents in self._parts:
             if work.rows == 1 or argument.role.axis is None:
@@ -334,6 +343,8 @@ class Description:
             for handle in argument.contents.handles
             if argument.role.axis is not None or index in layout.accumulates
         }
+        if layout.blocks is not None and layout.blocks.always:
+            staying -= cut
         counted: set[tuple[int, bool]] = set()
         split_bytes = 0
         for index, argument in enumerate(self.arguments):
@@ -356,6 +367,9 @@ class Description:
                         if device:
                             work.plain_native[device] = work.plain_native.get(device, 0) + nbytes
         work.row_bytes = math.ceil(split_bytes / work.rows)
+        if self._options.periodic:
+            work.plain_bytes += 2 * work.halo * work.row_bytes
+        work.piece_bytes += min(2 * work.halo, work.rows) * work.row_bytes
         return tuple(_use(layout, s, moves=s in staying, cut=s in cut) for s in layout.stores)
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import _thread
 import concurrent.futures
+import os
 import threading
 from concurrent.futures._base import CANCELLED, FINISHED, PENDING
 from concurrent.futures._base import RUNNING as STARTED
@@ -26,16 +27,15 @@ class Owner(Protocol):
     def reclaim(self, store: Any) -> None:
         """Wait for the tasks on a store, bring it home, and give it back to the program."""
 
+    def copy(self, store: Any, obj: Any) -> Any:
+        """Wait for a store's updates, and copy one of its objects. None if one has failed."""
+
     def abandon(self, store: Any) -> None:
         """A store's last handle has gone. This is called from finalisers, so it takes no lock."""
 
 
-class _LazyCondition(_thread.RLock):  # type: ignore[misc]
-    """A lock that becomes a condition when somebody waits.
-
-    Making and collecting a `threading.Condition` takes a third of an empty task's time, and most
-    futures are never waited for.
-    """
+class _Condition(_thread.RLock):  # type: ignore[misc]
+    """Unlike a `threading.Condition`, it is taken and released in C, where Ctrl-C cannot land."""
 
     _real: threading.Condition | None = None
 
@@ -48,12 +48,19 @@ class _LazyCondition(_thread.RLock):  # type: ignore[misc]
             self._real.notify_all()
 
 
+#: Guards the state of each future that has no condition yet. Making and collecting a condition
+#: would take a third of an empty task's time, and most futures are never waited for.
+_UNWATCHED = threading.RLock()
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_UNWATCHED._at_fork_reinit)  # type: ignore[attr-defined]
+
+
 class Future(Noticed):
     """A standard future that can also be passed to a task."""
 
     def __init__(self, owner: Owner, task: Task) -> None:
         # As the base class does, but for the condition and the lists.
-        self._condition: Any = _LazyCondition()
+        self._own_condition: _Condition | None = None
         self._state = PENDING
         self._result = self._exception = None
         #: Its waiters and callbacks, once it has any. Two lists for every task would keep the
@@ -65,6 +72,14 @@ class Future(Noticed):
         here = HERE.__dict__  # Faster than two attributes.
         self._origin: Scope = here["origin"] if here["run"] is None else scopes.opened() or MAIN
         self._number = tick()
+
+    @property
+    def _condition(self) -> _Condition:  # type: ignore[override]
+        if (condition := self._own_condition) is None:
+            condition = _Condition()
+            with _UNWATCHED:
+                condition = self._own_condition = self._own_condition or condition
+        return condition
 
     @property
     def _waiters(self) -> list[Any]:  # type: ignore[override]
@@ -90,7 +105,7 @@ class Future(Noticed):
         return True
 
     def result(self, timeout: float | None = None) -> Any:
-        if self._state == FINISHED and self._exception is None:
+        if self._state is FINISHED and self._exception is None:
             return self._result
         try:
             return super().result(timeout)
@@ -110,6 +125,10 @@ class Future(Noticed):
 
     def _start(self) -> bool:
         """False if it was cancelled. Each attempt and piece asks."""
+        with _UNWATCHED:
+            if self._own_condition is None and self._state is PENDING:
+                self._state = STARTED
+                return True
         with self._condition:
             if self._state == PENDING:
                 self._state = STARTED
@@ -117,18 +136,14 @@ class Future(Noticed):
 
     def _finish(self, cause: BaseException | None) -> None:
         """The result is already in place, since the tasks that take it may have started."""
-        if self._state != STARTED and not self._start():
+        if self._state is not STARTED and not self._start():
             return
         if cause is not None:
             self._result = None
             self.set_exception(cause)
             return
-        # As `set_result` does, in half the time.
-        with self._condition:
-            self._state = FINISHED
-            for waiter in self._watchers[0] if self._watchers else ():
-                waiter.add_result(self)
-            if self._condition._real is not None:
-                self._condition._real.notify_all()
-        if self._watchers:
-            self._invoke_callbacks()  # type: ignore[attr-defined]
+        with _UNWATCHED:
+            if self._own_condition is None:
+                self._state = FINISHED
+                return
+        self.set_result(self._result)

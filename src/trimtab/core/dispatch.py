@@ -343,7 +343,8 @@ class Dispatch:
                 there, back = gpu.upload.per_byte, gpu.download.per_byte
             if not datum.valid & ON_HOST:
                 holder = gpus[datum.valid.bit_length() - 1]
-                there, back = there + holder.download.per_byte, back + holder.upload.per_byte
+                if not holder.forwards(use, device):
+                    there, back = there + holder.download.per_byte, back + holder.upload.per_byte
             before += there * datum.size
             if use.writes:
                 after += back * datum.size
@@ -385,7 +386,7 @@ class Dispatch:
         if successor.path <= least or group is None or not group.preferred >> device & 1:
             return None
         # Otherwise its uses may yet change, or it will be left to `Placement`.
-        is_plain = not (successor.inputs or successor.opaque or successor.parent)
+        is_plain = not (successor.inputs or successor.opaque or successor.parent or successor.sums)
         fits = family is not None and not family.ran_out and successor.work.rows == 1
         return successor if is_plain and fits else None
 

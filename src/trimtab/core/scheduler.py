@@ -10,7 +10,6 @@ from trimtab.core.model import (
     DRAINING,
     FETCHING,
     HOST,
-    ON_HOST,
     QUEUED,
     READY,
     RUNNING,
@@ -49,6 +48,9 @@ class Scheduler(Decisions):
                     self.throttle.add(producer, [task])
             if task.uses:
                 self.lookahead.add(task)
+            for total in task.sums:  # A merge has its place after the latest contribution.
+                self._submitted += 1
+                total.merge.order = total.merge.priority = self._submitted
         if not task.blockers:
             self.unblocked.append(task)
 
@@ -128,11 +130,13 @@ class Scheduler(Decisions):
                 self._place_again(run.task)
 
     def copied(self, copy: Copy, seconds: float) -> None:
-        gpu = self.gpus[copy.source or copy.target]
+        gpu = self.gpus[copy.target or copy.source]
         datum, link = copy.datum, gpu.download if copy.target == HOST else gpu.upload
         nbytes = datum.size_on(gpu.device) if datum.native else datum.size
         # What is uploaded for a paged run may not have crossed the bus, nor a download after one.
         is_timed = not copy.paged and gpu.stored <= gpu.ceiling
+        if copy.source and copy.target:
+            is_timed, self.gpus[copy.source].dirty = False, True  # An eviction may be waiting.
         if is_timed and link.record(nbytes, seconds, gpu.stored // (len(gpu.replicas) or 1)):
             self.lookahead.refresh_soon()
         self.replicas.arrived(copy, ok=True)
@@ -151,7 +155,7 @@ class Scheduler(Decisions):
         self.replicas.arrived(copy, ok=False)
         if copy.target == HOST:
             self.damage(datum, self.gpus[copy.source].lost or error)
-            datum.valid |= ON_HOST  # The stale host copy is the only one left.
+            datum.reach_host()  # The stale host copy is the only one left.
             return
         gpu = self.gpus[copy.target]
         if datum not in gpu.pins and datum in gpu.replicas:
@@ -205,6 +209,12 @@ class Scheduler(Decisions):
                 total = sizing.arguments(run.task, gpu, 1) + peak
                 work.family.floors(gpu.kind).add(*sizing.floor_point(run.task), total, first=True)
 
+    def kept(self, run: Run, datum: Datum) -> None:
+        """Just before `finished`: the result has stayed on the GPU. The host may have it too."""
+        run.task.result = datum
+        datum.valid |= 1 << run.device
+        self.gpus[run.device].store(datum)
+
     def finished(self, run: Run, seconds: float, result_bytes: int) -> None:
         task = run.task
         work = task.work
@@ -234,7 +244,7 @@ class Scheduler(Decisions):
         task, cores = run.task, self.cores
         is_plain = not (task.progress or task.parent or run.children or self.unblocked)
         if task.uses and is_plain:
-            is_plain = not self.gpus and graph.inherited_failure(task) is None
+            is_plain = not (self.gpus or task.sums) and graph.inherited_failure(task) is None
         if (
             not is_plain
             or task.cause is not None
@@ -255,7 +265,7 @@ class Scheduler(Decisions):
         )
         if (
             is_all
-            and not self.lookahead.is_due
+            and not (self.lookahead.is_due or self.sums.short or self.sums.freed)
             and (following := cores.reuse_cores(run)) is not None
         ):
             return following

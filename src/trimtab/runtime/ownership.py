@@ -73,7 +73,7 @@ def choose_in_place(call: Call, gpus: Gpus, *, may_move_plain: bool) -> None:
                 layout.grounded = f"{cannot}, and may not move while its caller runs on"
                 reason = stateful.why_in_place(store.whole, may_move=False)
             if reason is not None:
-                layout.in_place[store] = reason
+                layout.in_place = {**layout.in_place, store: reason}
 
 
 def bring_plain_home(arguments: list[Argument], is_idle: Callable[[Store], bool]) -> bool:
@@ -103,7 +103,8 @@ def hand_over(store: Store, call: Call | None, *, is_idle: bool) -> None:
         is_lent = {type(handle()) for handle in list(store.handles.values())} == {Loan}
         # Around blocking calls, and for a model, the program's own lines use what is on a card.
         if (call.task.awaited or store.whole.modules) and not is_lent:
-            store.on_gpus().expose()
+            store.as_resident().expose()
+            store.datum.can_forward = False  # On a card, those lines' writes may go unseen.
     if is_idle and store.resident is not None:
         store.resident.hand_over(to_update=call is not None and call.layout.stores[store])
 

@@ -10,20 +10,21 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 from trimtab.backends import registry
-from trimtab.calls import checks, describe, failures
+from trimtab.calls import checks, copying, describe, failures
 from trimtab.calls.call import Argument, Call, Layout, stores_of
 from trimtab.calls.context import RUNNING
 from trimtab.calls.definition import PLAIN, Definition, Function
 from trimtab.calls.future import Future
 from trimtab.calls.handles import REGISTRY, Handle, Loan
 from trimtab.calls.store import Store
-from trimtab.core.model import FENCE, MAX_UNFINISHED, ON_HOST, Task, Use, Work
+from trimtab.core.model import BARRIER, FENCE, MAX_UNFINISHED, ON_HOST, Quota, Task, Use, Work
 from trimtab.devices.threads import LIMITS
 from trimtab.errors import DoesNotFit, TrimtabError, UsageError
 from trimtab.lanes import body
 from trimtab.runtime import inline, ownership, tickets
 from trimtab.runtime.engine import Engine
 from trimtab.runtime.familiar import Familiar
+from trimtab.runtime.windows import Windows
 from trimtab.values import tree
 
 _ANY_CORE = Work(ON_HOST)
@@ -41,6 +42,8 @@ class Submitter:
         self._gate = threading.RLock()
         self._count = self._check_at = 0
         self._familiar, self._inline = Familiar(), inline.Inline(engine, self._gate)
+        # A task that waits gives up its core, so with no quota all would read their tiles at once.
+        self._windows, self._window_quota = Windows(), Quota()
         # Closing has a thread of its own, so that Ctrl-C cannot cut it short. It starts with the
         # engine, since Python starts none while the program exits.
         self._close_asked = threading.Event()
@@ -93,10 +96,10 @@ class Submitter:
         work: Work = _ANY_CORE,
     ) -> Future:
         """`work` holds for a call whose arguments are all scalars, or futures of scalars."""
-        options = definition.options
-        if RUNNING.tracing is not None:
+        running = RUNNING.__dict__  # Faster than two attributes.
+        if running["tracing"] is not None:
             raise TrimtabError("a body that calls tasks cannot be traced")
-        outer = RUNNING.call
+        outer, options = running["call"], definition.options
         if outer is None:
             if self._count >= self._check_at:
                 self._keep_pace()
@@ -110,8 +113,12 @@ class Submitter:
             modes = registry.capture_modes()
             if outer is None and RUNNING.call is None:
                 LIMITS.note_caller()
-        call = Call(self, task, definition, function, values, tuple(kwargs), modes)
-        simple = not (options.split or options.updates or options.cpus or definition.wants_gpu)
+        call = Call(
+            self, task, definition, function, values, tuple(kwargs) if kwargs else (), modes
+        )
+        simple = not (options.updates or options.split or options.cpus)
+        if simple and (options.on != "any" or definition.code.cuda is not None):
+            simple = not definition.wants_gpu
         inputs: dict[Task, None] = {}
         for value in values:
             if type(value) is Future and value._owner is self:
@@ -177,7 +184,7 @@ class Submitter:
 
     def follow(self, future: concurrent.futures.Future[Any]) -> Future:
         """A task that ends when `future` does, with its outcome, and needs no worker."""
-        engine, fence = self.engine, self._fence(())
+        engine, fence = self.engine, self._fence((), BARRIER)
         fence.task.blockers = 1
         with self._gate:
             self._check_open(RUNNING.call)
@@ -223,6 +230,32 @@ class Submitter:
                 store.failure = store.failure or store.datum.cause or self.engine.broken
                 if store.last_use == last_use:
                     store.give_back()
+
+    def copy(self, store: Store, obj: Any) -> Any:
+        """Wait for the tasks that update `store`, and copy `obj` before any later one starts."""
+        outer, copied, after = RUNNING.call, concurrent.futures.Future[None](), None
+        try:
+            with self._gate:
+                if store.owner is self and self.engine.broken is None and not self.closing:
+                    if outer is not None and outer.future._owner is self:
+                        checks.check_nested_use(outer, store, writes=False)
+                    before, after = (self._fence([store], BARRIER) for _ in range(2))
+                    after.task.inputs = (self.follow(copied)._task,)
+                    self._send(before, None)
+                    self._send(after, None)
+            if after is None:
+                self.reclaim(store)
+            else:
+                before.future._await()
+                if (cause := before.task.cause) is not None:
+                    store.fail(cause)
+            is_void = store.failure or store.datum.cause
+            copy = None if is_void else copying.copy_of(store, obj)
+        finally:
+            copied.set_result(None)
+        if after is not None:
+            after.future._await()  # Or the next call would take the program's lines for a task's.
+        return copy
 
     def abandon(self, store: Store) -> None:
         """The program may still hold its objects, and expects their updates."""
@@ -280,19 +313,11 @@ class Submitter:
     def _submit_familiar(self, call: Call) -> bool:
         """Submit a call like an earlier one that only the CPU could run, without examining it."""
         with self._gate:
-            work = self._familiar.find(call)
-            if work is None:
+            if not self._familiar.describe(call):
                 return False
             if self.closing or self.engine.broken is not None:
                 self._check_open(None)
-            stores: dict[Store, bool] = {}
-            roles = call.definition.roles(len(call.values), call.keywords)
-            for place, value in enumerate(call.values):
-                if type(value) is Handle and not stores.get(value._store):
-                    stores[value._store] = roles[place].updates
-            call.layout, call.task.work = Layout(stores), work
-            call.task.uses = describe.host_uses(call.layout)
-            self._note_uses(stores)
+            self._note_uses(call.layout.stores)
             self._send(call, None)
         return True
 
@@ -317,6 +342,8 @@ class Submitter:
 
     def _submit_in_full(self, call: Call, outer: Call | None, arguments: list[Argument]) -> None:
         task, fleet = call.task, self.engine.fleet
+        if has_windows := self._windows.wrap(call, arguments, self.call):
+            arguments = call.scan(call.values)
         if any(a.contents.futures for a in arguments):
             arguments = self._adopt_futures(call, arguments)
         for argument in arguments:
@@ -332,6 +359,8 @@ class Submitter:
         lent = [h._store for a in arguments for h in a.contents.handles if type(h) is Loan]
         call.arguments = arguments
         layout = call.layout = Layout(stores)
+        if has_windows and outer is None:
+            layout.quota = self._window_quota
         for store in stores:
             for other in (store, *store.neighbours()):
                 if other.owner is not None and (
@@ -360,6 +389,7 @@ class Submitter:
                     self._send_fence(store, others)
             self._note_uses(ordered)
             may_repeat = task.awaited and outer is None and self.engine.recording is None
+            may_repeat &= call.layout.blocks is None
             call.ticket_key = tickets.key(call, arguments) if may_repeat else None
             self._send(call, outer)
         if may_block and not task.awaited and any(s in layout.in_place for s in lent):
@@ -430,12 +460,15 @@ class Submitter:
             store.overlaps[other] = other.overlaps[store] = fence.number
         return fence
 
-    def _fence(self, stores: Iterable[Store]) -> Call:
-        """A call that waits for the tasks on `stores`, brings them home, and drops replicas."""
-        layout = Layout(dict.fromkeys(stores, True))
+    def _fence(self, stores: Iterable[Store], work: Work = FENCE) -> Call:
+        """A call that waits for the tasks on `stores`, brings them home, and drops replicas.
+
+        A `BARRIER` only waits, and only for their updates.
+        """
+        layout = Layout(dict.fromkeys(stores, work is FENCE))
         outer = RUNNING.call
         parent = RUNNING.run if outer is not None and outer.future._owner is self else None
-        task = Task(FENCE, (), tuple(Use(store.datum, True) for store in layout.stores), parent)
+        task = Task(work, (), tuple(Use(s.datum, work is FENCE) for s in layout.stores), parent)
         call = Call(self, task, PLAIN, PLAIN.code.function, (), (), None)
         call.layout = layout
         return call
@@ -446,13 +479,14 @@ class Submitter:
             self.engine.accept(self._fence([store]), numbered=False)
 
     def _send(self, call: Call, outer: Call | None) -> None:
-        call.number = self._count + 1
+        engine, call.number = self.engine, self._count + 1
         if outer is not None:
             call.ancestry = (*outer.lineage(), (RUNNING.run, call.number))
         # With no call between these two, Ctrl-C cannot leave the count wrong.
         self._count += 1
-        self.engine.post_call(call)
-        self.engine.ring_once()
+        engine.post_call(call)
+        if engine.is_bell_silent():
+            engine.ring()
 
     def _check_open(self, outer: Call | None) -> None:
         if self.engine.broken is not None:

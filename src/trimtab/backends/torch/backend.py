@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterable
 from typing import Any
 
+import numpy as np
 import torch
 
 from trimtab.backends.base import Order
@@ -10,6 +11,7 @@ from trimtab.backends.torch import copies, cuda, paging, results, staging, strea
 from trimtab.backends.torch.buffers import Buffers
 from trimtab.backends.torch.checkpoint import Checkpoint
 from trimtab.backends.torch.gradients import Gradients
+from trimtab.backends.torch.kept import Kept
 from trimtab.backends.torch.moving import Move
 from trimtab.backends.torch.neutral import Neutral
 from trimtab.backends.torch.pinning import Pins
@@ -24,8 +26,11 @@ class TorchBackend:
     release_cache = staticmethod(cuda.release_cache)
     settle = staticmethod(streams.settle)
     fetch = staticmethod(results.fetch)
+    copy_all = staticmethod(copies.copy_all)
+    copy_tensors = staticmethod(results.copy_tensors)
     compact = staticmethod(results.compact)
     replicate = Replica
+    keep = Kept
     move = Move
     pins = Pins
     resident = Resident
@@ -63,6 +68,16 @@ class TorchBackend:
             is_bare and result.get_device() == device - 1 and result.numel() and cuda.waits_sleep
         )
         return result.cpu() if is_sure else None
+
+    def zeros_like(self, tensor: Any) -> Any:
+        like = copies.empty_tensor(tensor, torch.device("meta"))
+        # Unlike PyTorch's, NumPy's zeros take no time or memory until they are used.
+        memory = torch.from_numpy(np.zeros(max(like.nbytes, like.itemsize), np.uint8))
+        return memory.view(like.dtype).as_strided(like.shape, like.stride()).data
+
+    def add(self, total: Any, part: Any) -> None:
+        with torch.inference_mode():  # It allows writing to every kind of tensor.
+            total.add_(part)
 
     def parts_downloaded(self) -> int:
         return staging.ARRIVED.parts
