@@ -58,6 +58,18 @@ def test_nor_in_graphs_that_prefetch_and_keep_order_whenever_they_can(monkeypatc
     assert seen["prefetch"] and seen["in program order"]
 
 
+def test_nor_in_graphs_that_forward_and_accumulate(monkeypatch):
+    def on_handles(program, machine, plain=Program.__init__):
+        plain(program, machine)
+        program._kinds = [program._tile] * 3 + [program._general] * 3 + program._kinds
+        program._adding = program.random.choice([0, 1])
+
+    monkeypatch.setattr(Program, "__init__", on_handles)
+    seen, reports = campaign.play_all(range(SEEDS), most_failures=3)
+    assert not reports, "\n\n".join(reports)
+    assert seen["forwarded"] > 50 and seen["partial sum"] > 100
+
+
 def test_a_seed_replays_alike_whatever_the_hashes_and_addresses():
     source = "import campaign\nfor seed in range(60): campaign.play(seed, print)"
     logs = [

@@ -87,6 +87,32 @@ MUTATIONS = [
         CAMPAIGN,
     ),
     Mutation(
+        "write-back: of a result whose future is held",
+        "lanes/keeping.py",
+        "kept.download(attempt.run.device, has_tasks=True)",
+        "tests/graphs/test_results.py",
+    ),
+    Mutation(
+        "copying a result whose memory something else has",
+        "backends/torch/kept.py",
+        "torch._C._storage_Use_Count(storage._cdata) > 2",
+        "tests/graphs/test_results.py",
+        "False",
+    ),
+    Mutation(
+        "keeping a card's copy while another card reads it",
+        "core/replicas.py",
+        "(datum.forwarding and datum.valid & bit)",
+        "tests/core/test_campaign.py::test_nor_in_graphs_that_forward_and_accumulate",
+        "False",
+    ),
+    Mutation(
+        "adding up partial sums",
+        "runtime/accumulation.py",
+        "total += part",
+        "tests/graphs/test_accumulates.py",
+    ),
+    Mutation(
         "rollback: from a snapshot",
         "lanes/rollback.py",
         "saved.restore()",

@@ -77,8 +77,8 @@ def adopt(remote: Remote) -> None:
 
 def target() -> Submitter | Remote:
     """The runtime of this thread's `with`, its task, any thread's `with`, or the default."""
-    if _here.stack:
-        return _here.stack[-1]
+    if stack := _here.stack:
+        return stack[-1]
     if RUNNING.call is not None:
         return submitter_of(RUNNING.call)
     with _lock:
