@@ -67,7 +67,9 @@ class Placement:
     def _place(self, task: Task, queued: int, now: float) -> bool:
         """Give out as much of `task` as devices can take now. True if it leaves its queue."""
         work, progress = task.work, task.progress
-        if task.state is DONE or task.cause is not None or work.devices == ON_HOST:
+        # Tested directly, the compiled core would take `cause` to stay None from here on.
+        is_over = task.state is DONE or task.cause is not None
+        if is_over or work.devices == ON_HOST:
             return True
         if progress is None and self._throttle.full and self._throttle.holds(task):
             return True
