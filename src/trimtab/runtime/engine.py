@@ -86,9 +86,9 @@ class Engine:
         self.costs = Costs()
         #: Set if the engine itself has failed.
         self.broken: BaseException | None = None
-        #: Notified when a call ends, but only while `watchers` is above zero.
+        #: Notified when a call ends, and leaves fewer than some number in `watchers`.
         self.progress = threading.Condition()
-        self.watchers = 0
+        self.watchers: list[int] = []
         self._helpers = Pool("helper", self.crash)
         self._workers = Pool("cpu", self.crash)
         #: CPU runs go to whichever worker comes first, and one is summoned for each. With short
@@ -553,7 +553,7 @@ class Engine:
             return
         call.settle()
         self.calls.pop(call.task, None)
-        if self.watchers:
+        if self.watchers and len(self.calls) < max(self.watchers, default=0):
             self._notify()
 
     def _notify(self) -> None:

@@ -6,7 +6,7 @@ import concurrent.futures
 import sys
 import threading
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from typing import Any
 
 from trimtab.backends import registry
@@ -284,13 +284,13 @@ class Submitter:
         self._close_asked.wait()
         engine.ring()  # Ctrl-C may have come between a call and its ring.
         try:
-            self._wait_until(lambda: not self._unfinished())
+            self._wait_for_fewer(1)
             with self._gate:
                 stores = [store for store in engine.stores.values() if store.owner is self]
                 for store in stores if engine.fleet.lanes else ():
                     self._send(self._fence([store]), None)
             while True:
-                self._wait_until(lambda: not self._unfinished())
+                self._wait_for_fewer(1)
                 with self._gate:
                     if not self._unfinished():  # A `get` may have added a fence meanwhile.
                         for store in stores:
@@ -497,7 +497,7 @@ class Submitter:
         """Wait if the program is too far ahead, and work out when it next could be."""
         if self._unfinished() >= MAX_UNFINISHED:
             began = time.perf_counter_ns()
-            self._wait_until(lambda: self._unfinished() < MAX_UNFINISHED)
+            self._wait_for_fewer(MAX_UNFINISHED)
             if self.engine.recording is not None:
                 self.engine.recording.event("paced", began, time.perf_counter_ns())
         self._check_at = self._count + MAX_UNFINISHED - self._unfinished()
@@ -508,14 +508,15 @@ class Submitter:
         running = engine.inline is not None
         return running + max(0, self._count - engine.accepted) + len(engine.calls)
 
-    def _wait_until(self, condition: Callable[[], bool]) -> None:
+    def _wait_for_fewer(self, count: int) -> None:
+        """Until fewer calls than that are unfinished."""
         engine = self.engine
         with engine.progress:
-            engine.watchers += 1
+            engine.watchers.append(count)
             try:
-                engine.progress.wait_for(condition)
+                engine.progress.wait_for(lambda: self._unfinished() < count)
             finally:
-                engine.watchers -= 1
+                engine.watchers.remove(count)
 
 
 def submitter_of(call: Call) -> Submitter:
