@@ -152,3 +152,12 @@ def test_a_task_may_use_it_even_on_one_worker():
         outer.get(keep=True)
         assert (future.result() == 2).all()
     assert (outer.get(keep=True) == 1).all()
+
+
+def test_and_while_its_runtime_is_closing():
+    handle, runtime = tt.data(np.zeros(4)), tt.Runtime(gpus=0)
+    with Gate() as gate:
+        runtime.submit(bump, handle)
+        future = runtime.submit(tt.task(lambda gate: handle.get(keep=True)), gate)
+        runtime.shutdown(wait=False)
+    assert (future.result() == 1).all()

@@ -236,7 +236,8 @@ class Submitter:
         outer, copied, after = RUNNING.call, concurrent.futures.Future[None](), None
         try:
             with self._gate:
-                if store.owner is self and self.engine.broken is None and not self.closing:
+                is_open = self.engine.broken is None and (outer is not None or not self.closing)
+                if store.owner is self and is_open:
                     if outer is not None and outer.future._owner is self:
                         checks.check_nested_use(outer, store, writes=False)
                     before, after = (self._fence([store], BARRIER) for _ in range(2))
