@@ -29,7 +29,7 @@ NOT_QUIET := -m 'not quiet'
 ON_GPU = PYTHONPATH="$(CURDIR)/src:$(CURDIR)/.gpu-packages$${PYTHONPATH:+:$$PYTHONPATH}" \
 	PYTHONUNBUFFERED=1 $(PYTHON)
 GPU_TESTS ?= tests/reference tests/gpu tests/test_random_programs.py tests/resumable/test_devices.py \
-	tests/python/test_functions.py tests/paging tests/answers
+	tests/python/test_functions.py tests/paging tests/answers tests/graphs
 CARD_PROFILE ?= card.json
 # An emulated stand-in for real hardware, which the tests reach only as they would a real card.
 CARDS ?= 1
@@ -79,6 +79,8 @@ bench-gpu:
 	@$(ON_GPU) benchmarks/resident_calls.py
 	@$(ON_GPU) benchmarks/paging.py
 	@$(ON_GPU) benchmarks/reuse.py
+	@$(ON_GPU) benchmarks/yielding.py
+	@$(ON_GPU) benchmarks/stencils.py
 
 # Run it where there is a network. FOR_PYTHON is the version on the machine with the card.
 gpu-packages:
@@ -126,6 +128,8 @@ bench: setup
 	@$(BIN)/python benchmarks/scheduling.py
 	@$(EMULATED) $(BIN)/python benchmarks/live_graphs.py
 	@$(EMULATED) $(BIN)/python benchmarks/reuse.py
+	@$(EMULATED) $(BIN)/python benchmarks/dataflow.py
+	@$(EMULATED) $(BIN)/python benchmarks/stencils.py
 	@$(BIN)/trimtab-emulate --gpus 1 --memory 64MiB -- $(BIN)/python benchmarks/waiting.py
 	@$(BIN)/trimtab-emulate --gpus 1 --memory 64MiB -- $(BIN)/python benchmarks/resident_calls.py
 	@$(BIN)/trimtab-emulate --gpus 4 --memory 16MiB -- $(BIN)/python benchmarks/streaming.py

@@ -99,6 +99,29 @@ def test_ctrl_c_ends_the_program_promptly(tmp_path, ending):
     assert "trimtab failed" not in errors
 
 
+@pytest.mark.parametrize("arguments", ["1", "_=1"])
+def test_a_running_body_gets_the_ctrl_c_that_ends_the_program(tmp_path, arguments):
+    source = f"""
+        import threading, time, trimtab as tt
+        running = threading.Event()
+
+        @tt.task
+        def work(_):
+            try:
+                running.set()
+                while True:
+                    time.sleep(0.01)
+            except KeyboardInterrupt:
+                print("interrupted", flush=True)
+
+        work.submit({arguments})
+        running.wait()
+        raise KeyboardInterrupt
+    """
+    done = subprocess.run(script(tmp_path, source), capture_output=True, text=True, timeout=60)
+    assert done.stdout == "interrupted\n"
+
+
 def test_a_forked_child_starts_its_own_runtime(tmp_path):
     source = """
         import multiprocessing, trimtab as tt

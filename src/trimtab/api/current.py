@@ -5,9 +5,11 @@ import ctypes
 import os
 import sys
 import threading
+import traceback
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
+from types import FrameType
 
 from trimtab import ranks, reporting
 from trimtab.api.remote import Remote
@@ -17,6 +19,7 @@ from trimtab.calls.handles import REGISTRY
 from trimtab.devices import system
 from trimtab.devices.threads import LIMITS
 from trimtab.errors import TrimtabError
+from trimtab.lanes.body import run_body
 from trimtab.runtime.engine import Engine
 from trimtab.runtime.submission import Submitter, submitter_of
 
@@ -158,11 +161,16 @@ def _interrupt_bodies() -> None:
     A thread that is inside PyTorch when the interpreter shuts down can abort the process.
     """
     for ident, frame in sys._current_frames().items():
-        while frame.f_back is not None and frame.f_code is not Call.invoke.__code__:
-            frame = frame.f_back
-        if frame.f_code is Call.invoke.__code__:
+        if any(_is_body(each) for each, _ in traceback.walk_stack(frame)):
             error = ctypes.py_object(KeyboardInterrupt)
             ctypes.pythonapi.PyThreadState_SetAsyncExc(ctypes.c_ulong(ident), error)
+
+
+def _is_body(frame: FrameType) -> bool:
+    """A call with no keywords skips `invoke`."""
+    is_called = frame.f_back is not None and frame.f_back.f_code is run_body.__code__
+    is_own = str(frame.f_globals.get("__name__")).startswith("trimtab.")
+    return frame.f_code is Call.invoke.__code__ or (is_called and not is_own)
 
 
 def _forget_all() -> None:
