@@ -214,7 +214,8 @@ class Attempt:
 
     @property
     def _time_left(self) -> float:
-        limit = math.inf if self.is_over_time else self.record.limits.time or math.inf
+        if (limit := self.record.limits.time) is None or self._was_ended:
+            return math.inf
         return limit - (self.record.seconds or 0) - self._running_s
 
     def _rest(self) -> float:
@@ -327,7 +328,7 @@ class Attempt:
         """Obey the user, and the limit on its time, and keep its grant in step with its needs."""
         record, holding = self.record, self._holding
         is_cancelled = record.is_cancelled
-        self.is_over_time |= self._time_left <= 0 and not is_cancelled
+        self.is_over_time |= self._time_left <= 0
         has_signal = max(self.signalled.get(number, 0) for number in _ENDING) > self._obeyed_at
         # Python cannot be interrupted while one of its operators waits for memory.
         is_stuck = has_signal and signal.SIGINT in self.signalled and holding.is_blocked

@@ -80,15 +80,15 @@ class Report(Struct, frozen=True, omit_defaults=True):
     cores: Seconds = 0.0
     memory: Bytes = 0
     stalled: bool = False
-    paused: bool = False
-    #: The share of its time in which its cards were busy.
-    gpu_busy: Fraction = 0.0
     progress: Fraction | None = None
     #: When it is expected to end, and the earliest and latest.
     ends: tuple[Seconds, Seconds, Seconds] | None = None
     #: How long its earlier runs took.
     lasts: Seconds | None = None
     paging: Paging | None = None
+    paused: bool = False
+    #: The share of its time in which its cards were busy.
+    gpu_busy: Fraction = 0.0
     #: Its processes, by which it is found if its launcher and keeper are killed.
     processes: Annotated[tuple[Count, ...], Meta(max_length=MOST_PROCESSES)] = ()
     #: For a sweep's runner.
