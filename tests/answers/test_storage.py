@@ -203,6 +203,93 @@ def test_a_variable_with_dimension_scales(tmp_path, traffic):
         assert np.array_equal(file["x"], 2 * VALUES) and len(traffic) > 10
 
 
+class TestWhatPiecesCannotDo:
+    """Such a call runs whole, on the file itself."""
+
+    @pytest.mark.parametrize("halo", [0, 1])
+    def test_seeding(self, stored, traffic, halo):
+        def noise(x):
+            np.random.seed(1)
+            x[...] += np.random.rand(*x.shape)
+
+        tt.task(noise, split="x", updates="x", halo=halo)(stored)
+        assert np.array_equal(stored[...], VALUES + np.random.RandomState(1).rand(60, 10))
+        assert all(name == "read" and stop - start < 60 for name, start, stop in traffic)
+
+    @gpu
+    @pytest.mark.parametrize("variant", [False, True])
+    def test_seeding_on_a_card(self, stored, variant):
+        def noise(x, t):
+            torch.manual_seed(1)
+            drawn = torch.rand(len(t), 10, dtype=t.dtype) + t.cpu()[:, None]
+            x[...] += drawn.to(x.device) if variant else drawn.numpy()
+
+        options = {"split": ("x", "t"), "updates": "x", "on": "gpu"}
+        (both if variant else tt.task)(noise, **options)(stored, torch.zeros(60).double())
+        drawn = torch.rand(60, 10, dtype=torch.double, generator=torch.Generator().manual_seed(1))
+        assert np.array_equal(stored[...], VALUES + drawn.numpy())
+
+    def test_seeding_after_rows_were_written_is_an_error(self, stored):
+        def late(x):
+            if x[0, 0] > 200:
+                np.random.seed(1)
+            x[...] += np.random.rand()
+
+        with pytest.raises(tt.TrimtabError, match=r"(?s)updated already.*Rows 0:20 of `x`"):
+            tt.task(late, split="x", updates="x")(stored)
+
+    def test_making_a_generator(self, stored):
+        def noise(x):
+            x[...] = np.random.default_rng(1).random(x.shape)
+
+        tt.task(noise, split="x", updates="x")(stored)
+        assert np.array_equal(stored[...], np.random.default_rng(1).random((60, 10)))
+
+    def test_using_rows_that_are_not_split(self, stored):
+        def fill(x, y):
+            x[...] = y
+
+        tt.task(fill, split="x", updates="x")(stored, -VALUES)
+        assert np.array_equal(stored[...], -VALUES)
+
+    @pytest.mark.parametrize("updates", [(), "x"])
+    def test_changing_a_frame(self, stored, updates):
+        def note(x, frame):
+            frame["first"] = x[:, 0].tolist()
+
+        frame = pd.DataFrame(index=list(map(str, range(60))))
+        both(note, split=("x", "frame"), updates=updates)(stored, frame)
+        assert np.array_equal(frame["first"], VALUES[:, 0])
+
+    def test_changing_labels(self, tmp_path):
+        def rename(x):
+            x += 1
+            x.name = "new"
+
+        np.save(tmp_path / "x.npy", VALUES)
+        x = xr.DataArray(np.load(tmp_path / "x.npy", "r+"))
+        tt.task(rename, split="x", updates="x")(x)
+        assert x.name == "new" and np.array_equal(x, VALUES + 1)
+
+    def test_a_periodic_call_is_refused(self, stored):
+        def note(x, frame):
+            frame["first"] = 1
+
+        task = tt.task(note, split=("x", "frame"), halo=1, periodic=True)
+        with pytest.raises(tt.TrimtabError, match="changes `frame`"):
+            task(stored, pd.DataFrame(index=list(map(str, range(60)))))
+
+
+def test_a_small_file_is_updated_itself(stored, monkeypatch):
+    def body(x):
+        x += 1
+        x[...] += stored[...]
+
+    monkeypatch.setattr(streaming, "PIECE_BYTES", VALUES.nbytes)
+    tt.task(body, split="x", updates="x")(stored)
+    assert np.array_equal(stored[...], 2 * (VALUES + 1))
+
+
 class TestFailures:
     def test_read_only(self, tmp_path):
         with h5py.File(tmp_path / "h5", "w") as file:

@@ -67,6 +67,9 @@ class _Target:
 
 
 class Blocks:
+    #: A run of all the rows on the CPU gets the files themselves, and no blocks.
+    is_direct = False
+
     def __init__(self, name: str, halo: Halo, roles: Sequence[Role], values: Sequence[Any]) -> None:
         """`values` have the caller's objects in place of handles."""
         self.halo, self._name, self._roles = halo, name, roles
@@ -89,7 +92,32 @@ class Blocks:
         self._mapped = [(v, r.axis or 0) for r, v in cut if _has_rows(v) and _is_mapped(v)]
         self._finished = Ranges()
         self._lock = threading.Lock()
-        self._is_used = False
+        self._is_used = self._has_given_up = False
+
+    def give_up(self) -> bool:
+        """Stop writing pieces, so that the call can start again whole. False if it is too late."""
+        with self._lock:
+            self._has_given_up |= not any(target.begun for target in self._targets.values())
+            return self._has_given_up
+
+    def originals(self, values: Sequence[Any]) -> list[Any]:
+        """The arguments of a run that works in place, after which any row may have changed."""
+        self._is_used = True
+        for target in self._targets.values():
+            target.begun.add(0, self.halo.rows)
+        found = {id(v): v.for_body(v.node) for v in values if isinstance(v, FileArray)}
+        return [found.get(id(value), value) for value in values]
+
+    def flush(self) -> None:
+        """After such a run."""
+        for target in self._targets.values():
+            if isinstance(file := target.array, FileArray):
+                try:
+                    file.flush()
+                except Exception as error:
+                    rows = slice(0, self.halo.rows)
+                    raise self._error("write", rows, target.name, file, error) from error
+            target.written.add(0, self.halo.rows)
 
     def take(self, values: Sequence[Any], own: slice, *, uploaded: Sequence[str] = ()) -> list[Any]:
         """A piece's arguments. Arrays of the `uploaded` kinds are about to be copied anyway."""
@@ -111,6 +139,8 @@ class Blocks:
                     is_written = id(value) in self._targets
                     blocks[key] = self._block(value, key[1], own, role, is_written, uploaded)
                 return blocks[key]
+            if segments == [own] == [slice(0, self.halo.rows)] and not _is_container(value):
+                return value  # A column's rows may be a copy.
             if len(segments) == 1:
                 return split.cut(value, axis, segments[0], blocks)
             parts = [split.cut(value, axis, *pair) for pair in zip(segments, views, strict=True)]
@@ -144,6 +174,8 @@ class Blocks:
         """Take a piece's `own_rows`, and write all that may be written now."""
         writes = []
         with self._lock:
+            if self._has_given_up and own.stop - own.start < self.halo.rows:
+                return
             self._finished.add(own.start, own.stop)
             unneeded = self.halo.unneeded(self._finished)
             for target, block in zip(self._targets.values(), rows, strict=True):
@@ -245,6 +277,10 @@ class Blocks:
 
 def _has_rows(value: Any) -> bool:
     return arrays.is_array(tree.kind_of(value)) and bool(value.ndim)
+
+
+def _is_container(value: Any) -> bool:
+    return tree.kind_of(value) in tree.CONTAINERS
 
 
 def _memory(array: Any) -> Any:

@@ -104,7 +104,7 @@ class Description:
             self._allow_pieces(layout.rows)
         if layout.rows and (blocks := streaming.blocks_for(call, self.arguments, layout)):
             layout.blocks, work.halo = blocks, options.halo
-            work.most_rows = streaming.most_rows(self.arguments, blocks.halo)
+            work.most_rows = streaming.most_rows(call, self.arguments, blocks.halo)
         if work.devices != ON_HOST:
             work.declared_bytes, work.wait = options.gpu_memory, options.wait
             work.numbers = numbers(call)

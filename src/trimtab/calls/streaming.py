@@ -21,6 +21,8 @@ PIECE_BYTES = 64 << 20
 _HALOS = 8
 #: The host holds about this many pieces at once: read ahead, on their way, and to be written.
 HELD_PIECES = 16
+#: Names through which a body makes a generator, which would start afresh in each piece.
+_GENERATORS = frozenset({"default_rng", "RandomState", "Generator", "Random", "PRNGKey"})
 
 
 def with_stand_ins(call: Call, arguments: Sequence[Argument], layout: Layout) -> list[Argument]:
@@ -56,19 +58,29 @@ def blocks_for(call: Call, arguments: Sequence[Argument], layout: Layout) -> Blo
         if argument.role.updates and isinstance(value, np.ndarray) and not value.flags.writeable:
             raise _unwritable(call, argument, "it is a read-only array")
     halo = Halo(options.halo, layout.rows, options.periodic)
-    return Blocks(name, halo, [argument.role for argument in arguments], values)
+    blocks = Blocks(name, halo, [argument.role for argument in arguments], values)
+    # On a copy, a stencil's steps are faster, and a body can be held to what its variant does.
+    wants_copy = options.halo or call.definition.code.cuda is not None
+    blocks.is_direct = not wants_copy or _split_bytes(arguments) > PIECE_BYTES
+    return blocks
 
 
-def most_rows(arguments: Sequence[Argument], halo: Halo) -> int:
+def most_rows(call: Call, arguments: Sequence[Argument], halo: Halo) -> int:
     """The most that a run may have, for the host's sake; 0 if it may have all."""
     cut = [argument for argument in arguments if argument.role.axis is not None]
-    size = sum(contents.size for argument in cut for contents in argument.all_contents())
-    if size <= PIECE_BYTES:
+    if (size := _split_bytes(arguments)) <= PIECE_BYTES:
+        return 0
+    if not _GENERATORS.isdisjoint(Usage(call.function, call.definition.code.cuda).names):
         return 0
     most = system.memory_headroom() // HELD_PIECES * halo.rows // size
     if any(isinstance(argument.value, FileArray) for argument in cut):
         most = min(most, max(PIECE_BYTES * halo.rows // size, _HALOS * halo.width))
     return max(1, most) if most < halo.rows else 0
+
+
+def _split_bytes(arguments: Sequence[Argument]) -> int:
+    cut = (argument for argument in arguments if argument.role.axis is not None)
+    return sum(contents.size for argument in cut for contents in argument.all_contents())
 
 
 def _streamed(call: Call, argument: Argument) -> FileArray | None:
@@ -90,7 +102,8 @@ def _streamed(call: Call, argument: Argument) -> FileArray | None:
         raise _unwritable(call, argument, why)
     if files.is_labelled(file) and options.on == "any" and not options.updates:
         file.obstacle = "a DataArray, whose labels the result would lack"
-    has_use = options.halo or (variant and not file.obstacle) or file.nbytes > PIECE_BYTES
+    is_big_map = isinstance(file.memory, np.memmap) and file.nbytes > PIECE_BYTES
+    has_use = options.halo or (variant and not file.obstacle) or is_big_map
     return file if file.memory is None or has_use else None
 
 

@@ -23,6 +23,7 @@ from trimtab.backends.base import (
     TiedToReplica,
 )
 from trimtab.calls import stateful
+from trimtab.calls.blocks import Blocks
 from trimtab.calls.call import Argument, Call, Layout
 from trimtab.calls.handles import Loan
 from trimtab.calls.store import Store
@@ -77,12 +78,20 @@ class Attempt:
         self.arguments = call.arguments
         #: None if it is whole.
         self._rows = rows or (None if run.whole else slice(run.start, run.start + run.rows))
+        self._variant = run.device != HOST and code.cuda is not None
         #: If it works on blocks, and not on views of its split arguments.
         self._visit: Visit | None = None
-        if layout.blocks is not None and (self._rows or layout.blocks.always):
-            self._visit = Visit(call, run, layout.blocks, self._rows)
+        #: If it works on whole files themselves.
+        self._direct: Blocks | None = None
+        if (blocks := layout.blocks) is not None and (self._rows or blocks.always):
+            is_direct = layout.unsplittable or (blocks.is_direct and run.device == HOST)
+            if is_direct and not (self._rows or self._variant or blocks.halo.periodic):
+                self._direct = blocks
+                if blocks.updated and run.device != HOST:
+                    layout.irreversible = layout.irreversible or "it updates a file in place"
+            else:
+                self._visit = Visit(call, run, blocks, self._rows)
         self._is_cut = bool(self._rows or self._visit)
-        self._variant = run.device != HOST and code.cuda is not None
         self._function = code.cuda if self._variant and code.cuda else call.function
         resident = [use.datum for use in run.plan.resident]
         #: The stores that are on its GPU. The objects of the others are treated as plain.
@@ -123,6 +132,8 @@ class Attempt:
         self._values = list(map(self._plain, self.arguments))
         if self._visit is not None:
             self._values = self._visit.take(self._values)
+        elif self._direct is not None:
+            self._values = self._direct.originals(self._values)
         elif self._rows:
             if self.run.device != HOST and self.call.layout.pins is None:
                 pins.offer(self.call, self.run, self._values, arrays=self._variant)
@@ -201,6 +212,8 @@ class Attempt:
             guards.explain_frozen(error, name, guard.frozen)
             if not (run.whole or is_gpu_out_of_memory(error)):
                 split.explain_mismatch(error, name, run.rows, run.task.work.rows, [*options.split])
+                if self._visit is not None:
+                    self._visit.after_error(error)
             if run.device != HOST:
                 misplaced.explain(error, call, run)
             raise
@@ -210,7 +223,7 @@ class Attempt:
         for parameter, has_changed in self._columns:
             if has_changed():
                 why = f"it changes `{parameter}`, of which a piece has only a copy"
-                if options.updates.isdisjoint(options.split):
+                if self._may_start_again():
                     raise NotSplittable(why)
                 # Some rows may have been updated, so it cannot start again.
                 raise UsageError(f"{name}() was cut, but {why}; return the change instead")
@@ -249,6 +262,8 @@ class Attempt:
         if self._visit is not None:
             self.committed |= bool(own_rows)
             self._visit.finish(own_rows)
+        elif self._direct is not None:
+            self._direct.flush()
         for store, opened in self.opened.items():
             opened.close(home=store in lent)
         # Tensors that came from a GPU are copies already.
@@ -306,6 +321,13 @@ class Attempt:
         native = sum(self.run.task.work.plain_native.values())
         updated = [v for a, v in zip(self.arguments, self._values, strict=True) if a.role.updates]
         return max(0, Contents(updated).native.get(self.run.device, 0) - native)
+
+    def _may_start_again(self) -> bool:
+        """Whole, and on the caller's own columns."""
+        if self._visit is not None:
+            return self._visit.give_up()
+        options = self.call.definition.options
+        return options.updates.isdisjoint(options.split)
 
     def _all_moves(self) -> list[Move]:
         moves = [opened.move for opened in self.opened.values()]

@@ -186,8 +186,10 @@ def _obstacle(call: Call, run: Run, scope: Scope) -> Exception | None:
     if not is_remote:
         if run.whole or not run.rows:
             return None
-        # On the CPU, rows are updated in place.
-        has_effects = run.device == HOST or run.task.track().rows_done
+        if (blocks := call.layout.blocks) is not None:
+            has_effects = not blocks.give_up()
+        else:  # On the CPU, rows are updated in place.
+            has_effects = run.device == HOST or bool(run.task.track().rows_done)
         if not has_effects or options.updates.isdisjoint(options.split):
             return NotSplittable(_REASON)
     return RepeatedDraws(

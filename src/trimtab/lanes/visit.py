@@ -4,11 +4,12 @@ import time
 from collections.abc import Sequence
 from typing import Any
 
+from trimtab.backends.base import NotSplittable
 from trimtab.calls.blocks import Blocks
 from trimtab.calls.call import Call
 from trimtab.core.model import HOST, Run
 from trimtab.errors import UsageError
-from trimtab.values import files, halos, tree
+from trimtab.values import files, halos, split, tree
 from trimtab.values.files import FileArray
 
 
@@ -53,6 +54,8 @@ class Visit:
         for place, (piece, before) in self._writable.items():
             file, parameter = self._files[place], self._call.arguments[place].role.name
             if file.metadata(piece) != before:
+                if not self._blocks.halo.width and self.give_up():
+                    raise NotSplittable(f"it changes more of `{parameter}` than its elements")
                 raise UsageError(
                     f"{name}() changes more of `{parameter}` than its elements, and has only a copy"
                     " of its shape, attributes and labels; change those outside the task"
@@ -67,6 +70,19 @@ class Visit:
         self._writable = {}
         halo = self._blocks.halo
         return halos.trim(result, axis, halo, self._own) if halo.width else result
+
+    def after_error(self, error: BaseException) -> None:
+        """A call that was cut only to spare the host need not fail for that."""
+        halo, is_spared = self._blocks.halo, self._call.task.work.most_rows
+        is_optional = is_spared and self._files and not (halo.width or self._variant)
+        if is_optional and split.is_mismatch(error, halo.rows) and self.give_up():
+            raise NotSplittable("an argument that is not in split= has its rows too") from error
+
+    def give_up(self) -> bool:
+        """True if the call can start again whole, and then get no copies of its arguments."""
+        halo = self._blocks.halo
+        is_again = self._call.layout.unsplittable and self._own == slice(0, halo.rows)
+        return not (is_again or halo.periodic) and self._blocks.give_up()
 
     def updated(self) -> Sequence[Any]:
         return list(self._updated.values())

@@ -69,6 +69,10 @@ class FileArray:
 
     def write(self, axis: int, rows: slice, block: Any) -> None:
         self.node[index(axis, rows)] = block
+        self.flush()
+
+    def flush(self) -> None:
+        """Or a full disk would show only as the file is closed."""
 
     def piece(self, block: Any, axis: int, rows: Any, *, writable: bool) -> Any:
         """An object of its own class in memory, with `block` for the elements of those rows.
@@ -100,9 +104,9 @@ class _Hdf5(FileArray):
         file = self.node.file
         return f"{file.filename} is open read-only; use mode 'r+'" if file.mode == "r" else None
 
-    def write(self, axis: int, rows: slice, block: Any) -> None:
-        super().write(axis, rows, block)
-        self.node.flush()  # Or a full disk would show only as the file is closed.
+    def flush(self) -> None:
+        if self.node.id.valid:
+            self.node.flush()
 
     def piece(self, block: Any, axis: int, rows: Any, *, writable: bool) -> Any:
         h5py, node, image = sys.modules["h5py"], self.node, io.BytesIO()
@@ -279,13 +283,23 @@ def _with_arithmetic(base: Any) -> Callable[[Any], Any]:
         return read
 
     def setitem(self: Any, key: Any, value: Any) -> None:
-        self._slices = None
-        base.__setitem__(self, key, _loaded(value))
+        self._slices, value = None, _loaded(value)
+        _check_length(self.shape, key, value)
+        base.__setitem__(self, key, value)
 
     # The library's class comes first, so all that it can do stays as it is.
     return type(
         base.__name__, (base, _Arithmetic), {"__getitem__": getitem, "__setitem__": setitem}
     )
+
+
+def _check_length(shape: tuple[int, ...], key: Any, value: Any) -> None:
+    """Zarr would take the first rows of an array that is too long, in every piece."""
+    keys = key if type(key) is tuple else (key,)
+    if isinstance(value, np.ndarray) and all(k is ... or type(k) is slice for k in keys):
+        shape = np.broadcast_to(0, shape)[key].shape
+        if any(a > max(b, 1) for a, b in zip(value.shape[::-1], shape[::-1], strict=False)):
+            raise ValueError(f"could not broadcast shape {value.shape} into shape {shape}")
 
 
 def _chunks(chunks: tuple[int, ...], shape: tuple[int, ...]) -> tuple[int, ...]:

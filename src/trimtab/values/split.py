@@ -162,12 +162,17 @@ def explain_mismatch(
     error: BaseException, name: str, rows: int, whole: int, cut: list[str]
 ) -> None:
     """An argument that was left out of `split` goes unnoticed until the call is cut."""
-    is_of_shapes = isinstance(error, RuntimeError | ValueError | IndexError)
-    if is_of_shapes and re.search(rf"\b{whole}\b", str(error)):
+    if is_mismatch(error, whole):
         error.add_note(
             f"trimtab ran {name}() on {rows} of the {whole} rows of {', '.join(cut)}. Name in"
             " split= every parameter that has those rows."
         )
+
+
+def is_mismatch(error: BaseException, whole: int) -> bool:
+    """Whether a piece seems to have met something with all the rows."""
+    is_of_shapes = isinstance(error, RuntimeError | ValueError | IndexError | TypeError)
+    return is_of_shapes and bool(re.search(rf"\b{whole}\b", str(error)))
 
 
 def is_result_rows(value: Any, kind: str) -> bool:
