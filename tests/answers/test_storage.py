@@ -3,6 +3,7 @@
 import collections
 import errno
 import io
+import pickle
 import re
 import signal
 import threading
@@ -178,6 +179,42 @@ def test_a_file_that_is_opened_twice_is_one_array(stored):
 
     tt.task(shifted, split="x", updates="x")(stored, again)
     assert not stored[0].any()
+
+
+def test_stores_that_print_alike_are_two_arrays():
+    class Remote(zarr.storage.WrapperStore):
+        def __str__(self):
+            return "remote"
+
+    def add(x, y):
+        x[...] += y[...]
+
+    x, y = (zarr.create_array(Remote(zarr.storage.MemoryStore()), data=n * VALUES) for n in (1, 3))
+    assert np.array_equal(tt.task(lambda x, y: y - x, split=("x", "y"))(x, y), 2 * VALUES)
+    tt.task(add, split=("x", "y"), updates="x")(x, y)
+    assert np.array_equal(x[...], 4 * VALUES) and np.array_equal(y[...], 3 * VALUES)
+
+
+def test_a_piece_has_the_fill_value_and_attributes_in_any_encoding(tmp_path):
+    def missing(x):
+        assert x.shape[0] <= 7 and repr(dict(x.attrs)) == attributes
+        return x[:, 0] == x.fillvalue
+
+    with h5py.File(tmp_path / "file", "w") as file:
+        x, ascii = (
+            file.create_dataset("x", (60, 10), "f8", fillvalue=-999),
+            h5py.string_dtype("ascii"),
+        )
+        x.attrs.create("unit", b"\xb0C", dtype=ascii)
+        x.attrs.create("units", [b"K", "°C".encode()], dtype=ascii)
+        x.attrs.update(none=h5py.Empty("f4"), text="°C", texts=["a", "é"])
+        attributes = repr(dict(x.attrs))
+        assert tt.task(missing, split="x")(x).all()
+
+
+def test_a_piece_of_a_zarr_array_can_be_pickled():
+    task = tt.task(lambda x: pickle.loads(pickle.dumps(x))[...], split="x")
+    assert np.array_equal(task(zarr.create_array({}, data=VALUES)), VALUES)
 
 
 @gpu

@@ -119,8 +119,9 @@ def _is_reached_otherwise(call: Call, arguments: Sequence[Argument]) -> bool:
     written = [a.value for a in arguments if a.role.updates and isinstance(a.value, FileArray)]
     others: list[Any] = [a.unwrapped() for a in arguments if not isinstance(a.value, FileArray)]
     reached = reachable.reach(others) if written else ()
-    found = (file for file in map(files.of, reached) if file is not None)
-    return any(file.overlaps(each) for file in found for each in written)
+    found = [file for file in map(files.of, reached) if file is not None]
+    found += [a.value for a in arguments if isinstance(a.value, FileArray)]
+    return any(file is not each and file.overlaps(each) for file in found for each in written)
 
 
 def _why_not(call: Call, arguments: Sequence[Argument], layout: Layout) -> str | None:

@@ -113,10 +113,14 @@ class _Hdf5(FileArray):
         name = node.name or "rows"
         chunks = _chunks(node.chunks, block.shape) if node.chunks and block.size else None
         with h5py.File(image, "w", libver="latest") as file:
-            piece = file.create_dataset(name, block.shape, node.dtype, chunks=chunks)
+            fill = node.fillvalue if node.dtype.kind in "biufcS" else None
+            piece = file.create_dataset(
+                name, block.shape, node.dtype, chunks=chunks, fillvalue=fill
+            )
             piece[...] = block
             for key in node.attrs.keys() - SCALES:
-                piece.attrs.create(key, node.attrs[key], dtype=node.attrs.get_id(key).dtype)
+                value, dtype = _encoded(node.attrs[key]), node.attrs.get_id(key).dtype
+                piece.attrs.create(key, value, dtype=dtype)
         # A write to a copy must fail, and not be lost.
         return h5py.File(image, "r+" if writable else "r")[name]
 
@@ -127,7 +131,15 @@ class _Hdf5(FileArray):
 
 class _Zarr(FileArray):
     def identity(self) -> object:
-        return str(self.node.store_path)  # Stores in memory compare equal by their contents.
+        # Stores in memory compare equal by their contents, and unrelated ones may print alike.
+        store = self.node.store
+        place = id(getattr(store, "_store_dict", store))
+        is_local = isinstance(store, sys.modules["zarr"].storage.LocalStore)
+        return (store.root / self.node.path).resolve() if is_local else (place, self.node.path)
+
+    def overlaps(self, other: FileArray) -> bool:
+        is_alike = type(other) is _Zarr and str(self.node.store_path) == str(other.node.store_path)
+        return is_alike or super().overlaps(other)
 
     def chunk_rows(self, axis: int) -> int:
         return int((self.node.shards or self.node.chunks)[axis])
@@ -287,10 +299,12 @@ def _with_arithmetic(base: Any) -> Callable[[Any], Any]:
         _check_length(self.shape, key, value)
         base.__setitem__(self, key, value)
 
+    def reduce(self: Any, protocol: int) -> Any:
+        return base, (self._async_array if hasattr(self, "_async_array") else self.id,)
+
     # The library's class comes first, so all that it can do stays as it is.
-    return type(
-        base.__name__, (base, _Arithmetic), {"__getitem__": getitem, "__setitem__": setitem}
-    )
+    members = {"__getitem__": getitem, "__setitem__": setitem, "__reduce_ex__": reduce}
+    return type(base.__name__, (base, _Arithmetic), members)
 
 
 def _check_length(shape: tuple[int, ...], key: Any, value: Any) -> None:
@@ -300,6 +314,13 @@ def _check_length(shape: tuple[int, ...], key: Any, value: Any) -> None:
         shape = np.broadcast_to(0, shape)[key].shape
         if any(a > max(b, 1) for a, b in zip(value.shape[::-1], shape[::-1], strict=False)):
             raise ValueError(f"could not broadcast shape {value.shape} into shape {shape}")
+
+
+def _encoded(value: Any) -> Any:
+    """An HDF5 attribute's texts as they are stored. Many are not the ASCII that they claim."""
+    if isinstance(value, np.ndarray) and value.dtype.kind == "O":
+        return np.frompyfunc(_encoded, 1, 1)(value)
+    return value.encode("utf-8", "surrogateescape") if isinstance(value, str) else value
 
 
 def _chunks(chunks: tuple[int, ...], shape: tuple[int, ...]) -> tuple[int, ...]:
