@@ -398,6 +398,45 @@ def test_a_labelled_field_is_restored(tmp_path):
     assert loop(xr.DataArray(np.zeros(3))) == loop(xr.DataArray(np.zeros(3))) == [2, 2, 2]
 
 
+def test_so_are_its_coordinates(tmp_path):
+    def loop(stop):
+        coords = {"time": np.datetime64("2000-01-01", "ns"), "x": ("x", [0.0, 1], {"unit": "m"})}
+        state = {"u": xr.DataArray(np.zeros(2), coords, "x")}
+        for step in tt.resumable(range(4), tmp_path / str(stop is False), "0", state=state):
+            if step == 2 and stop:
+                raise KeyError(step)
+            u = state["u"] + 1
+            u["time"], u["x"] = u.time + np.timedelta64(1, "D"), u.x.copy(data=u.x.values * 2)
+            state["u"] = u
+        return state["u"]
+
+    with pytest.raises(KeyError):
+        loop(stop=True)
+    xr.testing.assert_identical(loop(stop=None), loop(stop=False))
+
+
+@pytest.mark.parametrize("storage", ["hdf5", "zarr"])
+def test_a_files_attributes_are_restored_and_its_shape_must_stay(storage, tmp_path):
+    def loop(stop):
+        for step in tt.resumable(range(4), tmp_path / "loop", "0", state={"u": u}):
+            u.attrs["time"] = u.attrs.get("time", 0) + 0.5
+            if step == stop:
+                u.attrs["failed"] = True
+                raise KeyError(step)
+
+    with h5py.File(tmp_path / "u.h5", "w") as file:
+        u = file.create_dataset("u", data=np.ones(1), maxshape=(None,))
+        u = u if storage == "hdf5" else zarr.create_array(tmp_path / "u.zarr", data=np.ones(1))
+        with pytest.raises(KeyError):
+            loop(stop=2)
+        u.resize((2,))
+        with pytest.raises(tt.TrimtabError, match=r"shape \(1,\), for a .* shape \(2,\)"):
+            loop(stop=None)
+        u.resize((1,))
+        loop(stop=None)
+        assert dict(u.attrs) == {"time": 2}
+
+
 @gpu
 def test_the_game_of_life_on_a_torus():
     def life(board):

@@ -74,11 +74,8 @@ def why_not(call: Call, arguments: Sequence[Argument], *, aliased: bool) -> str 
 
 def why_not_written(file: files.FileArray, usage: Usage, options: Options) -> str | None:
     """Why its pieces could not be written back to it, as words that follow its name."""
-    if files.is_labelled(file) and file.memory is None:
-        return (
-            "is loaded lazily, and xarray would update a copy in memory and not the file; pass the"
-            " Zarr array or HDF5 dataset, or .load() it"
-        )
+    if files.is_lazy(file):
+        return files.LAZY
     # Most stencils only read these, as for the grid's spacing. A run refuses any change.
     if not options.halo and (used := sorted(_METADATA & usage.names)):
         return f"has `{used[0]}`, through which the body may change more than its rows"

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, Final, TypeAlias
 import numpy as np
 
 from trimtab.calls.grids import Grid
-from trimtab.checkpoints import arrays, generators, loaders, memory, objects
+from trimtab.checkpoints import arrays, generators, loaders, memory, objects, stored
 from trimtab.checkpoints.arrays import Unsupported
 from trimtab.checkpoints.file import ALIGNMENT, Bytes, Node
 from trimtab.errors import UsageError
@@ -187,7 +187,7 @@ class Snapshot:
         if kind is tree.HANDLE:
             inner = self._node(objects.peek(value), place, exposed=exposed)
             return self._mark({"type": "handle", "value": inner}, value, place, exposed)
-        if exposed and (access := objects.file_access(value)):
+        if exposed and (access := stored.access(value)):
             self.has_files = True
             return self._object(value, access, place, exposed)
         if MAPPINGS.get(name) is cls and (node := self._mapping(value, place, exposed)):

@@ -11,7 +11,7 @@ from trimtab.calls.definition import PLAIN
 from trimtab.calls.handles import Handle
 from trimtab.checkpoints import generators, libraries, loaders
 from trimtab.runtime.submission import Submitter
-from trimtab.values import files, tree
+from trimtab.values import tree
 
 #: An optimiser's options that say how it runs on this device, not what it has learned.
 _DEVICE_OPTIONS = ("capturable", "foreach", "fused")
@@ -52,18 +52,6 @@ def access(obj: Any) -> Access | None:
     if generator := generators.of(obj):
         return Access(*generator, generator=obj)
     return _container(obj)
-
-
-def file_access(obj: Any) -> Access | None:
-    """For an array of HDF5, Zarr or xarray that `state` lists, and that a loop could update."""
-    file = files.of(obj)
-    if file is None or not file.can_stream or (files.is_labelled(file) and file.memory is None):
-        return None
-    if file.why_read_only():
-        return None
-    rows = slice(None)
-    get, put = partial(file.read, 0, rows), partial(file.write, 0, rows)
-    return Access(f"the elements of a {type(obj).__name__}", get, put, checked=True)
 
 
 def peek(handle: Handle[Any]) -> Any:

@@ -13,7 +13,7 @@ import numpy as np
 from trimtab.calls.context import RUNNING
 from trimtab.calls.grids import Grid
 from trimtab.calls.handles import REGISTRY, Handle
-from trimtab.checkpoints import arrays, generators, memory, objects
+from trimtab.checkpoints import arrays, generators, memory, objects, stored
 from trimtab.checkpoints.capture import FACTORIES, MAPPINGS, SEQUENCES, Snapshot, place_text
 from trimtab.checkpoints.file import Bytes, Node
 from trimtab.values import tree
@@ -237,7 +237,7 @@ class Restorer:
     def _object(self, node: Node, live: Any, edit: bool) -> Any:
         if node.get("new"):
             live = generators.build(node["recipe"], self._gpu)
-        access = objects.file_access(live) or objects.access(live)
+        access = stored.access(live) or objects.access(live)
         if access is None or access.kind != node["kind"]:
             raise ValueError(f"it holds {node['kind']}, and the state has none in its place")
         if access.is_container:

@@ -17,6 +17,11 @@ from trimtab.values import tree
 
 #: HDF5's links between a dataset and its dimension scales, as in every netCDF-4 file.
 SCALES = frozenset({"DIMENSION_LIST", "REFERENCE_LIST"})
+#: Why a `DataArray` that is not in memory cannot be updated in parts, as words after its name.
+LAZY = (
+    "is loaded lazily, and xarray would update a copy in memory and not the file; pass the"
+    " Zarr array or HDF5 dataset, or .load() it"
+)
 #: Methods of NumPy's arrays that change nothing.
 _READING = frozenset(
     {"all", "any", "argmax", "argmin", "clip", "copy", "cumsum", "max", "mean", "min", "prod"}
@@ -184,8 +189,8 @@ class _Labelled(FileArray):
     @property
     def can_stream(self) -> bool:
         # Other arrays inside it, such as those with units, would lose something in NumPy's.
-        is_lazy = type(self._data).__module__.partition(".")[0] in ("xarray", "dask")
-        return super().can_stream and (is_lazy or self.memory is not None)
+        is_known = type(self._data).__module__.partition(".")[0] in ("xarray", "dask")
+        return super().can_stream and (is_known or self.memory is not None)
 
     def chunk_rows(self, axis: int) -> int:
         if self.node.chunks:
@@ -194,6 +199,8 @@ class _Labelled(FileArray):
         return int(preferred.get(self.node.dims[axis], 1))
 
     def why_read_only(self) -> str | None:
+        if self.memory is None:
+            return f"it {LAZY}" if self.can_stream else None
         return None if self.memory.flags.writeable else "its array is read-only"
 
     def read(self, axis: int, rows: slice) -> Any:
@@ -240,6 +247,11 @@ def is_closed(node: Any) -> bool:
 
 def is_labelled(file: FileArray) -> bool:
     return isinstance(file, _Labelled)
+
+
+def is_lazy(file: FileArray) -> bool:
+    """A write to it would load it, and change only that copy."""
+    return is_labelled(file) and file.memory is None
 
 
 def index(axis: int, rows: Any) -> tuple[Any, ...]:
