@@ -1,5 +1,7 @@
 """`tiles()` gives a grid of handles, which are ordered with the whole array's."""
 
+import errno
+import io
 import random
 import time
 
@@ -215,8 +217,55 @@ class TestTilesOfAFile:
         with h5py.File(tmp_path / "a.h5") as file:
             whole = tt.data(file["a"])
             affine.options(on="cpu").submit(whole.tiles(2)[0])
-            with pytest.raises(OSError, match="write"):
+            with pytest.raises(tt.TrimtabError, match=r"tile \[0:2\] .*read-only.*as it was"):
                 whole.get()
+
+    def test_that_is_closed_or_full_say_which_failed(self):
+        class Disk(io.BytesIO):
+            is_full = False
+
+            def write(self, data):
+                if self.is_full:
+                    raise OSError(errno.ENOSPC, "No space left on device")
+                return super().write(data)
+
+        with h5py.File(disk := Disk(), "w") as file:
+            grid = tt.data(array := file.create_dataset("a", (4, 4), "f8", chunks=(2, 2))).tiles(2)
+            disk.is_full = True
+            with pytest.raises(tt.TrimtabError, match=r"write the tile \[2:4, 0:2\].*No space"):
+                affine.options(on="cpu")(grid[1, 0])
+            disk.is_full = False
+        with pytest.raises(tt.TrimtabError, match=r"read the tile \[0:2, 0:2\].*been closed"):
+            total(grid[0, 0])
+        with pytest.raises(tt.TrimtabError, match="closed file"):
+            tt.data(array).tiles(2)
+
+    @pytest.mark.gpu
+    def test_are_updated_on_a_card_and_iterated(self, stored):
+        def shift(x):
+            x[1:] = x[:-1] + 1
+
+        values = np.arange(144.0).reshape(12, 12)
+        whole = tt.data(stored(values.copy()))
+        grid = whole.tiles(6)
+        affine.options(on="gpu").submit(grid[0, 1])
+        task = either(shift, split="x", updates="x", halo=1, periodic=True, on="gpu")
+        task.iterate(3, grid[0, 1])
+        _affine(view := values[:6, 6:])
+        view[...] = np.roll(view, 3, 0) + 3
+        np.testing.assert_array_equal(whole.get()[...], values)
+
+    @pytest.mark.parametrize("chunks", [None, {}], ids=["lazy", "dask"])
+    @pytest.mark.parametrize("where", ["cpu", pytest.param("gpu", marks=pytest.mark.gpu)])
+    def test_that_xarray_has_opened_never_load_it(self, chunks, where, tmp_path):
+        values = np.arange(36.0).reshape(6, 6)
+        xarray.Dataset({"a": (("x", "y"), values)}).to_zarr(tmp_path / "a", consolidated=False)
+        lazy = xarray.open_zarr(tmp_path / "a", chunks=chunks, consolidated=False).a
+        grid = tt.data(lazy).tiles(3)
+        assert total.options(on=where)(grid[1, 0]) == values[3:, :3].sum()
+        with pytest.raises(tt.TrimtabError, match="not the file; pass the Zarr array"):
+            affine.options(on=where)(grid[0, 0])
+        assert not lazy.variable._in_memory
 
     def test_may_not_overlap_in_a_call_that_updates_one(self, stored):
         whole = tt.data(stored(np.zeros((6, 6))))

@@ -16,19 +16,14 @@ from trimtab.calls.definition import Role
 from trimtab.core.model import HOST
 from trimtab.errors import DoesNotFit, TrimtabError
 from trimtab.logs import log
-from trimtab.units import brief
 from trimtab.values import arrays, files, halos, split, tree
-from trimtab.values.files import FileArray
+from trimtab.values.files import FileArray, FileError
 from trimtab.values.halos import Halo
 from trimtab.values.ranges import Ranges
 from trimtab.values.reading import Reader
 
 #: An attribute of a call's error, if no device had room for it and its arrays are as they were.
 REFUSED = "_trimtab_refused"
-
-
-class FileError(TrimtabError):
-    """Some rows could not be read or written."""
 
 
 class _Target:
@@ -268,10 +263,9 @@ class Blocks:
             target.written.add(rows.start, rows.stop)
 
     def _error(self, verb: str, rows: slice, name: str, file: Any, cause: Exception) -> FileError:
-        why = "its file has been closed" if files.is_closed(file.node) else brief(str(cause))
         return FileError(
             f"{self._name}() could not {verb} rows {rows.start}:{rows.stop} of `{name}`:"
-            f" {why.rstrip('.') or type(cause).__name__}."
+            f" {files.why_failed(file.node, cause)}."
         )
 
 

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import operator
 import threading
-from collections.abc import Callable, Iterable, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from typing import Any
 
 from trimtab import units
 from trimtab.errors import UsageError
-from trimtab.values import arrays, tree
+from trimtab.values import arrays, files, tree
 
 Index = tuple[slice, ...]
 
@@ -49,12 +49,33 @@ class Window:
         self.shape = tuple(cut.stop - cut.start for cut in index)
 
     def read(self) -> Any:
-        with self._lock:
+        with self._lock, self._explaining("read", ""):
             return self.source[self.index]
 
+    def check_writable(self) -> None:
+        if (file := files.of(self.source)) is not None and (why := file.why_read_only()):
+            raise files.FileError(f"{self} cannot be updated, since {why}. It is as it was.")
+
     def write(self, values: Any) -> None:
-        with self._lock:
+        with self._lock, self._explaining("write", " It may be partly written."):
             self.source[self.index] = values
+            if (file := files.of(self.source)) is not None:
+                file.flush()
+
+    def __str__(self) -> str:
+        where = ", ".join(f"{cut.start}:{cut.stop}" for cut in self.index)
+        return f"the tile [{where}] of a {type(self.source).__name__}"
+
+    @contextmanager
+    def _explaining(self, verb: str, state: str) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            is_file = files.is_closed(self.source) or files.of(self.source) is not None
+            if not is_file or isinstance(error, MemoryError):
+                raise
+            why = files.why_failed(self.source, error)
+            raise files.FileError(f"could not {verb} {self}: {why}.{state}") from error
 
     def part(self, index: Index) -> Window:
         pairs = zip(self.index, index, strict=True)
@@ -95,6 +116,8 @@ def loaded(obj: Any) -> Any:
 
 def cuts(array: Any, shape: int | Iterable[int]) -> list[list[slice]]:
     """For each axis, the slices of tiles of that shape. The last may be shorter."""
+    if files.is_closed(array):
+        raise files.FileError("tiles() got a Dataset from a closed file")
     name, lengths = type(array).__name__, tuple(getattr(array, "shape", None) or ())
     if not lengths:
         raise UsageError(f"tiles() needs a handle on an array with axes, and not on this {name}")

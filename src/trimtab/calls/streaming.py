@@ -6,12 +6,12 @@ from typing import Any
 import numpy as np
 
 from trimtab.calls import checks, holdings, splittable
-from trimtab.calls.blocks import Blocks, FileError
+from trimtab.calls.blocks import Blocks
 from trimtab.calls.call import Argument, Call, Layout
 from trimtab.devices import system
 from trimtab.errors import UsageError
 from trimtab.values import columns, files, reachable
-from trimtab.values.files import FileArray
+from trimtab.values.files import FileArray, FileError
 from trimtab.values.halos import Halo
 from trimtab.values.usage import Usage
 

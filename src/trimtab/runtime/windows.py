@@ -11,11 +11,16 @@ from trimtab.calls.call import Argument, Call, stores_of
 from trimtab.calls.definition import Code, Definition, Function
 from trimtab.calls.grids import Window
 from trimtab.errors import UsageError
-from trimtab.values import tree
+from trimtab.values import files, tree
 
 _MOST = 1024
 
 Caller = Callable[[Definition, tuple[Any, ...], dict[str, Any]], Any]
+
+
+def has_windows(arguments: Sequence[Argument]) -> bool:
+    handles = (handle for argument in arguments for handle in argument.contents.handles)
+    return any(type(handle._object) is Window for handle in handles)
 
 
 class Windows:
@@ -24,8 +29,7 @@ class Windows:
 
     def wrap(self, call: Call, arguments: Sequence[Argument], caller: Caller) -> bool:
         """True if the call takes such tiles, and has been given another definition and body."""
-        handles = [handle for argument in arguments for handle in argument.contents.handles]
-        if not any(type(handle._object) is Window for handle in handles):
+        if not has_windows(arguments):
             return False
         inner, stores = call.definition, stores_of(arguments)
         for store, writes in stores.items():
@@ -47,6 +51,15 @@ class Windows:
         return True
 
 
+def tile_for(definition: Definition, window: Window) -> Any:
+    """A variant takes no labels, so a `DataArray` loses them if no other body could run."""
+    tile = window.read()
+    if definition.code.cuda is None or definition.options.on in ("any", "cpu"):
+        return tile
+    file = files.of(tile)
+    return file.elements(tile) if file is not None and file.can_stream else tile
+
+
 class _Body:
     def __init__(self, definition: Definition, function: Function, caller: Caller) -> None:
         self._definition, self._function, self._caller = definition, function, caller
@@ -61,8 +74,9 @@ class _Body:
                 if type(leaf) is not Window:
                     return leaf
                 if leaf not in tiles:
-                    tiles[leaf] = leaf.read()
+                    tiles[leaf] = tile_for(self._definition, leaf)
                 if updates:
+                    leaf.check_writable()
                     updated[leaf] = None
                 return tiles[leaf]
 

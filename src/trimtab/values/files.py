@@ -13,6 +13,8 @@ from typing import Any
 
 import numpy as np
 
+from trimtab.errors import TrimtabError
+from trimtab.units import brief
 from trimtab.values import tree
 
 #: HDF5's links between a dataset and its dimension scales, as in every netCDF-4 file.
@@ -27,6 +29,10 @@ _READING = frozenset(
     {"all", "any", "argmax", "argmin", "clip", "copy", "cumsum", "max", "mean", "min", "prod"}
     | {"round", "std", "sum", "var"}
 )
+
+
+class FileError(TrimtabError):
+    """Some elements could not be read or written."""
 
 
 class FileArray:
@@ -243,6 +249,11 @@ def of(node: Any) -> FileArray | None:
 def is_closed(node: Any) -> bool:
     """Only HDF5 tells. Zarr and xarray open their files again."""
     return tree.short_name(tree.base_names(node)[0]) == "h5py.Dataset" and not node.id.valid
+
+
+def why_failed(node: Any, cause: Exception) -> str:
+    why = "its file has been closed" if is_closed(node) else brief(str(cause))
+    return why.rstrip(".") or type(cause).__name__
 
 
 def is_labelled(file: FileArray) -> bool:

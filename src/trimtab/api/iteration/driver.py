@@ -13,6 +13,7 @@ from trimtab.calls.context import RUNNING
 from trimtab.calls.definition import Definition
 from trimtab.errors import UsageError
 from trimtab.runtime.submission import Submitter
+from trimtab.runtime.windows import has_windows
 from trimtab.values import tree
 from trimtab.values.contents import Contents
 from trimtab.values.usage import Usage
@@ -43,7 +44,8 @@ def iterate(
     if not job.steps:
         return
     with progress(target, job):
-        if isinstance(target, Submitter):
+        arguments = list(map(Argument.of, job.roles, job.values))
+        if isinstance(target, Submitter) and not has_windows(arguments):
             _shorten(target, job)
         while job.done < job.steps:
             try:
