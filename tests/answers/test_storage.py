@@ -3,10 +3,12 @@
 import collections
 import errno
 import io
+import os
 import pickle
 import re
 import signal
 import threading
+from types import SimpleNamespace
 
 import h5py
 import jax
@@ -402,6 +404,18 @@ class TestFailures:
             ):
                 both(double, on="cpu")(x)
             disk.limit = 1 << 30
+
+    def test_a_full_disk_under_a_memmap(self, tmp_path, monkeypatch, caplog):
+        x = np.memmap(tmp_path / "x", "f8", "w+", shape=(1 << 10, 1 << 8))
+        full = SimpleNamespace(f_blocks=1 << 20, f_bfree=1, f_frsize=4096)
+        monkeypatch.setattr(os, "statvfs", lambda path: full)
+        with pytest.raises(tt.TrimtabError, match=r"`x`, but the disk .* short of room.*No row"):
+            both(double, halo=1, on="cpu")(x)
+        both(lambda x: x.fill(1), on="cpu")(x)
+        assert "short of room" in caplog.text
+        x.flush()
+        both(double, halo=1, on="cpu")(x)  # It has its space now.
+        assert (x == 2).all()
 
     def test_a_damaged_chunk(self, tmp_path):
         x = zarr.create_array(tmp_path / "x", data=VALUES, chunks=(7, 10))

@@ -10,6 +10,8 @@ from trimtab.calls.blocks import Blocks
 from trimtab.calls.call import Argument, Call, Layout
 from trimtab.devices import system
 from trimtab.errors import UsageError
+from trimtab.logs import log
+from trimtab.units import format_size
 from trimtab.values import columns, files, reachable
 from trimtab.values.files import FileArray, FileError
 from trimtab.values.halos import Halo
@@ -44,6 +46,12 @@ def blocks_for(call: Call, arguments: Sequence[Argument], layout: Layout) -> Blo
     """Once it is known whether the call can be cut."""
     options, name = call.definition.options, call.definition.code.name
     has_files = any(isinstance(argument.value, FileArray) for argument in arguments)
+    for argument in arguments:
+        if argument.role.updates and (why := _why_no_disk(argument.unwrapped())):
+            if options.halo or has_files:
+                raise _unwritable(call, argument, why)
+            # Another body may write to only a few of the pages.
+            log.warning("%s() updates `%s`, but %s.", name, argument.role.name, why)
     if not (layout.rows and (options.halo or has_files)):
         return None
     if options.periodic and (reason := _why_not(call, arguments, layout)):
@@ -105,6 +113,19 @@ def _streamed(call: Call, argument: Argument) -> FileArray | None:
     is_big_map = isinstance(file.memory, np.memmap) and file.nbytes > PIECE_BYTES
     has_use = options.halo or (variant and not file.obstacle) or is_big_map
     return file if file.memory is None or has_use else None
+
+
+def _why_no_disk(value: Any) -> str | None:
+    """A new memmap has no space on the disk yet, and a write that finds none raises nothing."""
+    array = value.memory if isinstance(value, FileArray) else value
+    if not (isinstance(array, np.memmap) and array.filename and array.mode in ("r+", "w+")):
+        return None
+    if not (missing := system.disk_shortfall(array.filename, array.nbytes)):
+        return None
+    return (
+        f"the disk under {array.filename} is {format_size(missing)} short of room for all of it,"
+        " and a write to a full disk kills the process with SIGBUS"
+    )
 
 
 def _unwritable(call: Call, argument: Argument, why: str) -> FileError:

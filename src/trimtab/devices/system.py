@@ -86,6 +86,23 @@ def unmap_pages(mapping: mmap.mmap, start: int, stop: int) -> None:
         mapping.madvise(mmap.MADV_DONTNEED, start, stop + _MAPPED_TOGETHER - start)
 
 
+def disk_shortfall(path: str | Path, nbytes: int) -> int:
+    """The least that the disk lacks for so many bytes of a sparse file to be written."""
+    if not hasattr(os, "SEEK_HOLE"):
+        return 0
+    try:
+        if (unstored := nbytes - 512 * os.stat(path).st_blocks) <= 0:
+            return 0
+        with open(path, "rb", buffering=0) as file:
+            # A compressed file takes few blocks too.
+            has_holes = file.seek(0, os.SEEK_HOLE) < file.seek(0, os.SEEK_END)
+        disk = os.statvfs(path)
+    except OSError:
+        return 0
+    # Some file systems give no size.
+    return max(0, unstored - disk.f_bfree * disk.f_frsize) if has_holes and disk.f_blocks else 0
+
+
 def cpu_name() -> str:
     for line in read_setting(Path("/proc/cpuinfo")).splitlines():
         if line.startswith("model name"):
