@@ -438,6 +438,19 @@ def test_a_files_attributes_are_restored_and_its_shape_must_stay(storage, tmp_pa
 
 
 @gpu
+@pytest.mark.parametrize("halo", [0, 1])
+def test_a_body_that_seeds_draws_what_whole_calls_do(halo):
+    def kick(u):
+        torch.manual_seed(1)
+        u += torch.rand(u.shape).to(u.device)
+
+    u, expected = torch.zeros(2048, 1024), torch.zeros(2048, 1024)
+    tt.task(kick, split="u", updates="u", halo=halo, on="gpu").iterate(2, u)
+    kick(expected), kick(expected)
+    assert torch.equal(u, expected)
+
+
+@gpu
 def test_the_game_of_life_on_a_torus():
     def life(board):
         rows = board + board.roll(1, 0) + board.roll(-1, 0)

@@ -24,7 +24,7 @@ _HALOS = 8
 #: The host holds about this many pieces at once: read ahead, on their way, and to be written.
 HELD_PIECES = 16
 #: Names through which a body makes a generator, which would start afresh in each piece.
-_GENERATORS = frozenset({"default_rng", "RandomState", "Generator", "Random", "PRNGKey"})
+GENERATORS = frozenset({"default_rng", "RandomState", "Generator", "Random", "PRNGKey"})
 
 
 def with_stand_ins(call: Call, arguments: Sequence[Argument], layout: Layout) -> list[Argument]:
@@ -78,7 +78,7 @@ def most_rows(call: Call, arguments: Sequence[Argument], halo: Halo) -> int:
     cut = [argument for argument in arguments if argument.role.axis is not None]
     if (size := _split_bytes(arguments)) <= PIECE_BYTES:
         return 0
-    if not _GENERATORS.isdisjoint(Usage(call.function, call.definition.code.cuda).names):
+    if not GENERATORS.isdisjoint(Usage(call.function, call.definition.code.cuda).names):
         return 0
     most = system.memory_headroom() // HELD_PIECES * halo.rows // size
     if any(isinstance(argument.value, FileArray) for argument in cut):

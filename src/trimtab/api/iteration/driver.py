@@ -7,7 +7,7 @@ from trimtab.api.iteration import passes, slabs
 from trimtab.api.iteration.costs import Costs
 from trimtab.api.iteration.job import Job, progress
 from trimtab.api.remote import Remote
-from trimtab.calls import checks
+from trimtab.calls import checks, streaming
 from trimtab.calls.call import Argument, Call
 from trimtab.calls.context import RUNNING
 from trimtab.calls.definition import Definition
@@ -23,6 +23,11 @@ _DRAWING = frozenset(
     {"random", "rand", "randn", "randint", "rand_like", "randn_like", "randint_like", "randperm"}
     | {"normal", "normal_", "uniform", "uniform_", "standard_normal", "integers", "choice"}
     | {"bernoulli", "bernoulli_", "poisson", "multinomial", "exponential_", "dropout", "sample"}
+)
+#: Each slab is a call of its own, and so would draw the same numbers from such a body's seed.
+_SEEDING = streaming.GENERATORS | frozenset(
+    {"seed", "manual_seed", "manual_seed_all", "set_seed", "seed_everything"}
+    | {"set_state", "setstate", "set_rng_state"}
 )
 
 
@@ -68,7 +73,7 @@ def _shorten(submitter: Submitter, job: Job) -> None:
     body = Usage(call.function, job.definition.code.cuda)
     draws = layout.holdings.draws or not _DRAWING.isdisjoint(body.names)
     most = 1 if draws and job.definition.options.halo else job.steps
-    if RUNNING.call is None and not _stays_whole(job, costs):
+    if RUNNING.call is None and _SEEDING.isdisjoint(body.names) and not _stays_whole(job, costs):
         for role, value in zip(job.roles, job.values, strict=True):
             for handle in Contents(value).handles if role.axis is not None else ():
                 handle.get()
