@@ -223,6 +223,8 @@ def test_a_piece_of_a_zarr_array_can_be_pickled():
 def test_submit_map_and_estimate(stored):
     task, handle = both(double, on="gpu"), tt.data(stored)
     assert task.estimate(stored).device.startswith("cuda")
+    assert task.estimate(stored).how == "pieces"
+    assert task.estimate(tt.data(stored).tiles(4)[0, 0]).how == "whole"
     task.submit(handle)
     assert list(task.map([handle, handle])) == [None, None]
     assert np.array_equal(handle.get()[...], 8 * VALUES)

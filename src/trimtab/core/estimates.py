@@ -58,8 +58,8 @@ def place(core: Scheduler, task: Task, working: int, now: float) -> Place:
     able = [gpu for gpu in allowed if sizing.minimum(task, gpu) <= gpu.capacity]
     whole = [g for g in able if sizing.arguments(task, g, work.rows) + working <= g.capacity]
     in_pieces = able if work.rows > 1 else []
-    if in_pieces and not whole:
-        return Place(False, _in_pieces(core, task, in_pieces, now), "pieces")
+    if in_pieces and (work.most_rows or not whole):
+        return Place(bool(whole), _in_pieces(core, task, in_pieces, now), "pieces")
     waits = False
     if allowed and not whole:
         way = shortage.way_on(task, allowed, core.cores, core.gpus, now, working)

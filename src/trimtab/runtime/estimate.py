@@ -9,11 +9,13 @@ from typing import Any, Literal, TypeVar
 from trimtab.backends.base import device_name
 from trimtab.calls.call import Call
 from trimtab.calls.definition import Definition
+from trimtab.calls.grids import Window
 from trimtab.core import estimates
 from trimtab.core.model import HOST, ON_HOST
 from trimtab.lanes import peak
 from trimtab.runtime.engine import Engine
 from trimtab.runtime.submission import Submitter
+from trimtab.runtime.windows import tile_for
 from trimtab.values import arrays, tree
 
 Source = Literal["measured", "traced", "declared", "unknown"]
@@ -61,6 +63,8 @@ def estimate(
     submitter: Submitter, definition: Definition, args: tuple[Any, ...], kwargs: dict[str, Any]
 ) -> Estimate:
     def result(leaf: Any, kind: str) -> Any:
+        if kind is tree.HANDLE and type(leaf._object) is Window:
+            return tile_for(definition, leaf._object)
         return leaf.result() if kind is tree.FUTURE else leaf
 
     values = tree.substitute((*args, *kwargs.values()), result)
