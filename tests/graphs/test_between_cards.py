@@ -46,6 +46,12 @@ def test_each_update_is_read_without_the_host(make):
     assert cards[1].h2d_bytes == 0
 
 
+def test_an_update_has_arrived_even_if_an_axis_of_one_has_another_stride():
+    x = torch.ones(10, device="cuda:0").as_strided((5, 1, 2), (1, 7, 5))
+    on(bump, 1)(x)
+    assert (x.cpu() == 2).all()
+
+
 @kinds
 def test_a_reader_that_fails_leaves_the_next_the_latest_values(make):
     handle = tt.data(make())

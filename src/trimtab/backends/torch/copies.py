@@ -103,6 +103,7 @@ def _copy_between_cards(target: torch.Tensor, source: torch.Tensor) -> None:
     ):
         target.copy_(source)
         cuda.finish(source.device.index)
+        cuda.finish(target.device.index)  # If the strides differ at all, a kernel there ends it.
 
 
 def _on_card(array: Array) -> torch.Tensor | None:
