@@ -523,6 +523,13 @@ class TestPandas:
         pd.testing.assert_frame_equal(doubled, frame.assign(m=frame.n * 2))
         pd.testing.assert_series_equal(column, frame.k)
 
+    def test_labels_that_may_be_values_are_not_renumbered(self):
+        def body(marks, _):
+            return pd.DataFrame({"n": 1}, pd.RangeIndex(len(marks), name="step"))
+
+        with pytest.raises(tt.TrimtabError, match="either positions or values"):
+            cut(body, None)
+
     def test_a_new_frame_counts_on(self):
         frame = cut(lambda marks, _: pd.DataFrame({"n": marks.tolist()}), None)
         pd.testing.assert_frame_equal(frame, pd.DataFrame({"n": range(60)}))

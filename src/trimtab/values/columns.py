@@ -149,6 +149,11 @@ def _renumbered(node: Any, axis: int, start: int) -> Any:
     """A new frame's labels count from 0 in each piece, where the whole's would count on."""
     if not (start and _counts_from_zero(labels := node.axes[axis])):
         return node
+    if labels.name is not None:  # `set_index` makes such a range from a column of 0, 1, 2.
+        raise UsageError(
+            f"a piece returned labels named {labels.name!r} that count from 0, and may be either"
+            " positions or values; call set_index() or rename_axis() on the task's result instead"
+        )
     return node.set_axis(labels + start, axis=axis)
 
 
