@@ -279,6 +279,17 @@ class TestWhatPiecesCannotDo:
         with pytest.raises(tt.TrimtabError, match=r"(?s)updated already.*Rows 0:20 of `x`"):
             tt.task(late, split="x", updates="x")(stored)
 
+    def test_an_error_after_starting_again_claims_no_old_rows(self, monkeypatch):
+        def failing(x):
+            np.random.seed(1)
+            x += 1 + np.random.rand()
+            assert len(x) < 60
+
+        monkeypatch.setattr(streaming, "most_rows", lambda *_: 7)
+        with pytest.raises(AssertionError) as caught:
+            tt.task(failing, split="x", updates="x", halo=1)(x := VALUES.copy())
+        assert (x > VALUES).all() and "No row" not in str(getattr(caught.value, "__notes__", ""))
+
     def test_making_a_generator(self, stored):
         def noise(x):
             x[...] = np.random.default_rng(1).random(x.shape)

@@ -197,7 +197,8 @@ class Blocks:
         is_refusal = isinstance(error, DoesNotFit) and error.__traceback__ is None
         if is_refusal and not any(target.begun for target in self._targets.values()):
             vars(error)[REFUSED] = True
-        if error is not None and self._is_used and self._targets:
+        ran_in_place = self._has_given_up and not self.always
+        if error is not None and self._is_used and self._targets and not ran_in_place:
             state = " ".join(target.state(self.halo.rows) for target in self._targets.values())
             if isinstance(error, FileError):
                 error.args = (f"{error} {state}",)
