@@ -3,9 +3,12 @@
 import collections
 import errno
 import io
+import os
+import pickle
 import re
 import signal
 import threading
+from types import SimpleNamespace
 
 import h5py
 import jax
@@ -180,10 +183,48 @@ def test_a_file_that_is_opened_twice_is_one_array(stored):
     assert not stored[0].any()
 
 
+def test_stores_that_print_alike_are_two_arrays():
+    class Remote(zarr.storage.WrapperStore):
+        def __str__(self):
+            return "remote"
+
+    def add(x, y):
+        x[...] += y[...]
+
+    x, y = (zarr.create_array(Remote(zarr.storage.MemoryStore()), data=n * VALUES) for n in (1, 3))
+    assert np.array_equal(tt.task(lambda x, y: y - x, split=("x", "y"))(x, y), 2 * VALUES)
+    tt.task(add, split=("x", "y"), updates="x")(x, y)
+    assert np.array_equal(x[...], 4 * VALUES) and np.array_equal(y[...], 3 * VALUES)
+
+
+def test_a_piece_has_the_fill_value_and_attributes_in_any_encoding(tmp_path):
+    def missing(x):
+        assert x.shape[0] <= 7 and repr(dict(x.attrs)) == attributes
+        return x[:, 0] == x.fillvalue
+
+    with h5py.File(tmp_path / "file", "w") as file:
+        x, ascii = (
+            file.create_dataset("x", (60, 10), "f8", fillvalue=-999),
+            h5py.string_dtype("ascii"),
+        )
+        x.attrs.create("unit", b"\xb0C", dtype=ascii)
+        x.attrs.create("units", [b"K", "°C".encode()], dtype=ascii)
+        x.attrs.update(none=h5py.Empty("f4"), text="°C", texts=["a", "é"])
+        attributes = repr(dict(x.attrs))
+        assert tt.task(missing, split="x")(x).all()
+
+
+def test_a_piece_of_a_zarr_array_can_be_pickled():
+    task = tt.task(lambda x: pickle.loads(pickle.dumps(x))[...], split="x")
+    assert np.array_equal(task(zarr.create_array({}, data=VALUES)), VALUES)
+
+
 @gpu
 def test_submit_map_and_estimate(stored):
     task, handle = both(double, on="gpu"), tt.data(stored)
     assert task.estimate(stored).device.startswith("cuda")
+    assert task.estimate(stored).how == "pieces"
+    assert task.estimate(tt.data(stored).tiles(4)[0, 0]).how == "whole"
     task.submit(handle)
     assert list(task.map([handle, handle])) == [None, None]
     assert np.array_equal(handle.get()[...], 8 * VALUES)
@@ -201,6 +242,104 @@ def test_a_variable_with_dimension_scales(tmp_path, traffic):
         file["x"].dims[0].attach_scale(file["t"])
         both(double, on="cpu")(file["x"])
         assert np.array_equal(file["x"], 2 * VALUES) and len(traffic) > 10
+
+
+class TestWhatPiecesCannotDo:
+    """Such a call runs whole, on the file itself."""
+
+    @pytest.mark.parametrize("halo", [0, 1])
+    def test_seeding(self, stored, traffic, halo):
+        def noise(x):
+            np.random.seed(1)
+            x[...] += np.random.rand(*x.shape)
+
+        tt.task(noise, split="x", updates="x", halo=halo)(stored)
+        assert np.array_equal(stored[...], VALUES + np.random.RandomState(1).rand(60, 10))
+        assert all(name == "read" and stop - start < 60 for name, start, stop in traffic)
+
+    @gpu
+    @pytest.mark.parametrize("variant", [False, True])
+    def test_seeding_on_a_card(self, stored, variant):
+        def noise(x, t):
+            torch.manual_seed(1)
+            drawn = torch.rand(len(t), 10, dtype=t.dtype) + t.cpu()[:, None]
+            x[...] += drawn.to(x.device) if variant else drawn.numpy()
+
+        options = {"split": ("x", "t"), "updates": "x", "on": "gpu"}
+        (both if variant else tt.task)(noise, **options)(stored, torch.zeros(60).double())
+        drawn = torch.rand(60, 10, dtype=torch.double, generator=torch.Generator().manual_seed(1))
+        assert np.array_equal(stored[...], VALUES + drawn.numpy())
+
+    def test_seeding_after_rows_were_written_is_an_error(self, stored):
+        def late(x):
+            if x[0, 0] > 200:
+                np.random.seed(1)
+            x[...] += np.random.rand()
+
+        with pytest.raises(tt.TrimtabError, match=r"(?s)updated already.*Rows 0:20 of `x`"):
+            tt.task(late, split="x", updates="x")(stored)
+
+    def test_an_error_after_starting_again_claims_no_old_rows(self, monkeypatch):
+        def failing(x):
+            np.random.seed(1)
+            x += 1 + np.random.rand()
+            assert len(x) < 60
+
+        monkeypatch.setattr(streaming, "most_rows", lambda *_: 7)
+        with pytest.raises(AssertionError) as caught:
+            tt.task(failing, split="x", updates="x", halo=1)(x := VALUES.copy())
+        assert (x > VALUES).all() and "No row" not in str(getattr(caught.value, "__notes__", ""))
+
+    def test_making_a_generator(self, stored):
+        def noise(x):
+            x[...] = np.random.default_rng(1).random(x.shape)
+
+        tt.task(noise, split="x", updates="x")(stored)
+        assert np.array_equal(stored[...], np.random.default_rng(1).random((60, 10)))
+
+    def test_using_rows_that_are_not_split(self, stored):
+        def fill(x, y):
+            x[...] = y
+
+        tt.task(fill, split="x", updates="x")(stored, -VALUES)
+        assert np.array_equal(stored[...], -VALUES)
+
+    @pytest.mark.parametrize("updates", [(), "x"])
+    def test_changing_a_frame(self, stored, updates):
+        def note(x, frame):
+            frame["first"] = x[:, 0].tolist()
+
+        frame = pd.DataFrame(index=list(map(str, range(60))))
+        both(note, split=("x", "frame"), updates=updates)(stored, frame)
+        assert np.array_equal(frame["first"], VALUES[:, 0])
+
+    def test_changing_labels(self, tmp_path):
+        def rename(x):
+            x += 1
+            x.name = "new"
+
+        np.save(tmp_path / "x.npy", VALUES)
+        x = xr.DataArray(np.load(tmp_path / "x.npy", "r+"))
+        tt.task(rename, split="x", updates="x")(x)
+        assert x.name == "new" and np.array_equal(x, VALUES + 1)
+
+    def test_a_periodic_call_is_refused(self, stored):
+        def note(x, frame):
+            frame["first"] = 1
+
+        task = tt.task(note, split=("x", "frame"), halo=1, periodic=True)
+        with pytest.raises(tt.TrimtabError, match="changes `frame`"):
+            task(stored, pd.DataFrame(index=list(map(str, range(60)))))
+
+
+def test_a_small_file_is_updated_itself(stored, monkeypatch):
+    def body(x):
+        x += 1
+        x[...] += stored[...]
+
+    monkeypatch.setattr(streaming, "PIECE_BYTES", VALUES.nbytes)
+    tt.task(body, split="x", updates="x")(stored)
+    assert np.array_equal(stored[...], 2 * (VALUES + 1))
 
 
 class TestFailures:
@@ -278,6 +417,18 @@ class TestFailures:
             ):
                 both(double, on="cpu")(x)
             disk.limit = 1 << 30
+
+    def test_a_full_disk_under_a_memmap(self, tmp_path, monkeypatch, caplog):
+        x = np.memmap(tmp_path / "x", "f8", "w+", shape=(1 << 10, 1 << 8))
+        full = SimpleNamespace(f_blocks=1 << 20, f_bfree=1, f_frsize=4096)
+        monkeypatch.setattr(os, "statvfs", lambda path: full)
+        with pytest.raises(tt.TrimtabError, match=r"`x`, but the disk .* short of room.*No row"):
+            both(double, halo=1, on="cpu")(x)
+        both(lambda x: x.fill(1), on="cpu")(x)
+        assert "short of room" in caplog.text
+        x.flush()
+        both(double, halo=1, on="cpu")(x)  # It has its space now.
+        assert (x == 2).all()
 
     def test_a_damaged_chunk(self, tmp_path):
         x = zarr.create_array(tmp_path / "x", data=VALUES, chunks=(7, 10))
@@ -382,6 +533,13 @@ class TestPandas:
         doubled, column = cut(lambda _, f: (f.assign(m=f.n * 2), f.k), frame)
         pd.testing.assert_frame_equal(doubled, frame.assign(m=frame.n * 2))
         pd.testing.assert_series_equal(column, frame.k)
+
+    def test_labels_that_may_be_values_are_not_renumbered(self):
+        def body(marks, _):
+            return pd.DataFrame({"n": 1}, pd.RangeIndex(len(marks), name="step"))
+
+        with pytest.raises(tt.TrimtabError, match="either positions or values"):
+            cut(body, None)
 
     def test_a_new_frame_counts_on(self):
         frame = cut(lambda marks, _: pd.DataFrame({"n": marks.tolist()}), None)

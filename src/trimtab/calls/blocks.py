@@ -16,19 +16,14 @@ from trimtab.calls.definition import Role
 from trimtab.core.model import HOST
 from trimtab.errors import DoesNotFit, TrimtabError
 from trimtab.logs import log
-from trimtab.units import brief
 from trimtab.values import arrays, files, halos, split, tree
-from trimtab.values.files import FileArray
+from trimtab.values.files import FileArray, FileError
 from trimtab.values.halos import Halo
 from trimtab.values.ranges import Ranges
 from trimtab.values.reading import Reader
 
 #: An attribute of a call's error, if no device had room for it and its arrays are as they were.
 REFUSED = "_trimtab_refused"
-
-
-class FileError(TrimtabError):
-    """Some rows could not be read or written."""
 
 
 class _Target:
@@ -67,6 +62,9 @@ class _Target:
 
 
 class Blocks:
+    #: A run of all the rows on the CPU gets the files themselves, and no blocks.
+    is_direct = False
+
     def __init__(self, name: str, halo: Halo, roles: Sequence[Role], values: Sequence[Any]) -> None:
         """`values` have the caller's objects in place of handles."""
         self.halo, self._name, self._roles = halo, name, roles
@@ -89,7 +87,32 @@ class Blocks:
         self._mapped = [(v, r.axis or 0) for r, v in cut if _has_rows(v) and _is_mapped(v)]
         self._finished = Ranges()
         self._lock = threading.Lock()
-        self._is_used = False
+        self._is_used = self._has_given_up = False
+
+    def give_up(self) -> bool:
+        """Stop writing pieces, so that the call can start again whole. False if it is too late."""
+        with self._lock:
+            self._has_given_up |= not any(target.begun for target in self._targets.values())
+            return self._has_given_up
+
+    def originals(self, values: Sequence[Any]) -> list[Any]:
+        """The arguments of a run that works in place, after which any row may have changed."""
+        self._is_used = True
+        for target in self._targets.values():
+            target.begun.add(0, self.halo.rows)
+        found = {id(v): v.for_body(v.node) for v in values if isinstance(v, FileArray)}
+        return [found.get(id(value), value) for value in values]
+
+    def flush(self) -> None:
+        """After such a run."""
+        for target in self._targets.values():
+            if isinstance(file := target.array, FileArray):
+                try:
+                    file.flush()
+                except Exception as error:
+                    rows = slice(0, self.halo.rows)
+                    raise self._error("write", rows, target.name, file, error) from error
+            target.written.add(0, self.halo.rows)
 
     def take(self, values: Sequence[Any], own: slice, *, uploaded: Sequence[str] = ()) -> list[Any]:
         """A piece's arguments. Arrays of the `uploaded` kinds are about to be copied anyway."""
@@ -111,6 +134,8 @@ class Blocks:
                     is_written = id(value) in self._targets
                     blocks[key] = self._block(value, key[1], own, role, is_written, uploaded)
                 return blocks[key]
+            if segments == [own] == [slice(0, self.halo.rows)] and not _is_container(value):
+                return value  # A column's rows may be a copy.
             if len(segments) == 1:
                 return split.cut(value, axis, segments[0], blocks)
             parts = [split.cut(value, axis, *pair) for pair in zip(segments, views, strict=True)]
@@ -144,6 +169,8 @@ class Blocks:
         """Take a piece's `own_rows`, and write all that may be written now."""
         writes = []
         with self._lock:
+            if self._has_given_up and own.stop - own.start < self.halo.rows:
+                return
             self._finished.add(own.start, own.stop)
             unneeded = self.halo.unneeded(self._finished)
             for target, block in zip(self._targets.values(), rows, strict=True):
@@ -170,7 +197,8 @@ class Blocks:
         is_refusal = isinstance(error, DoesNotFit) and error.__traceback__ is None
         if is_refusal and not any(target.begun for target in self._targets.values()):
             vars(error)[REFUSED] = True
-        if error is not None and self._is_used and self._targets:
+        ran_in_place = self._has_given_up and not self.always
+        if error is not None and self._is_used and self._targets and not ran_in_place:
             state = " ".join(target.state(self.halo.rows) for target in self._targets.values())
             if isinstance(error, FileError):
                 error.args = (f"{error} {state}",)
@@ -236,15 +264,18 @@ class Blocks:
             target.written.add(rows.start, rows.stop)
 
     def _error(self, verb: str, rows: slice, name: str, file: Any, cause: Exception) -> FileError:
-        why = "its file has been closed" if files.is_closed(file.node) else brief(str(cause))
         return FileError(
             f"{self._name}() could not {verb} rows {rows.start}:{rows.stop} of `{name}`:"
-            f" {why.rstrip('.') or type(cause).__name__}."
+            f" {files.why_failed(file.node, cause)}."
         )
 
 
 def _has_rows(value: Any) -> bool:
     return arrays.is_array(tree.kind_of(value)) and bool(value.ndim)
+
+
+def _is_container(value: Any) -> bool:
+    return tree.kind_of(value) in tree.CONTAINERS
 
 
 def _memory(array: Any) -> Any:

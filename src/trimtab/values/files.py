@@ -13,15 +13,26 @@ from typing import Any
 
 import numpy as np
 
+from trimtab.errors import TrimtabError
+from trimtab.units import brief
 from trimtab.values import tree
 
 #: HDF5's links between a dataset and its dimension scales, as in every netCDF-4 file.
 SCALES = frozenset({"DIMENSION_LIST", "REFERENCE_LIST"})
+#: Why a `DataArray` that is not in memory cannot be updated in parts, as words after its name.
+LAZY = (
+    "is loaded lazily, and xarray would update a copy in memory and not the file; pass the"
+    " Zarr array or HDF5 dataset, or .load() it"
+)
 #: Methods of NumPy's arrays that change nothing.
 _READING = frozenset(
     {"all", "any", "argmax", "argmin", "clip", "copy", "cumsum", "max", "mean", "min", "prod"}
     | {"round", "std", "sum", "var"}
 )
+
+
+class FileError(TrimtabError):
+    """Some elements could not be read or written."""
 
 
 class FileArray:
@@ -69,6 +80,10 @@ class FileArray:
 
     def write(self, axis: int, rows: slice, block: Any) -> None:
         self.node[index(axis, rows)] = block
+        self.flush()
+
+    def flush(self) -> None:
+        """Or a full disk would show only as the file is closed."""
 
     def piece(self, block: Any, axis: int, rows: Any, *, writable: bool) -> Any:
         """An object of its own class in memory, with `block` for the elements of those rows.
@@ -100,19 +115,23 @@ class _Hdf5(FileArray):
         file = self.node.file
         return f"{file.filename} is open read-only; use mode 'r+'" if file.mode == "r" else None
 
-    def write(self, axis: int, rows: slice, block: Any) -> None:
-        super().write(axis, rows, block)
-        self.node.flush()  # Or a full disk would show only as the file is closed.
+    def flush(self) -> None:
+        if self.node.id.valid:
+            self.node.flush()
 
     def piece(self, block: Any, axis: int, rows: Any, *, writable: bool) -> Any:
         h5py, node, image = sys.modules["h5py"], self.node, io.BytesIO()
         name = node.name or "rows"
         chunks = _chunks(node.chunks, block.shape) if node.chunks and block.size else None
         with h5py.File(image, "w", libver="latest") as file:
-            piece = file.create_dataset(name, block.shape, node.dtype, chunks=chunks)
+            fill = node.fillvalue if node.dtype.kind in "biufcS" else None
+            piece = file.create_dataset(
+                name, block.shape, node.dtype, chunks=chunks, fillvalue=fill
+            )
             piece[...] = block
             for key in node.attrs.keys() - SCALES:
-                piece.attrs.create(key, node.attrs[key], dtype=node.attrs.get_id(key).dtype)
+                value, dtype = _encoded(node.attrs[key]), node.attrs.get_id(key).dtype
+                piece.attrs.create(key, value, dtype=dtype)
         # A write to a copy must fail, and not be lost.
         return h5py.File(image, "r+" if writable else "r")[name]
 
@@ -123,7 +142,15 @@ class _Hdf5(FileArray):
 
 class _Zarr(FileArray):
     def identity(self) -> object:
-        return str(self.node.store_path)  # Stores in memory compare equal by their contents.
+        # Stores in memory compare equal by their contents, and unrelated ones may print alike.
+        store = self.node.store
+        place = id(getattr(store, "_store_dict", store))
+        is_local = isinstance(store, sys.modules["zarr"].storage.LocalStore)
+        return (store.root / self.node.path).resolve() if is_local else (place, self.node.path)
+
+    def overlaps(self, other: FileArray) -> bool:
+        is_alike = type(other) is _Zarr and str(self.node.store_path) == str(other.node.store_path)
+        return is_alike or super().overlaps(other)
 
     def chunk_rows(self, axis: int) -> int:
         return int((self.node.shards or self.node.chunks)[axis])
@@ -168,8 +195,8 @@ class _Labelled(FileArray):
     @property
     def can_stream(self) -> bool:
         # Other arrays inside it, such as those with units, would lose something in NumPy's.
-        is_lazy = type(self._data).__module__.partition(".")[0] in ("xarray", "dask")
-        return super().can_stream and (is_lazy or self.memory is not None)
+        is_known = type(self._data).__module__.partition(".")[0] in ("xarray", "dask")
+        return super().can_stream and (is_known or self.memory is not None)
 
     def chunk_rows(self, axis: int) -> int:
         if self.node.chunks:
@@ -178,6 +205,8 @@ class _Labelled(FileArray):
         return int(preferred.get(self.node.dims[axis], 1))
 
     def why_read_only(self) -> str | None:
+        if self.memory is None:
+            return f"it {LAZY}" if self.can_stream else None
         return None if self.memory.flags.writeable else "its array is read-only"
 
     def read(self, axis: int, rows: slice) -> Any:
@@ -222,8 +251,18 @@ def is_closed(node: Any) -> bool:
     return tree.short_name(tree.base_names(node)[0]) == "h5py.Dataset" and not node.id.valid
 
 
+def why_failed(node: Any, cause: Exception) -> str:
+    why = "its file has been closed" if is_closed(node) else brief(str(cause))
+    return why.rstrip(".") or type(cause).__name__
+
+
 def is_labelled(file: FileArray) -> bool:
     return isinstance(file, _Labelled)
+
+
+def is_lazy(file: FileArray) -> bool:
+    """A write to it would load it, and change only that copy."""
+    return is_labelled(file) and file.memory is None
 
 
 def index(axis: int, rows: Any) -> tuple[Any, ...]:
@@ -279,13 +318,32 @@ def _with_arithmetic(base: Any) -> Callable[[Any], Any]:
         return read
 
     def setitem(self: Any, key: Any, value: Any) -> None:
-        self._slices = None
-        base.__setitem__(self, key, _loaded(value))
+        self._slices, value = None, _loaded(value)
+        _check_length(self.shape, key, value)
+        base.__setitem__(self, key, value)
+
+    def reduce(self: Any, protocol: int) -> Any:
+        return base, (self._async_array if hasattr(self, "_async_array") else self.id,)
 
     # The library's class comes first, so all that it can do stays as it is.
-    return type(
-        base.__name__, (base, _Arithmetic), {"__getitem__": getitem, "__setitem__": setitem}
-    )
+    members = {"__getitem__": getitem, "__setitem__": setitem, "__reduce_ex__": reduce}
+    return type(base.__name__, (base, _Arithmetic), members)
+
+
+def _check_length(shape: tuple[int, ...], key: Any, value: Any) -> None:
+    """Zarr would take the first rows of an array that is too long, in every piece."""
+    keys = key if type(key) is tuple else (key,)
+    if isinstance(value, np.ndarray) and all(k is ... or type(k) is slice for k in keys):
+        shape = np.broadcast_to(0, shape)[key].shape
+        if any(a > max(b, 1) for a, b in zip(value.shape[::-1], shape[::-1], strict=False)):
+            raise ValueError(f"could not broadcast shape {value.shape} into shape {shape}")
+
+
+def _encoded(value: Any) -> Any:
+    """An HDF5 attribute's texts as they are stored. Many are not the ASCII that they claim."""
+    if isinstance(value, np.ndarray) and value.dtype.kind == "O":
+        return np.frompyfunc(_encoded, 1, 1)(value)
+    return value.encode("utf-8", "surrogateescape") if isinstance(value, str) else value
 
 
 def _chunks(chunks: tuple[int, ...], shape: tuple[int, ...]) -> tuple[int, ...]:
