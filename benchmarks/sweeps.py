@@ -70,6 +70,7 @@ def long_sweep() -> list[Result]:
         status = timed([TRIMTAB, "status"])
         waiting = (e for e in files.read_all(files.location()) if e.grant.is_empty)
         own = [psutil.Process(entry.pid) for entry in waiting]
+        own = list({*own, *(child for p in own for child in p.children(recursive=True))})
         cores, mebibytes = idle_cores(own), sum(p.memory_info().rss for p in own) / 2**20
     finally:
         timed([TRIMTAB, "cancel", "long"])

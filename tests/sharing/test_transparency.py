@@ -175,7 +175,8 @@ def test_the_way_without_fork_ends_a_tree_too(tmp_path):
         take = staticmethod(list)
 
     script = f"sleep 60 & echo $! > {tmp_path}/pid; wait"
-    tree = PlainTree(Launch(["sh", "-c", script], os.environ, [], tmp_path / "cancel"), NoSignals)
+    tree = PlainTree(tmp_path / "cancel", NoSignals)
+    tree.start(Launch(["sh", "-c", script], os.environ, []))
     assert tree.wait(0.3) is None
     (tmp_path / "cancel").touch()
     assert tree.wait(0).status != 0

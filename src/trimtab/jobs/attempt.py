@@ -1,7 +1,6 @@
 """One run of a job's command, from its grant until all its processes have gone."""
 
 import math
-import os
 import signal
 import time
 from collections.abc import Callable, Sequence
@@ -24,7 +23,7 @@ from trimtab.jobs.holding import Holding
 from trimtab.jobs.monitor import Monitor
 from trimtab.jobs.planning import Plan
 from trimtab.jobs.records import Record, State
-from trimtab.jobs.signals import CUTTING_OFF, Inbox
+from trimtab.jobs.signals import CUTTING_OFF
 from trimtab.jobs.tree import Ending, Launch, Tree
 from trimtab.ledger.claim import Claim
 from trimtab.ledger.entries import MOST_PROCESSES, Bytes, Grant, Report
@@ -97,7 +96,7 @@ class Attempt:
     def grant(self) -> Grant:
         return self._claim.entry.grant
 
-    def start(self, inbox: Inbox, queued_s: float) -> None:
+    def start(self, processes: Tree, queued_s: float) -> None:
         """Raises OSError if the command cannot be run."""
         record = self.record
         progress.clear(record.folder)
@@ -114,8 +113,8 @@ class Attempt:
             variables[reporting.TRACE_VARIABLE] = str(tracing.companion(record))
             fell_back = self.plan.fell_back
             self._trace = tracing.JobTrace(record, self.monitor, queued_s, fell_back=fell_back)
-        launch = Launch(record.command, variables, self.grant.cores, record.cancel_file)
-        self.tree = _start(launch, inbox, self._claim.file.fd)
+        self.tree = processes
+        processes.start(Launch(record.command, variables, self.grant.cores))
         self._publish()
 
     def finish(self) -> None:
@@ -375,13 +374,3 @@ class Attempt:
             self._paused_s += paused_s
             self._estimator.skip(paused_s)
             self._publish()
-
-
-def _start(launch: Launch, inbox: Inbox, lock: int | None) -> Tree:
-    if hasattr(os, "fork"):
-        from trimtab.jobs.keeper import KeptTree
-
-        return KeptTree(launch, inbox, lock)
-    from trimtab.jobs.plain_tree import PlainTree
-
-    return PlainTree(launch, inbox)

@@ -8,16 +8,18 @@ so has the terminal as it would without trimtab.
 
 import ctypes
 import json
+import marshal
 import math
 import os
 import resource
 import select
 import signal
-import subprocess
 import sys
 import time
 import traceback
 from contextlib import suppress
+from pathlib import Path
+from typing import NoReturn
 
 import psutil
 from msgspec.structs import astuple
@@ -37,36 +39,47 @@ _END = 0
 class KeptTree:
     """The launcher's side. It sends signals down one pipe, and hears the news on another."""
 
-    def __init__(self, launch: Launch, inbox: Inbox, lock: int | None) -> None:
+    def __init__(self, cancel_file: Path, inbox: Inbox, lock: int | None) -> None:
+        """This forks the keeper and the command's process, which waits for `start`."""
         self.signals: list[int] = []
         self._inbox = inbox
+        self._canary: Canary | None = None
         _prctl(_PR_SET_CHILD_SUBREAPER, 1)  # In case the keeper is killed instead.
         orders, self._orders = os.pipe()
         news, told = os.pipe()
+        launch, to_launch = os.pipe()
         kept_lock = None if lock is None else os.dup(lock)  # A fork closes the original.
         self.root = os.fork()
         if not self.root:
             try:
                 os.close(self._orders)
-                _Keeper(launch, orders, told).run()
+                os.close(to_launch)
+                _Keeper(cancel_file, orders, told).run(launch)
             except BaseException:
                 traceback.print_exc()
             finally:
                 os._exit(0)
-        for fd in (orders, told, kept_lock):
+        for fd in (orders, told, launch, kept_lock):
             if fd is not None:
                 os.close(fd)
-        self._news = os.fdopen(news, "rb", buffering=0)
+        self._news, self._launch = os.fdopen(news, "rb", buffering=0), os.fdopen(to_launch, "wb")
+
+    def start(self, launch: Launch) -> None:
+        with suppress(BrokenPipeError), self._launch:
+            marshal.dump(
+                (list(launch.command), dict(launch.environment), list(launch.cores)), self._launch
+            )
         if errno := json.loads(self._news.readline() or "0"):
-            self._close()
+            self.close()
             raise OSError(errno, os.strerror(errno))
         # What came before the command existed has not reached it, whoever it was sent to.
-        early = inbox.take()
+        early = self._inbox.take()
         self._canary = Canary()
         for number in early:
             self._pass_on(number, to_group=False)
 
     def wait(self, seconds: float) -> Ending | None:
+        assert self._canary is not None
         has_news = self._inbox.wait(seconds, self._news.fileno())
         for number in self._inbox.take():
             self._pass_on(number, to_group=not has_news and self._canary.died_of(number))
@@ -82,8 +95,12 @@ class KeptTree:
 
     def close(self) -> None:
         if not self._news.closed:
-            self._canary.close()
-            self._close()
+            if self._canary is not None:
+                self._canary.close()
+            self._launch.close()
+            self._news.close()
+            os.close(self._orders)
+            os.waitpid(self.root, 0)
 
     def end(self) -> None:
         self._order(_END)
@@ -95,11 +112,6 @@ class KeptTree:
     def _order(self, order: int) -> None:
         with suppress(BrokenPipeError):
             os.write(self._orders, bytes([order]))
-
-    def _close(self) -> None:
-        self._news.close()
-        os.close(self._orders)
-        os.waitpid(self.root, 0)
 
 
 class _Reaper:
@@ -129,9 +141,9 @@ class _Reaper:
 
 
 class _Keeper(_Reaper):
-    def __init__(self, launch: Launch, orders: int, told: int) -> None:
+    def __init__(self, cancel_file: Path, orders: int, told: int) -> None:
         super().__init__()
-        self._launch, self._orders, self._told = launch, orders, told
+        self._cancel_file, self._orders, self._told = cancel_file, orders, told
         self._launcher, self._group = os.getppid(), os.getpgrp()
         self._is_orphaned = self._is_cancelled = False
         #: The signals that the launcher has had; those of its whole group; and the keeper's own.
@@ -139,26 +151,24 @@ class _Keeper(_Reaper):
         self._to_group: set[int] = set()
         self._own: set[int] = set()
 
-    def run(self) -> None:
-        inbox, launch = Inbox(), self._launch
+    def run(self, launch: int) -> None:
+        inbox = Inbox()
         _prctl(_PR_SET_CHILD_SUBREAPER, 1)
+        failure, failed = os.pipe()
+        if not (command := os.fork()):
+            _become_command(launch, failed)
         _prctl(_PR_SET_NAME, b"job-keeper")  # So that it survives `killall -9 trimtab`.
-        try:
-            # Inherited descriptors, such as make's job server, stay open for the command.
-            process = subprocess.Popen(
-                launch.command,
-                env=launch.environment,
-                close_fds=False,
-                preexec_fn=self._prepare,
-            )
-        except OSError as error:
-            self._tell(error.errno)
-            return
-        self.command = process.pid
+        os.close(failed)
+        os.close(launch)
+        self.command = command
         # Out of reach of whatever is sent to the launcher's group. In another group of the same
         # session, it would have the kernel hang up a stopped launcher when the command ended.
         os.setsid()
-        self._tell(0)
+        errno = int(os.read(failure, 16) or 0)  # The pipe closes as the command starts.
+        self._tell(errno)
+        if errno:
+            os.waitpid(command, 0)
+            return
         while self.reap() and self.status is None and not (self._is_cancelled or self._is_orphaned):
             self._listen(inbox, _CANCEL_POLL_S)
         had_ended, began = self.status is not None, time.monotonic()
@@ -184,7 +194,7 @@ class _Keeper(_Reaper):
         inbox.wait(seconds, self._orders)
         self._own.update(inbox.take())
         self._obey()
-        self._is_cancelled |= self._launch.cancel_file.exists()
+        self._is_cancelled |= self._cancel_file.exists()
 
     def _grace(self, inbox: Inbox) -> float:
         """For what the command has left running.
@@ -211,11 +221,6 @@ class _Keeper(_Reaper):
             return is_in_group and is_for_all and not self._is_cancelled
         return False
 
-    def _prepare(self) -> None:
-        _prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
-        if self._launch.cores and hasattr(os, "sched_setaffinity"):
-            os.sched_setaffinity(0, self._launch.cores)
-
     def _obey(self) -> None:
         if not select.select([self._orders], [], [], 0)[0]:
             return
@@ -238,6 +243,23 @@ class _Keeper(_Reaper):
     def _tell(self, news: object) -> None:
         with suppress(BrokenPipeError):
             os.write(self._told, json.dumps(news).encode() + b"\n")
+
+
+def _become_command(launch: int, failed: int) -> NoReturn:
+    """Inherited descriptors, such as make's job server, stay open for it."""
+    try:
+        _prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+        with open(launch, "rb") as file:
+            command, environment, cores = marshal.loads(file.read())
+        if cores and hasattr(os, "sched_setaffinity"):
+            os.sched_setaffinity(0, cores)
+        for number in (signal.SIGPIPE, signal.SIGXFSZ):  # Python ignores these for itself.
+            signal.signal(number, signal.SIG_DFL)
+        os.execvpe(command[0], command, environment)
+    except OSError as error:
+        os.write(failed, str(error.errno).encode())
+    finally:
+        os._exit(1)  # Also if the job is not started after all.
 
 
 def _is_stopped(pid: int) -> bool:

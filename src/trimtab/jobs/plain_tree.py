@@ -4,6 +4,7 @@ import os
 import signal
 import subprocess
 from contextlib import suppress
+from pathlib import Path
 
 import psutil
 
@@ -13,14 +14,16 @@ from trimtab.jobs.tree import Ending, Launch
 
 
 class PlainTree:
-    def __init__(self, launch: Launch, inbox: Inbox) -> None:
+    def __init__(self, cancel_file: Path, inbox: Inbox) -> None:
         self.root = os.getpid()
         self.signals: list[int] = []
-        self._launch, self._inbox = launch, inbox
+        self._cancel_file, self._inbox = cancel_file, inbox
         self._is_ending = False
-        self._process = subprocess.Popen(launch.command, env=launch.environment)
         #: Nobody adopts orphans here, so processes are remembered while they can be found.
         self._seen: set[psutil.Process] = set()
+
+    def start(self, launch: Launch) -> None:
+        self._process = subprocess.Popen(launch.command, env=launch.environment)
         if launch.cores:
             with suppress(psutil.Error):
                 psutil.Process(self._process.pid).cpu_affinity(list(launch.cores))
@@ -34,7 +37,7 @@ class PlainTree:
                 self._process.terminate()
         has_ended = self._process.poll() is not None
         self._remaining()
-        if not (has_ended or self._is_ending or self._launch.cancel_file.exists()):
+        if not (has_ended or self._is_ending or self._cancel_file.exists()):
             return None
         count = tree.end(self._remaining, lambda: tree.LEFTOVER_S if has_ended else tree.CANCEL_S)
         return Ending(self._process.wait(), leftovers=count * has_ended)

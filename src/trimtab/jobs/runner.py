@@ -11,6 +11,7 @@ import traceback
 from collections import deque
 from contextlib import suppress
 from dataclasses import dataclass
+from importlib import import_module
 from pathlib import Path
 from typing import NoReturn
 
@@ -66,6 +67,7 @@ class Runner(Launcher):
         record = self._record
         self._values, self._has_run = sweeps.values(record), True
         nvml.close()
+        import_module("trimtab.jobs.keeper")  # Once, rather than in each child.
         # Without a terminal, Python would keep a job's output from its log until a buffer fills.
         os.environ.setdefault("PYTHONUNBUFFERED", "1")
         self._claim.publish(report=Report(started=time.monotonic()))

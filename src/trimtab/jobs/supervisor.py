@@ -27,6 +27,7 @@ from trimtab.jobs.planning import Plan
 from trimtab.jobs.records import Record, State
 from trimtab.jobs.signals import CUTTING_OFF, SPREAD_S
 from trimtab.jobs.sweeps import Member
+from trimtab.jobs.tree import Tree
 from trimtab.ledger.claim import RETURN_S, Claim
 from trimtab.ledger.entries import Report
 from trimtab.units import format_duration, format_size
@@ -35,6 +36,9 @@ from trimtab.units import format_duration, format_size
 _RETELL_S = 30.0
 #: A job that ends this soon after a signal is taken to have ended of it. systemd allows as much.
 _OBEYS_S = 90.0
+#: A sweep's next job forks as it waits, since that takes a tenth of a short job's time. After so
+#: long, the memory is worth more.
+_SPARE_S = 1.0
 
 
 class Supervisor(Launcher):
@@ -45,6 +49,9 @@ class Supervisor(Launcher):
         self._is_member = isinstance(record, Member)
         self._plan = self._make_plan()
         self._queued, self._unpaged = 0.0, ""
+        #: Processes that are ready to start its command, and until when they are kept.
+        self._spare: Tree | None = None
+        self._spare_until = 0.0
         self._is_plan_stale = bool(record.after)
 
     def _make_plan(self) -> Plan:
@@ -94,8 +101,28 @@ class Supervisor(Launcher):
             nbytes = plan.request.gpu_memory
             self._say(f"trying again {f'with {format_size(nbytes)}' if nbytes else 'on the CPU'}")
 
+    def _new_tree(self) -> Tree:
+        if hasattr(os, "fork"):
+            from trimtab.jobs.keeper import KeptTree
+
+            return KeptTree(self._record.cancel_file, self._inbox, self._claim.file.fd)
+        from trimtab.jobs.plain_tree import PlainTree
+
+        return PlainTree(self._record.cancel_file, self._inbox)
+
+    def _rest(self, seconds: float) -> None:
+        if time.monotonic() > self._spare_until:
+            self._drop_spare()
+        super()._rest(seconds)
+
+    def _drop_spare(self) -> None:
+        if self._spare is not None:
+            self._spare.close()
+            self._spare = None
+
     def _close(self) -> None:
         record = self._record
+        self._drop_spare()
         if record.state == "failed" and record.resumes and not (self._has_run or self._is_member):
             record.state = "open"  # It is no less cut off than before.
         super()._close()
@@ -115,6 +142,9 @@ class Supervisor(Launcher):
         report = Report(progress=fraction, lasts=lasts)
         claim.publish(announce=False, report=report, priority=limits.priority or 0)
         self._rest(0)
+        if self._is_member:
+            with suppress(OSError):
+                self._spare, self._spare_until = self._new_tree(), began + _SPARE_S
         told_at = -_RETELL_S
 
         def tell(reason: str) -> None:
@@ -157,7 +187,8 @@ class Supervisor(Launcher):
         if attempt.is_paged and plan.paging_cause:
             self._say(f"it is paged, since {plan.paging_cause}; --no-page turns that off")
         try:
-            attempt.start(self._inbox, self._queued)
+            processes, self._spare = self._spare or self._new_tree(), None
+            attempt.start(processes, self._queued)
         except OSError as error:
             status = NOT_FOUND if isinstance(error, FileNotFoundError) else CANNOT_RUN
             # The program itself was found before it was queued.

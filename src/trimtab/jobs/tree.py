@@ -4,7 +4,6 @@ import signal
 import time
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
-from pathlib import Path
 from typing import Protocol
 
 import psutil
@@ -19,8 +18,6 @@ class Launch(Struct, frozen=True):
     command: Sequence[str]
     environment: Mapping[str, str]
     cores: Sequence[int]
-    #: The job is ended as soon as this file exists.
-    cancel_file: Path
 
 
 class Ending(Struct, frozen=True):
@@ -34,12 +31,15 @@ class Ending(Struct, frozen=True):
 
 
 class Tree(Protocol):
-    """A command that has been started. Making one raises OSError if it cannot be."""
+    """A job's processes. It is made with a file, and ends them as soon as that exists."""
 
     #: The process whose descendants are the job.
     root: int
     #: Signals that the launcher has been sent, for the caller to take.
     signals: list[int]
+
+    def start(self, launch: Launch) -> None:
+        """Raises OSError if the command cannot be run."""
 
     def wait(self, seconds: float) -> Ending | None:
         """Pass signals on for up to `seconds`. There is an ending once every process has gone."""
@@ -48,7 +48,7 @@ class Tree(Protocol):
         """Begin to end it, as if it were cancelled."""
 
     def close(self) -> None:
-        """After the ending."""
+        """After the ending, or instead of starting."""
 
 
 def descendants(pid: int) -> list[psutil.Process]:
