@@ -64,6 +64,7 @@ test-install: setup
 # The tests that Dask ships, with trimtab as their scheduler.
 test-dask: setup
 	$(BIN)/python tests/dask_suite/run.py
+	$(BIN)/trimtab-emulate -- $(BIN)/python tests/dask_suite/run.py --card array/tests
 
 test-gpu:
 	@$(ON_GPU) tests/gpu_machine.py check
@@ -146,6 +147,7 @@ bench: setup
 	@$(BIN)/python benchmarks/tracing.py
 	@$(BIN)/python benchmarks/report.py
 	@$(BIN)/python benchmarks/dask_graphs.py
+	@$(EMULATED) $(BIN)/python benchmarks/dask_arrays.py
 	@$(EMULATED) $(BIN)/python benchmarks/cluster.py
 
 setup: .venv/ready

@@ -114,8 +114,8 @@ class Attempt:
             fell_back = self.plan.fell_back
             self._trace = tracing.JobTrace(record, self.monitor, queued_s, fell_back=fell_back)
         self.tree = processes
+        self._publish()  # First, so that it is looked for if the launcher is killed at once.
         processes.start(Launch(record.command, variables, self.grant.cores))
-        self._publish()
 
     def finish(self) -> None:
         monitor, trace = self.monitor, self._trace
