@@ -139,6 +139,9 @@ class Definition:
     #: Is told of each run on blocks: whether it was on a GPU, its rows, and the seconds that went
     #: on moving them and on the body.
     meter: Callable[[bool, int, float, float], None] | None = None
+    #: Is given a call once its futures have their results. It may change the call's definition,
+    #: values and layout, even to add handles that no task updates, and returns its arguments.
+    adapt: Callable[[Any], Any] | None = None
 
     def __init__(self, code: Code, given: Mapping[str, Any], *, checked: bool = True) -> None:
         self.code = code

@@ -194,12 +194,14 @@ class Decisions:
     def _complete_description(self, task: Task) -> None:
         if not (task.opaque or any(producer.result_bytes for producer in task.inputs)):
             return
+        counted = {use.datum for use in task.uses}
         try:
             task.work, task.uses = self._describe(task)
         except Exception as error:
             task.cause = error
         for use in task.uses:
-            use.datum.pending += use.private or use.datum.is_result
+            is_added = not (use.writes or use.datum in counted)
+            use.datum.pending += use.private or use.datum.is_result or is_added
 
     def _enqueue(self, task: Task) -> None:
         if task.state is DONE:

@@ -465,7 +465,7 @@ class GpuLane:
         if way_round is not None:
             return way_round
         if isinstance(error, MustRunOn):
-            return RunElsewhere(run, span, error.device, str(error))
+            return RunElsewhere(run, span, error.device, str(error) or None)
         if isinstance(error, NotSplittable):
             call.layout.unsplittable = str(error)
             return RunWhole(run, span)

@@ -385,7 +385,8 @@ class Engine:
     def _describe_late(self, task: Task) -> tuple[Work, tuple[Use, ...]]:
         """For a call that takes futures, once they have their results."""
         call = self.calls[task]
-        work, uses = self.describe(call, call.take_results())
+        arguments, adapt = call.take_results(), call.definition.adapt
+        work, uses = self.describe(call, arguments if adapt is None else adapt(call))
         if work.devices > ON_HOST:
             self.fleet.refresh(if_stale=True)
         return work, uses

@@ -62,6 +62,10 @@ class Fleet:
         allowed = (d for d in self.lanes if not on.startswith("cuda:") or d == device_number(on))
         return sum(1 << device for device in allowed)
 
+    def may_have_gpus(self) -> bool:
+        """Unlike `mask`, it never imports the library."""
+        return bool(self.lanes) if self._found else nvml.has_driver()
+
     def describe(self) -> str:
         if self.lanes:
             names = ", ".join(map(device_name, self.lanes))

@@ -22,6 +22,8 @@ UNKNOWN: Final = -1
 GIL_WAIT_NS: Final = 500_000
 #: The name of a task that only stands for a wait, such as a handle's `get()`.
 WAIT: Final = "(wait)"
+#: Begins the kind of an event in which Dask's work was on the CPU. The rest says why.
+OFF_CARD: Final = "off-card "
 #: Ten years from its beginning, and a pebibyte. More is damage, and sums of it would overflow.
 LONGEST_NS: Final = 3653 * 86_400 * 10**9
 MOST_BYTES: Final = 1 << 50
