@@ -70,7 +70,9 @@ def faults(ours, threaded, listed):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("tests", nargs="*", default=SUITES, help="paths within the dask package")
-    ours = run("trimtab", parser.parse_args().tests)
+    parser.add_argument("--card", action="store_true", help="use a GPU wherever that is possible")
+    options = parser.parse_args()
+    ours = run("card" if options.card else "trimtab", options.tests)
     failed = having("failed", ours)
     threaded = run("threaded", failed) if failed else {}
     listed = tomllib.loads((HERE / "differences.toml").read_text())
@@ -83,7 +85,12 @@ def main():
         print(f"fails on the threaded scheduler too: {test}")
     for test in having("passed", threaded):
         print(f"differs: {test}: {listed.get(test.partition('[')[0], 'no reason is listed')}")
-    sys.exit("\n".join(faults(ours, threaded, listed)) or None)
+    found = faults(ours, threaded, listed)
+    if options.card:
+        tasks = [record["card_tasks"] for record in ours.values() if record["card_tasks"]]
+        print(f"a card ran {sum(tasks)} of those tasks, in {len(tasks)} tests")
+        found += [] if tasks else ["no task ran on a card"]
+    sys.exit("\n".join(found) or None)
 
 
 if __name__ == "__main__":

@@ -17,9 +17,10 @@ import dask.threaded
 from dask.delayed import Delayed
 
 import trimtab.dask
+from trimtab.dask import worth
 from trimtab.lanes import body
 
-SCHEDULERS = {"trimtab": trimtab.dask.get, "threaded": dask.threaded.get}
+SCHEDULERS = {"trimtab": trimtab.dask.get, "card": trimtab.dask.get, "threaded": dask.threaded.get}
 NAMES = ("sync", "synchronous", "single-threaded", "threads", "threading")
 COLLECTIONS = (dask.array.Array, dask.bag.Bag, dask.bag.Item, dask.dataframe.DataFrame, Delayed)
 
@@ -31,6 +32,7 @@ def pytest_addoption(parser):
 
 def pytest_configure(config):
     get = SCHEDULERS[config.getoption("scheduler")]
+    worth.prefers_card = config.getoption("scheduler") == "card"
     dask.base.named_schedulers.update(dict.fromkeys(NAMES, get))
     dask.get = dask.local.get_sync = dask.threaded.get = get
     for collection in COLLECTIONS:
@@ -48,10 +50,12 @@ class Recorder:
     def __init__(self, path):
         self.path = path
         self.lock = threading.Lock()
-        self.counts = {"trimtab_tasks": 0, "dask_tasks": 0}
+        self.counts = {"trimtab_tasks": 0, "dask_tasks": 0, "card_tasks": 0}
         self.outcome = "passed"
         self.count(body, "run_body", "trimtab_tasks")
         self.count(dask.local, "execute_task", "dask_tasks")
+        if worth.prefers_card:
+            self.count_card_tasks()
 
     def count(self, module, name, counter):
         function = getattr(module, name)
@@ -62,6 +66,20 @@ class Recorder:
             return function(*args, **kwargs)
 
         setattr(module, name, counting)
+
+    def count_card_tasks(self):
+        """Only those that a card ran to their end."""
+        from trimtab.dask.card import running
+
+        run = running.run
+
+        def counting(*args, **kwargs):
+            result = run(*args, **kwargs)
+            with self.lock:
+                self.counts["card_tasks"] += type(result) is not running.Refusal
+            return result
+
+        running.run = counting
 
     def pytest_runtest_logstart(self):
         self.counts, self.outcome = dict.fromkeys(self.counts, 0), "passed"

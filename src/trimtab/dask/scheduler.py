@@ -1,6 +1,6 @@
 """What Dask calls: takes its graph, options and callbacks, and gives results nested as asked."""
 
-from collections.abc import Iterable, MutableMapping
+from collections.abc import Iterable, Mapping, MutableMapping
 from typing import Any
 
 from dask import config
@@ -10,7 +10,7 @@ from dask.local import nested_get
 
 from trimtab import units
 from trimtab.api import current
-from trimtab.dask import collector
+from trimtab.dask import collector, worth
 from trimtab.dask.computation import Computation
 from trimtab.dask.graphs import nodes_of
 from trimtab.dask.plan import Plan
@@ -55,6 +55,7 @@ def get(
     with collector.paused():
         graph = nodes_of(dsk, culled=bool(Callback.active if callbacks is None else callbacks))
         collector.age()
+    size = worth.size_of(dsk)
 
     with local_callbacks(callbacks) as active:
         hooks = [normalize_callback(callback) for callback in active]
@@ -66,10 +67,32 @@ def get(
                 if hooks:  # They may have edited the graph, as `dask.cache.Cache` does.
                     graph = nodes_of(graph, culled=True)
                 plan = Plan(graph, wanted, {} if cache is None else cache)
-            results.prepare(plan)
-            Computation(current.get(), plan, results, workers).run(rerun=rerun_exceptions_locally)
-            values = nested_get(keys, results.wanted())
+            found = _compute(plan, results, workers, size, rerun=rerun_exceptions_locally)
+            values = nested_get(keys, found)
             failed = False
         finally:
             results.finish(failed=failed)
     return values
+
+
+def _compute(
+    plan: Plan, results: Results, workers: int, size: float, *, rerun: bool
+) -> Mapping[Any, Any]:
+    submitter = current.get()
+
+    def on_host() -> Mapping[Any, Any]:
+        results.prepare(plan)
+        Computation(submitter, plan, results, workers).run(rerun=rerun)
+        return results.wanted()
+
+    if not size or not submitter.engine.fleet.may_have_gpus():
+        return on_host()
+    if not worth.repays_start(size):
+        with worth.counted():
+            return on_host()
+    from trimtab.dask.card import choice  # It imports `dask.array`.
+
+    option = "num_workers=" if workers else None
+    if isinstance(results, Observed):
+        option = "callbacks or cache="  # They are shown every chunk.
+    return choice.compute(submitter, plan, on_host, option, rerun=rerun)

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable
 from typing import Final
 
 from trimtab.diagnosis.analysis import Analysis
-from trimtab.diagnosis.checks import flow, machine, speed
+from trimtab.diagnosis.checks import flow, machine, off_card, speed
 from trimtab.diagnosis.checks.finding import Finding
 
 CHECKS: Final[tuple[Callable[[Analysis], Iterable[Finding]], ...]] = (
@@ -17,6 +17,7 @@ CHECKS: Final[tuple[Callable[[Analysis], Iterable[Finding]], ...]] = (
     speed.slower_than_its_peers,
     speed.slowed_midway,
     speed.cpu_fallback,
+    off_card.dask_graphs,
     machine.gil,
     machine.oversubscription,
     machine.spinning,

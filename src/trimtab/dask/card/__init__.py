@@ -1,0 +1,1 @@
+"""Runs the chunk functions of stock array programs on a GPU. Start at `choice.py`."""
