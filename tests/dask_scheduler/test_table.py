@@ -101,6 +101,8 @@ def sums(rng):
     yield from reducing(rng)
     for a, b in itertools.product(DTYPES, DTYPES):
         yield (array(rng, a, (4, 5), 0.1),), {"axis": (1,), "dtype": b}
+    for x, keepdims in itertools.product(arrays(rng, (9, 1, 1)), (True, False)):
+        yield (x,), {"axis": (1, -1), "keepdims": keepdims}
 
 
 def moments(rng):
@@ -176,7 +178,8 @@ def transposes(rng):
 
 def joins(rng):
     for a, b in itertools.product(DTYPES, DTYPES):
-        x, y = array(rng, a, (2, 3)), array(rng, b, (2, 3))
+        shape = rng.integers(1, 3, 2)
+        x, y = array(rng, a, shape), array(rng, b, shape)
         yield ([x, y],), {"axes": [1]}
         yield ([[x, y], [y, x]],), {"axes": [0, 1]}
 

@@ -55,7 +55,6 @@ def get(
     with collector.paused():
         graph = nodes_of(dsk, culled=bool(Callback.active if callbacks is None else callbacks))
         collector.age()
-    size = worth.size_of(dsk)
 
     with local_callbacks(callbacks) as active:
         hooks = [normalize_callback(callback) for callback in active]
@@ -67,6 +66,7 @@ def get(
                 if hooks:  # They may have edited the graph, as `dask.cache.Cache` does.
                     graph = nodes_of(graph, culled=True)
                 plan = Plan(graph, wanted, {} if cache is None else cache)
+            size = worth.size_of(dsk, len(plan.keys))
             found = _compute(plan, results, workers, size, rerun=rerun_exceptions_locally)
             values = nested_get(keys, found)
             failed = False

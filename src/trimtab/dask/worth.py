@@ -23,18 +23,22 @@ _START_S, _START_BYTES = 3.0, 4 << 30
 _spent = 0.0
 
 
-def size_of(source: Any) -> float:
-    """The bytes of all the arrays that a graph makes in large chunks. Zero if that is little."""
+def size_of(source: Any, tasks: int) -> float:
+    """The bytes of all the arrays that a graph makes in large chunks. Zero if that is little.
+
+    It has so many `tasks` once it is culled, which are few for a corner of a vast array.
+    """
     if prefers_card:
         return math.inf
     total = 0.0
     for graph in _graphs(source):
         for layer in graph.layers.values():
-            notes = layer.collection_annotations
+            notes = getattr(layer, "collection_annotations", None)
             if notes and notes.get("chunk_type") == "numpy.ndarray" and "chunksize" in notes:
                 item = notes["dtype"].itemsize
-                if math.prod(notes["chunksize"]) * item >= _LEAST_CHUNK:  # Unknown ones are NaN.
-                    total += math.prod(notes["shape"]) * item
+                chunk = math.prod(notes["chunksize"]) * item
+                if chunk >= _LEAST_CHUNK:  # An unknown size is NaN.
+                    total += min(tasks * chunk, math.prod(notes["shape"]) * item)
     return total if total >= _LEAST_GRAPH else 0.0
 
 

@@ -52,8 +52,8 @@ class CardComputation(Computation):
         submitted, ends = Future[None](), list[Future[Any]]()
         needed: dict[Slot, None] = {}
         self._batches.append((ends, ends))
-        gate = self._submitter.follow(submitted)
         try:
+            gate = self._submitter.follow(submitted)
             for task in tasks:
                 for stage in self._stages.of_task.pop(task):
                     if self._failures:
@@ -207,17 +207,15 @@ class _Body:
         return result
 
 
-def _body_of(call: Call | None) -> _Body:
-    assert call is not None and isinstance(call.function, _Body)
-    return call.function
-
-
 def _adapt(call: Call) -> list[Argument]:
-    return _body_of(call).adapt(call)
+    assert isinstance(call.function, _Body)
+    return call.function.adapt(call)
 
 
 def _on_card(*values: Any) -> Any:
-    return _body_of(RUNNING.call).on_card(values)
+    # The runtime searches all that a variant names, at every call. So this does not name `_Body`.
+    call: Any = RUNNING.call
+    return call.function.on_card(values)
 
 
 def _call(step: Step, values: dict[Term, Any]) -> Any:

@@ -177,7 +177,11 @@ def concatenate(arrays: Any, axes: Sequence[int] = ()) -> Tensor:
         return _array(arrays)
     parts = [concatenate(a, axes[1:]) if len(axes) > 1 else _array(a) for a in arrays]
     dtype = np.result_type(*map(dtype_of, parts))
-    return torch.cat([_cast(part, dtype) for part in parts], axes[0])
+    parts, axis = [_cast(part, dtype) for part in parts], axes[0]
+    if all(part.shape[axis] == 1 for part in parts):
+        # They are about to be reduced, which is far quicker if each stays in one block.
+        return torch.stack([part.squeeze(axis) for part in parts]).movedim(0, axis)
+    return torch.cat(parts, axis)
 
 
 # Reductions.
@@ -195,6 +199,8 @@ def total(x: Any, axis: Axes = None, dtype: Any = None, *, keepdims: bool = Fals
     axes = _axes(x, axis)
     dtype = np.zeros(1, dtype_of(x)).sum().dtype if dtype is None else np.dtype(dtype)
     _require(dtype, "iufc")
+    if all(x.shape[each] == 1 for each in axes):  # As after each product. A reduction is slower.
+        return _cast(x if keepdims else x.squeeze(axes), dtype).add(0)
     return _cast(x, dtype).sum(axes, keepdim=keepdims, dtype=_TORCH[dtype])
 
 
@@ -341,7 +347,12 @@ def fft(name: str, x: Any, n: int | None = None, axis: int = -1, norm: str | Non
     if name != "rfft":
         dtype = np.result_type(dtype, np.complex64)
     _require(dtype, "f" if name == "rfft" else "c")
-    x = _cast(x, dtype)
+    is_single = dtype.char in "fF"
+    # NumPy does these in double precision, and rounds the result. Those that it scales, it does in
+    # single precision, with errors in the small elements that no other algorithm repeats.
+    if is_single and (norm or "backward") != ("forward" if name[0] == "i" else "backward"):
+        raise UnsupportedType("in single precision")
+    x = _cast(x, np.result_type(dtype, np.float64))
     if name == "irfft":
         # NumPy ignores the imaginary parts that a real signal cannot have. cuFFT may not.
         n = 2 * (x.shape[axis] - 1) if n is None else n
@@ -352,6 +363,8 @@ def fft(name: str, x: Any, n: int | None = None, axis: int = -1, norm: str | Non
     if n is not None and n < 1:
         raise Unsupported("of no points")
     result: Tensor = getattr(torch.fft, name)(x, n, axis, norm)
+    if is_single:
+        result = result.to(torch.float32 if name == "irfft" else torch.complex64)
     return result.resolve_conj()
 
 

@@ -1,5 +1,6 @@
 """Runs a stage's steps on tensors, or says why the CPU has to."""
 
+import cmath
 from collections.abc import Sequence
 from functools import partial
 from typing import Any, NamedTuple
@@ -80,6 +81,7 @@ def _step(only_finite: bool, step: Step, values: dict[Term, Any]) -> Any:
         if not tensor.numel():
             raise _Refused(f"{step.name}() on an empty chunk", True)
         is_checked = kernels.dtype_of(tensor).kind in ("fc" if only_finite else step.entry.finite)
-        if is_checked and not tensor.isfinite().all():
+        # A sum takes one pass and no memory. If it overflows, the CPU gives the answer.
+        if is_checked and not cmath.isfinite(tensor.sum().item()):
             raise _Refused(f"{step.name}() giving NaN or infinity", True)
     return result
