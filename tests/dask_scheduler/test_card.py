@@ -180,10 +180,25 @@ def test_a_failure_is_raised_and_frees_the_card(card, caplog):
 
 def test_out_of_memory_goes_to_the_cpu():
     torch.zeros(1, device="cuda")
-    x = da.random.default_rng(0).random((2048, 1024), chunks=(1024, -1))
+    x, card = da.random.default_rng(0).random((2048, 1024), chunks=(1024, -1)), Counters()
     with tt.Runtime(gpus=1, gpu_memory=12 * MiB):
         check(np.sin(x) * np.cos(x) + x)
-    assert emulator.stats(0)["peak_bytes"] < 13 * MiB
+    assert card.ooms
+
+
+@pytest.mark.parametrize("gpus", [1, pytest.param(2, marks=pytest.mark.two_gpus)])
+def test_a_graph_whose_chunks_overfill_the_card(monkeypatch, gpus):
+    monkeypatch.setattr(worth, "prefers_card", True)
+    x = da.random.default_rng(0).random((768, 768), chunks=192)
+    with tt.Runtime(gpus=gpus, gpu_memory=3 * MiB):
+        check((x @ x.T) * x)
+
+
+@pytest.mark.emulator
+@pytest.mark.parametrize("error", ["cublas", "not_implemented", "configuration"])
+def test_a_kernel_that_fails_costs_no_result(card, error):
+    emulator.fail_kernels(0, error, after=3)
+    check(PROGRAMS["product"](lazy()))
 
 
 def test_a_function_may_write_to_the_chunk_that_it_is_given(card):

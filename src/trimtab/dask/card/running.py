@@ -13,6 +13,7 @@ from trimtab.dask.card.stages import Stage
 from trimtab.dask.card.steps import Step, Term
 from trimtab.dask.card.table import Unsupported, UnsupportedType
 from trimtab.devices.errors import is_gpu_out_of_memory
+from trimtab.devices.kernels import kernel_limit
 
 
 class Refusal(NamedTuple):
@@ -74,7 +75,7 @@ def _step(only_finite: bool, step: Step, values: dict[Term, Any]) -> Any:
     except Unsupported as error:
         raise _Refused(f"{step.name}() {error}", False) from None
     except Exception as error:
-        if is_gpu_out_of_memory(error) or "CUDA error" in str(error):
+        if is_gpu_out_of_memory(error) or ("CUDA error" in str(error) and not kernel_limit(error)):
             raise  # The runtime makes room, or leaves the card.
         raise _Refused(f"{step.name}() with these arguments", False) from None
     for tensor in result.values() if isinstance(result, dict) else [result]:
