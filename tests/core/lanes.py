@@ -96,11 +96,12 @@ class Lanes:
             array.copies[HOST] = GARBAGE
             if not isinstance(error, OutOfMemory) or copy.failures >= 2:
                 array.excuses.append(error)
-        elif error is not self.cards[device].broken:
-            for call in array.line:
-                call.ran_out |= isinstance(error, OutOfMemory)
-                call.excuses += [] if isinstance(error, OutOfMemory) else [error]
+        is_upload_failure = error and copy.target and error is not self.cards[device].broken
         yield self.machine.delay(1e-5)
+        # Calls may come to wait for it until the core hears of it.
+        for call in array.line if is_upload_failure else ():
+            call.ran_out |= isinstance(error, OutOfMemory)
+            call.excuses += [] if isinstance(error, OutOfMemory) else [error]
         array.leave(id(copy), copy.source)
         array.leave(id(copy), copy.target)
         if error is None:
