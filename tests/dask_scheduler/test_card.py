@@ -211,6 +211,25 @@ def test_a_function_may_write_to_the_chunk_that_it_is_given(card):
         check((x + 1).T.map_blocks(scale, dtype=dtype))
 
 
+@pytest.mark.parametrize("source", [lambda x: x.map_blocks(np.copy), np.exp], ids=["host", "card"])
+def test_a_write_to_a_shared_chunk_is_seen_by_what_follows(card, source):
+    def scale(block, _after):
+        block *= 2
+        return block
+
+    x = source(lazy())
+    check(da.map_blocks(scale, x, x + 1, meta=X[:0]) + x)
+    assert card.kernels
+
+
+def test_an_operation_with_out_writes_to_it(card):
+    x, target = lazy(chunks=-1), np.zeros_like(X)
+    check(x.map_blocks(np.exp, out=target, meta=X[:0]))
+    np.testing.assert_array_equal(target, np.exp(X))
+    check(da.map_blocks(np.add, x, 1, x * 2, meta=X[:0]))
+    check(da.map_blocks(np.max, x[None], 0, x * 2, drop_axis=0, meta=X[:0]))
+
+
 def test_chunks_are_released_as_the_graph_goes(card):
     alive, counts = weakref.WeakValueDictionary(), []
 

@@ -93,7 +93,7 @@ class CardComputation(Computation):
         return self._kinds[signature]
 
     def _lend(self, slot: Slot, value: Any) -> None:
-        if slot.card_uses > 1 and _is_array(value):
+        if slot.card_uses > 1 and not slot.may_change and _is_array(value):
             [slot.loan] = self._submitter.share([value], moves_arrays=True)
 
     def _cancel(self) -> None:

@@ -19,7 +19,7 @@ class Slot(Term):
     A plain array travels in its producer's future instead, so the runtime can leave it on a card.
     """
 
-    __slots__ = ("card_uses", "future", "is_from_card", "loan", "uses", "value")
+    __slots__ = ("card_uses", "future", "is_from_card", "loan", "may_change", "uses", "value")
 
     def __init__(self, value: Any = None, *, is_from_card: bool = False) -> None:
         self.value = value
@@ -30,6 +30,8 @@ class Slot(Term):
         #: How many stages may take it on a card. If several do, a handle lets them share an upload.
         self.card_uses = 0
         self.loan: Any = None
+        #: A function outside the table takes it. That may write to it, unseen by a card's copy.
+        self.may_change = False
 
 
 class Stage:
@@ -46,7 +48,9 @@ class Stage:
             any(slot.is_from_card for slot in self.inputs) or not all(e.is_light for e in entries)
         )
         self.output = Slot(is_from_card=self.may_move)
+        may_write = any(step.may_write for step in steps)
         for slot in self.inputs:
+            slot.may_change |= may_write
             slot.uses += 1
             slot.card_uses += self.may_move
 

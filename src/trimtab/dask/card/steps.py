@@ -1,7 +1,8 @@
 """Takes a task of Dask's apart, into the calls that were fused in it."""
 
+import inspect
 from collections.abc import Callable, Iterator, Mapping
-from functools import partial
+from functools import cache, partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -33,12 +34,15 @@ class Group(NamedTuple):
 
 
 class Step(Term):
-    __slots__ = ("args", "entry", "function", "kwargs", "needs")
+    __slots__ = ("args", "entry", "function", "kwargs", "may_write", "needs")
 
     def __init__(self, function: Any, args: list[Any], kwargs: dict[str, Any]) -> None:
         self.function, self.args, self.kwargs = function, args, kwargs
         #: None if it must run on the CPU.
         self.entry = entry_of(function, kwargs)
+        if self.entry is not None and _has_out(function, args, kwargs):
+            self.entry = None  # The arguments of a stage that may move are read-only.
+        self.may_write = self.entry is None
         self.needs = list(dict.fromkeys(_terms([*args, *kwargs.values()])))
 
     @property
@@ -56,6 +60,21 @@ class Step(Term):
     def call(self, function: Any, values: Mapping[Term, Any]) -> Any:
         args = [_filled(each, values) for each in self.args]
         return function(*args, **{k: _filled(v, values) for k, v in self.kwargs.items()})
+
+
+def _has_out(function: Any, args: list[Any], kwargs: dict[str, Any]) -> bool:
+    place = _place_of_out(kwargs.get("enforce_dtype_function", function))
+    return kwargs.get("out") is not None or (place is not None and len(args) > place)
+
+
+@cache
+def _place_of_out(function: Any) -> int | None:
+    if isinstance(function, np.ufunc):
+        return function.nin
+    try:
+        return list(inspect.signature(function).parameters).index("out")
+    except ValueError:  # It has no `out`, or no signature.
+        return None
 
 
 def _terms(arguments: list[Any]) -> Iterator[Term]:
