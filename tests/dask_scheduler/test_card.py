@@ -230,6 +230,32 @@ def test_an_operation_with_out_writes_to_it(card):
     check(da.map_blocks(np.max, x[None], 0, x * 2, drop_axis=0, meta=X[:0]))
 
 
+ORDERED = {
+    "mixed": lambda x: x.T - x,
+    "transposed": lambda x: x.T * 1j + 1,
+    "broadcast": lambda x: x.transpose(1, 0, 2) + x[0],
+    "where": lambda x: da.where(x.T > 0.5, x, 0),
+    "fft": lambda x: da.fft.fft(x, axis=1),
+    "fft transposed": lambda x: da.fft.fft(x.T),
+    "rfftn": lambda x: da.fft.rfftn(x),
+    "irfft": lambda x: da.fft.irfft(x, axis=0),
+    "sum": lambda x: x.T.sum(1),
+    "max": lambda x: x.T.max(1),
+    "any": lambda x: (x.T > 0.9).any(1),
+    "product": lambda x: x[0] @ x,
+}
+
+
+@pytest.mark.parametrize("program", ORDERED.values(), ids=ORDERED)
+def test_a_function_gets_its_chunk_in_numpys_memory_order(card, program):
+    def as_stored(block):
+        return block.ravel("K").reshape(block.shape)
+
+    array = program(lazy(X.ravel()[:512].reshape(8, 8, 8), -1))
+    check(array.map_blocks(as_stored, meta=array._meta))
+    assert card.kernels
+
+
 def test_chunks_are_released_as_the_graph_goes(card):
     alive, counts = weakref.WeakValueDictionary(), []
 

@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 import torch
 from dask.array import reductions
+from numpy.lib.stride_tricks import as_strided
 from torch import Tensor
 
 from trimtab.dask.card.table import DTYPES, UFUNCS, Unsupported, UnsupportedType, entry_of
@@ -74,6 +75,26 @@ def _operands(values: Sequence[Any], dtypes: Sequence[np.dtype[Any]]) -> list[Te
     return made
 
 
+# Memory order. A function that is given a chunk may rely on it, as `view` and compiled code do.
+
+
+def _in_order(x: Tensor, strides: Sequence[int]) -> Tensor:
+    """With its axes nested as those strides are. It is copied only if they are not yet."""
+    order = sorted(range(x.ndim), key=lambda axis: -strides[axis])
+    return x.permute(order).contiguous().permute([order.index(a) for a in range(x.ndim)])
+
+
+def _in_order_of(result: Tensor, operands: Sequence[Tensor]) -> Tensor:
+    """Where operands disagree, PyTorch follows the first. NumPy's iterator says what NumPy does."""
+    if all(x.is_contiguous() for x in operands):
+        return result.contiguous()
+    never_read = [
+        as_strided(np.empty(1, np.uint8), [min(n, 2) for n in x.shape], x.stride())
+        for x in operands
+    ]
+    return _in_order(result, np.nditer([*never_read, None], ["zerosize_ok"]).operands[-1].strides)
+
+
 # Element by element.
 
 
@@ -99,9 +120,8 @@ def elementwise(ufunc: np.ufunc, *values: Any) -> Tensor:
     if operands[0].is_complex() and name in ("add", "sub", "neg"):
         # PyTorch multiplies by one on the way, which turns the other part of an infinity into NaN.
         real, imag = [x.real for x in operands], [x.imag for x in operands]
-        return torch.complex(function(*real), function(*imag))
-    result: Tensor = function(*operands)
-    return result
+        return _in_order_of(torch.complex(function(*real), function(*imag)), operands)
+    return _in_order_of(function(*operands), operands)
 
 
 def power(is_operator: bool, base: Any, exponent: Any) -> Tensor:
@@ -126,7 +146,7 @@ def where(condition: Any, x: Any, y: Any) -> Tensor:
     if dtype.kind in "fc" and any(type(each) is int and abs(each) > 1 << 53 for each in (x, y)):
         raise Unsupported("with so great an integer")  # It would be rounded twice.
     condition, x, y = _operands((_array(condition), x, y), (np.dtype(bool), dtype, dtype))
-    return torch.where(condition, x, y)
+    return _in_order_of(torch.where(condition, x, y), (condition, x, y))
 
 
 def enforce_dtype(*values: Any, enforce_dtype: Any, enforce_dtype_function: Any) -> Tensor:
@@ -178,6 +198,8 @@ def concatenate(arrays: Any, axes: Sequence[int] = ()) -> Tensor:
     parts = [concatenate(a, axes[1:]) if len(axes) > 1 else _array(a) for a in arrays]
     dtype = np.result_type(*map(dtype_of, parts))
     parts, axis = [_cast(part, dtype) for part in parts], axes[0]
+    if len(parts) == 1 and -parts[0].ndim <= axis < parts[0].ndim:
+        return parts[0]
     if all(part.shape[axis] == 1 for part in parts):
         # They are about to be reduced, which is far quicker if each stays in one block.
         return torch.stack([part.squeeze(axis) for part in parts]).movedim(0, axis)
@@ -195,13 +217,18 @@ def _axes(x: Any, axis: Axes) -> tuple[int, ...]:
     return tuple(axes)
 
 
+def _reduced(result: Tensor, x: Tensor, axes: tuple[int, ...], keepdims: bool) -> Tensor:
+    result = _in_order(result, x.stride())
+    return result if keepdims else result.squeeze(axes)
+
+
 def total(x: Any, axis: Axes = None, dtype: Any = None, *, keepdims: bool = False) -> Tensor:
     axes = _axes(x, axis)
     dtype = np.zeros(1, dtype_of(x)).sum().dtype if dtype is None else np.dtype(dtype)
     _require(dtype, "iufc")
     if all(x.shape[each] == 1 for each in axes):  # As after each product. A reduction is slower.
         return _cast(x if keepdims else x.squeeze(axes), dtype).add(0)
-    return _cast(x, dtype).sum(axes, keepdim=keepdims, dtype=_TORCH[dtype])
+    return _reduced(_cast(x, dtype).sum(axes, keepdim=True, dtype=_TORCH[dtype]), x, axes, keepdims)
 
 
 def total_of_numbers(
@@ -214,14 +241,14 @@ def total_of_numbers(
 
 def extreme(name: str, x: Any, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
     _require(dtype_of(x), "iuf")
-    result: Tensor = getattr(torch, name)(x, _axes(x, axis), keepdim=keepdims)
-    return result
+    axes = _axes(x, axis)
+    return _reduced(getattr(torch, name)(x, axes, keepdim=True), x, axes, keepdims)
 
 
 def truth(name: str, x: Any, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
     axes = _axes(x, axis)
-    result: Tensor = getattr(torch, name)(_cast(x, np.dtype(bool)), axes, keepdim=keepdims)
-    return result
+    result = getattr(torch, name)(_cast(x, np.dtype(bool)), axes, keepdim=True)
+    return _reduced(result, x, axes, keepdims)
 
 
 def _count_and_sum(x: Any, summing: Any, counting: Any, axis: Axes) -> tuple[Tensor, Any]:
@@ -295,7 +322,7 @@ def _rounds_factors() -> bool:
 
 
 def chunk_matmul(a: Any, b: Any) -> Tensor:
-    return _array(torch.matmul(*_factors(a, b)))[..., None, :]
+    return _array(torch.matmul(*_factors(a, b))).contiguous()[..., None, :]
 
 
 def add_products(
@@ -333,7 +360,7 @@ def chunk_einsum(
     is_mixed = optimize is not False and len(set(map(dtype_of, operands))) > 1
     if kernel_dtype is not None or is_mixed:
         raise Unsupported("with several dtypes")
-    product = torch.einsum(subscripts, *_factors(*operands))
+    product = torch.einsum(subscripts, *_factors(*operands)).contiguous()
     return _array(product.reshape(product.shape + (1,) * ncontract_inds))
 
 
@@ -352,7 +379,7 @@ def fft(name: str, x: Any, n: int | None = None, axis: int = -1, norm: str | Non
     # single precision, with errors in the small elements that no other algorithm repeats.
     if is_single and (norm or "backward") != ("forward" if name[0] == "i" else "backward"):
         raise UnsupportedType("in single precision")
-    x = _cast(x, np.result_type(dtype, np.float64))
+    strides, x = x.stride(), _cast(x, np.result_type(dtype, np.float64))
     if name == "irfft":
         # NumPy ignores the imaginary parts that a real signal cannot have. cuFFT may not.
         n = 2 * (x.shape[axis] - 1) if n is None else n
@@ -365,7 +392,7 @@ def fft(name: str, x: Any, n: int | None = None, axis: int = -1, norm: str | Non
     result: Tensor = getattr(torch.fft, name)(x, n, axis, norm)
     if is_single:
         result = result.to(torch.float32 if name == "irfft" else torch.complex64)
-    return result.resolve_conj()
+    return _in_order(result.resolve_conj(), strides)
 
 
 def fftn(
