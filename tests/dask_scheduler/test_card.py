@@ -125,6 +125,14 @@ def test_other_arrays_stay_on_the_cpu(card, x):
     assert card.h2d_bytes == 0
 
 
+def test_sliding_windows_are_not_copied_out_for_a_card(card):
+    windows = da.lib.stride_tricks.sliding_window_view(lazy(chunks=-1), 32, axis=1)
+    check(windows.mean(-1))
+    assert card.h2d_bytes == 0
+    check(lazy(chunks=-1).map_blocks(np.flip) + da.ones(X.shape))
+    assert card.kernels
+
+
 def test_integer_products_and_division_stay_on_the_cpu(card, caplog):
     x = lazy((X * 2**40).astype(int), -1)
     for array in (x @ x, x // 7, x % -7):

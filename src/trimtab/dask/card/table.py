@@ -3,6 +3,7 @@
 This module does not import torch, so it only names the kernels.
 """
 
+import math
 import operator
 from collections.abc import Mapping
 from importlib import import_module
@@ -142,12 +143,24 @@ def entry_of(function: Any, kwargs: Mapping[str, Any]) -> Entry | None:
     return entry
 
 
+def _overlaps(array: Any) -> bool:
+    """Whether it has more elements than fit in the memory that it spans, broadcasting aside."""
+    if array.flags.forc:
+        return False
+    axes = [(n, abs(step)) for n, step in zip(array.shape, array.strides, strict=True) if step]
+    span = sum((n - 1) * step for n, step in axes) + array.itemsize
+    return bool(math.prod(n for n, _ in axes) * array.itemsize > span)
+
+
 def obstacle(value: Any) -> str | None:
     """Why no kernel may be given this input, as an array or as a number."""
     if type(value) is np.ndarray or isinstance(value, np.generic):
         if value.dtype not in DTYPES or value.dtype.metadata:
             return f"on {value.dtype}"
-        return None if value.size else "on an empty chunk"
+        if not value.size:
+            return "on an empty chunk"
+        # An upload would copy each window in full, which may take many times the array's memory.
+        return "on sliding windows" if _overlaps(value) else None
     if value is None or type(value) in (bool, int, float, complex):
         return None
     return f"on a {type(value).__name__}"
