@@ -369,7 +369,8 @@ class Attempt:
     def _go_on(self) -> None:
         if (stopped := self._stopped) is not None:
             self.monitor.move(self.tree.root, self.grant)
-            tree.let_go_on(stopped)
+            if not self._was_ended:  # Otherwise they are woken as they are told to end.
+                tree.let_go_on(stopped)
             paused_s, self._stopped = time.monotonic() - self._paused_at, None
             self._paused_s += paused_s
             self._estimator.skip(paused_s)

@@ -107,6 +107,8 @@ class KeptTree:
 
     def _pass_on(self, number: int, *, to_group: bool) -> None:
         self.signals.append(number)
+        if number in CUTTING_OFF:
+            tree.wake(tree.descendants(self.root))
         self._order(number + _TO_GROUP * to_group)
 
     def _order(self, order: int) -> None:
@@ -236,8 +238,6 @@ class _Keeper(_Reaper):
         for order in orders if self.status is None else b"":
             with suppress(OSError):
                 if order < _TO_GROUP or os.getpgid(self.command) != self._group:
-                    if order % _TO_GROUP in CUTTING_OFF and _is_stopped(self.command):
-                        os.kill(self.command, signal.SIGCONT)  # As in `tree.end`.
                     os.kill(self.command, order % _TO_GROUP)
 
     def _tell(self, news: object) -> None:
@@ -260,12 +260,6 @@ def _become_command(launch: int, failed: int) -> NoReturn:
         os.write(failed, str(error.errno).encode())
     finally:
         os._exit(1)  # Also if the job is not started after all.
-
-
-def _is_stopped(pid: int) -> bool:
-    with suppress(psutil.Error):
-        return psutil.Process(pid).status() == psutil.STATUS_STOPPED
-    return False
 
 
 _libc = ctypes.CDLL(None)

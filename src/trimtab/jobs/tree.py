@@ -12,6 +12,7 @@ from msgspec import Struct
 #: From being asked to end until being killed: for a job that is cancelled, for one whose launcher
 #: has died, and for what a command leaves running.
 CANCEL_S, ORPHAN_S, LEFTOVER_S = 10.0, 0.5, 1.0
+_WAKE_S = 0.3
 
 
 class Launch(Struct, frozen=True):
@@ -81,6 +82,24 @@ def let_go_on(stopped: Sequence[psutil.Process]) -> None:
             process.resume()
 
 
+def wake(processes: Sequence[psutil.Process]) -> None:
+    """Let those that are stopped go on, and get back to what they were waiting for.
+
+    Until then any thread might be given a signal, and leave Python's main thread asleep.
+    """
+    stopped = [process for process in processes if _status(process) == psutil.STATUS_STOPPED]
+    let_go_on(stopped)
+    deadline = time.monotonic() + _WAKE_S
+    while psutil.STATUS_RUNNING in map(_status, stopped) and time.monotonic() < deadline:
+        time.sleep(0.01)
+
+
+def _status(process: psutil.Process) -> str | None:
+    with suppress(psutil.Error):
+        return process.status()
+    return None
+
+
 def end(
     find: Callable[[], list[psutil.Process]],
     grace: Callable[[], float],
@@ -92,11 +111,12 @@ def end(
     """
     began = time.monotonic()
     asked = remaining = find()
+    wake(asked)
     for process in asked:
         with suppress(psutil.Error):
-            process.resume()  # First, or any thread might get the signal and leave Python asleep.
             if not knows(process):
                 process.send_signal(signal.SIGTERM)
+            process.resume()  # A process with a thread that is still stopping shows as running.
     while remaining:
         time.sleep(min(0.02 + (time.monotonic() - began) / 50, 0.25))
         remaining = find()
