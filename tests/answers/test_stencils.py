@@ -21,6 +21,7 @@ import trimtab as tt
 from trimtab import reporting
 from trimtab.api import current
 from trimtab.api.iteration import costs
+from trimtab.jobs import progress
 from trimtab.values.halos import Halo
 from trimtab.values.ranges import Ranges
 
@@ -326,7 +327,7 @@ class TestIterate:
         monkeypatch.setenv(reporting.VARIABLE, str(tmp_path / "progress"))
         task, report = on_cards(on="cpu"), tmp_path / "progress.loop"
         task.iterate(7, field(0.1))
-        assert report.read_text() == "7 7\n"
+        assert progress.parse(report.read_text()) == (7, 7)
         for _ in tt.resumable(range(2), tmp_path / "loop"):
             report.unlink(missing_ok=True)
             task.iterate(7, field(0.1))

@@ -74,8 +74,8 @@ def file(request, folder):
 
 
 def test_a_newer_format(file):
-    refusal = file.refusal(file.with_value("format", "2"))
-    assert "format 2, from a newer trimtab" in refusal and "delete" not in refusal
+    refusal = file.refusal(file.with_value("format", "3"))
+    assert "format 3, from a newer trimtab" in refusal and "delete" not in refusal
 
 
 def test_a_file_past_its_limit(file):

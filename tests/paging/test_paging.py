@@ -8,6 +8,7 @@ import logging
 import multiprocessing
 import pickle
 import signal
+import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -387,16 +388,23 @@ def sweeps(model, count):
     return moved
 
 
-def test_a_repeating_program_uploads_little_more_than_what_does_not_fit():
-    gc.collect()
-    torch.cuda.empty_cache()
-    # The cap counts what earlier tests have left on the card too.
-    with tt.paging(gpu_memory=32 * UNIT + torch.cuda.memory_reserved()):
+def repeat_forward_passes():
+    with tt.paging(gpu_memory=32 * UNIT):
         model = layers(64).cuda()
         sweeps(model, 5)
         before = pager.figures()
         assert max(sweeps(model, 3)) < 1.25 * 32 * UNIT
         assert pager.figures().downloaded - before.downloaded < 8 * UNIT
+
+
+def test_a_repeating_program_uploads_little_more_than_what_does_not_fit(tmp_path):
+    """In a new process, since the room for pages depends on what earlier tests have left."""
+    source = f"""
+        import runpy, sys
+        sys.path[:] = {sys.path!r}
+        runpy.run_path({__file__!r})["repeat_forward_passes"]()
+    """
+    run(script(tmp_path, source))
 
 
 def test_it_takes_the_room_that_a_neighbour_leaves():
