@@ -1,7 +1,6 @@
 """`tt.paging`: what moves, when, and what the program sees of it."""
 
 import copy
-import gc
 import io
 import itertools
 import logging

@@ -129,16 +129,18 @@ def test_a_paused_job_lends_the_whole_card(start):
 
 def test_a_paused_job_has_its_card_again_to_save_when_cancelled(start):
     program = """
-        import signal, sys, torch
+        import signal, sys, time, torch
         x = torch.ones(5 << 20, device="cuda")
         signal.signal(signal.SIGTERM, lambda *_: sys.exit(print(int((x + 1).sum()))))
         print("begun", flush=True)
-        input()
+        while True:
+            time.sleep(0.05)
     """
     long = start.running("--name long --page", python(program))
     output("pause", "long")
     output("cancel", "long")
-    assert long.stdout.readline() == f"{10 * MiB}\n" and "on the CPU" not in long.stderr.read()
+    printed, said = long.stdout.read(), long.stderr.read()
+    assert printed == f"{10 * MiB}\n" and "on the CPU" not in said, said
 
 
 def test_training_gives_the_same_bits_while_neighbours_come_and_go(start):

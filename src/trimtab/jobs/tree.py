@@ -90,8 +90,15 @@ def wake(processes: Sequence[psutil.Process]) -> None:
     stopped = [process for process in processes if _status(process) == psutil.STATUS_STOPPED]
     let_go_on(stopped)
     deadline = time.monotonic() + _WAKE_S
-    while psutil.STATUS_RUNNING in map(_status, stopped) and time.monotonic() < deadline:
+    while any(map(_has_running_thread, stopped)) and time.monotonic() < deadline:
         time.sleep(0.01)
+
+
+def _has_running_thread(process: psutil.Process) -> bool:
+    with suppress(psutil.Error):  # Only on Linux can a thread be asked as a process is.
+        threads = (psutil.Process(thread.id) for thread in process.threads())
+        return psutil.STATUS_RUNNING in map(_status, threads)
+    return False
 
 
 def _status(process: psutil.Process) -> str | None:
