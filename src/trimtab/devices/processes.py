@@ -47,6 +47,13 @@ def cpu_seconds(root: int, descendants: Iterable[psutil.Process]) -> float:
     return seconds
 
 
+def status(pid: int) -> str | None:
+    """One of psutil's, or None if no such process can be seen. On Linux, a thread's id will do."""
+    with suppress(psutil.Error, OverflowError):
+        return psutil.Process(pid).status()
+    return None
+
+
 def describe(pid: int) -> str:
     with suppress(psutil.Error):
         return f"process {pid} ({printable(psutil.Process(pid).name())})"

@@ -5,6 +5,7 @@ from pathlib import Path
 
 import psutil
 
+from trimtab.devices import processes
 from trimtab.jobs.boot import _trimtab_limit as protocol
 
 
@@ -53,6 +54,4 @@ class GpuLimit:
 
 
 def _is_alive(pid: int) -> bool:
-    with suppress(psutil.Error, OverflowError):
-        return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
-    return False
+    return processes.status(pid) not in (None, psutil.STATUS_ZOMBIE)

@@ -37,12 +37,8 @@ def launcher(record: Record, live: dict[str, list[Entry]] | None = None) -> Entr
 
 def is_stopped(entry: Entry) -> bool:
     """Whether a signal has stopped its launcher, or any of its processes."""
-    for pid in (entry.pid, *entry.report.processes):
-        with suppress(psutil.Error, OverflowError):
-            is_here = entry.pid_space == processes.pid_space()
-            if is_here and psutil.Process(pid).status() == psutil.STATUS_STOPPED:
-                return True
-    return False
+    states = map(processes.status, (entry.pid, *entry.report.processes))
+    return entry.pid_space == processes.pid_space() and psutil.STATUS_STOPPED in states
 
 
 def end_orphans(own: Iterable[Entry]) -> None:

@@ -9,6 +9,8 @@ from typing import Protocol
 import psutil
 from msgspec import Struct
 
+from trimtab.devices.processes import status
+
 #: From being asked to end until being killed: for a job that is cancelled, for one whose launcher
 #: has died, and for what a command leaves running.
 CANCEL_S, ORPHAN_S, LEFTOVER_S = 10.0, 0.5, 1.0
@@ -87,7 +89,7 @@ def wake(processes: Sequence[psutil.Process]) -> None:
 
     Until then any thread might be given a signal, and leave Python's main thread asleep.
     """
-    stopped = [process for process in processes if _status(process) == psutil.STATUS_STOPPED]
+    stopped = [process for process in processes if status(process.pid) == psutil.STATUS_STOPPED]
     let_go_on(stopped)
     deadline = time.monotonic() + _WAKE_S
     while any(map(_has_running_thread, stopped)) and time.monotonic() < deadline:
@@ -95,16 +97,9 @@ def wake(processes: Sequence[psutil.Process]) -> None:
 
 
 def _has_running_thread(process: psutil.Process) -> bool:
-    with suppress(psutil.Error):  # Only on Linux can a thread be asked as a process is.
-        threads = (psutil.Process(thread.id) for thread in process.threads())
-        return psutil.STATUS_RUNNING in map(_status, threads)
-    return False
-
-
-def _status(process: psutil.Process) -> str | None:
     with suppress(psutil.Error):
-        return process.status()
-    return None
+        return any(status(thread.id) == psutil.STATUS_RUNNING for thread in process.threads())
+    return False
 
 
 def end(
