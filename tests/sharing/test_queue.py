@@ -162,6 +162,21 @@ class TestPriority:
         assert is_granted(other, low, high)
         assert is_granted(high, low) and not is_granted(low, high)
 
+    @pytest.mark.parametrize("seed", range(50))
+    def test_the_order_does_not_depend_on_who_looks_when(self, seed):
+        rng = random.Random(seed)
+        line = {n: wants(n, 60, priority=rng.randrange(3)) for n in range(1, 8)}
+        expected, served = sorted(line, key=lambda n: -line[n].priority), []
+        for _ in range(1000):
+            if line:
+                asker = line.pop(number := rng.choice(list(line)))
+                asker = replace(asker, asked=queue.stepping_back(books(asker, *line.values())))
+                if is_granted(asker, *line.values()):
+                    served.append(number)
+                else:
+                    line[number] = asker
+        assert served == expected
+
     def test_a_job_steps_back_only_for_its_own_users_rivals(self):
         for urgent in (wants(2, 60, priority=1, uid=5), wants(2, 60, "b", priority=1)):
             assert queue.stepping_back(books(wants(1, 60), urgent)) == 1

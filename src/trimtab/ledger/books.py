@@ -162,9 +162,14 @@ def is_waiting(entry: Entry, now: float) -> bool:
 
 
 def outranks(first: Entry, second: Entry) -> bool:
-    """Priority counts only among one user's jobs, and not against one that has started."""
-    are_own_jobs = first.kind == second.kind == "job" and first.uid == second.uid
-    return are_own_jobs and first.priority > second.priority and second.grant.is_empty
+    """Priority counts only among one user's jobs, and not against one that has started.
+
+    Equals keep their order, although one may have stepped back for a job that the other never saw.
+    """
+    if not (first.kind == second.kind == "job" and first.uid == second.uid):
+        return False
+    is_earlier = first.grant.is_empty and first.since < second.since
+    return second.grant.is_empty and (first.priority, is_earlier) > (second.priority, False)
 
 
 def _has_card(uuid: str) -> Test:
