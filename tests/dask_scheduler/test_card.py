@@ -87,6 +87,36 @@ def test_a_large_graph_tries_the_card_unasked_and_a_small_one_does_not():
         assert card.kernels
 
 
+@pytest.mark.parametrize(
+    ("program", "repays"),
+    [
+        (lambda x: ((x + 1) * 2).mean(), False),
+        (lambda x: (x - x.mean()) ** 2, False),
+        (lambda x: (x[1:] + x[:-1]) / 2, False),
+        (lambda x: x.map_overlap(np.flip, 1, boundary="periodic") * 2 + 1, False),
+        (lambda x: sum(x * n for n in range(8)), True),
+        (lambda x: x**1.5, True),
+        (lambda x: x @ x.T, True),
+        (lambda x: (y := x[..., None].sum(2)) @ y.T, True),
+    ],
+)
+def test_work_that_cannot_repay_its_copies_is_not_offered_to_a_card(program, repays):
+    torch.zeros(1, device="cuda")
+    with tt.Runtime(gpus=1):
+        card = Counters()
+        check(program(da.random.default_rng(0).random((2048, 1024), chunks=512)))
+        assert bool(card.kernels) == repays
+
+
+def test_cheap_work_stays_on_the_host_beside_work_that_leaves():
+    torch.zeros(1, device="cuda")
+    x, y = (da.random.default_rng(n).random((2048, 512), chunks=512) for n in (0, 1))
+    with tt.Runtime(gpus=1):
+        card = Counters()
+        check(np.exp(x).map_blocks(np.sort) + y)
+        assert 0 < card.h2d_bytes <= x.nbytes
+
+
 def test_torch_is_loaded_only_when_that_may_pay(tmp_path):
     source = """
         import sys
@@ -94,7 +124,7 @@ def test_torch_is_loaded_only_when_that_may_pay(tmp_path):
         from trimtab.dask import get, worth
 
         def work(side):
-            return (da.ones((side, side), chunks=512) * 2).sum().compute(scheduler=get)
+            return (da.ones((side, side), chunks=512) ** 3 * 2).sum().compute(scheduler=get)
 
         worth._START_S = 3600
         assert work(64) == 2 * 64**2 and work(2048) == 2 * 2048**2
@@ -103,6 +133,7 @@ def test_torch_is_loaded_only_when_that_may_pay(tmp_path):
         assert "torch" not in sys.modules and worth._spent > 0
         worth._spent = worth._START_S
         da.ones((2048, 2048), chunks=512).map_blocks(lambda x: x).compute(scheduler=get)
+        (da.ones((2048, 2048), chunks=512) * 2).compute(scheduler=get)
         assert work(64) == 2 * 64**2 and "torch" not in sys.modules
         assert work(2048) == 2 * 2048**2 and sys.modules["torch"].cuda.is_initialized()
     """

@@ -10,7 +10,8 @@ from dask.typing import Key
 
 from trimtab.backends.generators.scopes import BODIES
 from trimtab.calls.context import RUNNING
-from trimtab.dask import collector
+from trimtab.dask import collector, worth
+from trimtab.dask.card import payoff
 from trimtab.dask.card.stages import Stages
 from trimtab.dask.plan import Plan
 from trimtab.runtime.submission import Submitter
@@ -32,6 +33,8 @@ def compute(
     if why is None:
         with collector.paused():
             stages = Stages(plan)
+            if not worth.prefers_card:
+                payoff.settle(stages)
         if not any(stage.may_move for stage in stages):
             names = {step.lacks_kernel() for stage in stages for step in stage.steps}
             why = ", ".join(sorted(filter(None, names))[:_MOST_NAMED])

@@ -19,11 +19,22 @@ class Slot(Term):
     A plain array travels in its producer's future instead, so the runtime can leave it on a card.
     """
 
-    __slots__ = ("card_uses", "future", "is_from_card", "loan", "may_change", "uses", "value")
+    __slots__ = (
+        "card_uses",
+        "future",
+        "is_from_card",
+        "is_reduced",
+        "loan",
+        "may_change",
+        "uses",
+        "value",
+    )
 
     def __init__(self, value: Any = None, *, is_from_card: bool = False) -> None:
         self.value = value
         self.is_from_card = is_from_card
+        #: It comes of a reduction, and so is taken to be far smaller than a chunk.
+        self.is_reduced = False
         #: Its uses by stages not yet submitted; and its producer's future, while it has any.
         self.uses = 0
         self.future: Future[Any] | None = None
@@ -45,14 +56,24 @@ class Stage:
         self.inputs = [term if isinstance(term, Slot) else slots[term] for term in self.terms]
         entries = [step.entry for step in steps if step.entry is not None]
         self.may_move = bool(entries and self.inputs) and (
-            any(slot.is_from_card for slot in self.inputs) or not all(e.is_light for e in entries)
+            any(slot.is_from_card for slot in self.inputs) or any(e.passes for e in entries)
         )
         self.output = Slot(is_from_card=self.may_move)
+        self.output.is_reduced = self.takes_reduced or bool(entries and entries[-1].reduces)
         may_write = any(step.may_write for step in steps)
         for slot in self.inputs:
             slot.may_change |= may_write
             slot.uses += 1
             slot.card_uses += self.may_move
+
+    @property
+    def takes_reduced(self) -> bool:
+        return bool(self.inputs) and all(slot.is_reduced for slot in self.inputs)
+
+    def keep_on_host(self) -> None:
+        self.may_move = False
+        for slot in self.inputs:
+            slot.card_uses -= 1
 
     def evaluate(self, inputs: Sequence[Any], do: Callable[[Step, dict[Term, Any]], Any]) -> Any:
         """Each value is let go after its last use, as in the task that Dask made."""

@@ -50,6 +50,13 @@ class Step(Term):
         function = self.kwargs.get("enforce_dtype_function", self.function)
         return str(funcname(function))
 
+    @property
+    def passes(self) -> int:
+        entry = entry_of(self.kwargs.get("enforce_dtype_function", self.function), {})
+        assert entry is not None
+        is_square = entry.kernel == "power" and type(self.args[-1]) is int and self.args[-1] == 2
+        return 1 if is_square else entry.passes
+
     def lacks_kernel(self) -> str | None:
         """Its name for `explain`, if a kernel for it would let a card work on its chunks."""
         if not self.needs or entry_of(self.function, self.kwargs):

@@ -16,12 +16,18 @@ class Entry(NamedTuple):
     #: A function of `kernels.py`, and the arguments that it gets before the call's own.
     kernel: str
     given: tuple[Any, ...] = ()
-    #: It only rearranges or converts, which is no reason to go to a card.
-    is_light: bool = False
+    #: About how many copies of its chunk NumPy makes in the same time. Zero if it only rearranges
+    #: or converts, which is no reason to go to a card.
+    passes: int = 1
+    reduces: bool = False
     #: The kinds of result that stand only if they are finite. Which elements are NaN, infinite or
     #: neither would depend on the algorithm.
     finite: str = ""
 
+
+#: In passes: a transcendental function or an FFT, a few temporaries, and a product of matrices.
+_SLOW, _SEVERAL, _PRODUCT = 16, 4, 1000
+_TRANSCENDENTAL = "exp expm1 log log2 log10 log1p sin cos tan tanh hypot"
 
 #: For each ufunc: PyTorch's name for it, and the kinds of NumPy's loops that it matches.
 UFUNCS: dict[np.ufunc, tuple[str, str]] = {
@@ -49,7 +55,7 @@ UFUNCS: dict[np.ufunc, tuple[str, str]] = {
     **{
         getattr(np, name): (name, kinds)
         for names, kinds in {
-            "sqrt exp expm1 log log2 log10 log1p sin cos tan tanh hypot floor ceil": "f",
+            f"sqrt floor ceil {_TRANSCENDENTAL}": "f",
             "isnan isinf isfinite": "fc",
             "bitwise_and bitwise_or bitwise_xor": "biu",
             "logical_and logical_or": "b",
@@ -80,41 +86,46 @@ OPERATORS: dict[Any, np.ufunc] = {
 
 #: Within `dask.array`. Most are private, so one that a version lacks is left out.
 _OF_DASK = {
-    "routines._matmul": Entry("chunk_matmul", finite="c"),
+    "routines._matmul": Entry("chunk_matmul", passes=_PRODUCT, finite="c"),
     "routines._chunk_sum": Entry("add_products"),
-    "routines._tensordot": Entry("chunk_tensordot", finite="c"),
-    "einsumfuncs.chunk_einsum": Entry("chunk_einsum", finite="fc"),
-    "reductions.chunk_min": Entry("extreme", ("amin",)),
-    "reductions.chunk_max": Entry("extreme", ("amax",)),
-    "reductions.mean_chunk": Entry("mean_chunk"),
-    "reductions.moment_chunk": Entry("moment_chunk"),
+    "routines._tensordot": Entry("chunk_tensordot", passes=_PRODUCT, finite="c"),
+    "einsumfuncs.chunk_einsum": Entry("chunk_einsum", passes=_PRODUCT, finite="fc"),
+    "reductions.chunk_min": Entry("extreme", ("amin",), reduces=True),
+    "reductions.chunk_max": Entry("extreme", ("amax",), reduces=True),
+    "reductions.mean_chunk": Entry("mean_chunk", reduces=True),
+    "reductions.moment_chunk": Entry("moment_chunk", passes=_SEVERAL, reduces=True),
     "core._enforce_dtype": Entry("enforce_dtype"),
-    "core._concatenate2": Entry("concatenate", is_light=True),
-    "chunk.astype": Entry("astype", is_light=True),
-    "chunk.getitem": Entry("getitem", is_light=True),
+    "core._concatenate2": Entry("concatenate", passes=0),
+    "chunk.astype": Entry("astype", passes=0),
+    "chunk.getitem": Entry("getitem", passes=0),
 }
 
 TABLE: dict[Any, Entry] = {
     **{ufunc: Entry("elementwise", (ufunc,)) for ufunc in UFUNCS},
-    **{symbol: Entry("elementwise", (ufunc,)) for symbol, ufunc in OPERATORS.items()},
-    operator.pow: Entry("power", (True,)),
-    np.power: Entry("power", (False,)),
-    np.where: Entry("where"),
-    np.sum: Entry("total"),
-    np.nansum: Entry("total_of_numbers"),
-    np.min: Entry("extreme", ("amin",)),
-    np.max: Entry("extreme", ("amax",)),
-    np.any: Entry("truth", ("any",)),
-    np.all: Entry("truth", ("all",)),
     **{
-        getattr(np.fft, name + ending): Entry(f"fft{ending}", (name,), finite="fc")
+        ufunc: Entry("elementwise", (ufunc,), _SLOW)
+        for ufunc in UFUNCS
+        if ufunc.__name__ in _TRANSCENDENTAL.split() or ufunc.__name__.startswith("arc")
+    },
+    **{symbol: Entry("elementwise", (ufunc,)) for symbol, ufunc in OPERATORS.items()},
+    operator.pow: Entry("power", (True,), _SLOW),
+    np.power: Entry("power", (False,), _SLOW),
+    np.where: Entry("where", passes=_SEVERAL),
+    np.sum: Entry("total", reduces=True),
+    np.nansum: Entry("total_of_numbers", passes=_SEVERAL, reduces=True),
+    np.min: Entry("extreme", ("amin",), reduces=True),
+    np.max: Entry("extreme", ("amax",), reduces=True),
+    np.any: Entry("truth", ("any",), reduces=True),
+    np.all: Entry("truth", ("all",), reduces=True),
+    **{
+        getattr(np.fft, name + ending): Entry(f"fft{ending}", (name,), _SLOW, finite="fc")
         for name in ("fft", "ifft", "rfft", "irfft")
         for ending in ("", "2", "n")
     },
-    np.real: Entry("real", is_light=True),
-    np.imag: Entry("imag", is_light=True),
-    np.transpose: Entry("transpose", is_light=True),
-    operator.getitem: Entry("getitem", is_light=True),
+    np.real: Entry("real", passes=0),
+    np.imag: Entry("imag", passes=0),
+    np.transpose: Entry("transpose", passes=0),
+    operator.getitem: Entry("getitem", passes=0),
 }
 for _path, _entry in _OF_DASK.items():
     _module, _, _name = _path.partition(".")
