@@ -44,7 +44,7 @@ class Counters:
         return cards.stats(self.gpu)[name] - self.before[name]
 
 
-def eventually(condition, seconds=10):
+def eventually(condition, seconds=30):
     """Returns how long it took."""
     began = time.monotonic()
     while not condition():

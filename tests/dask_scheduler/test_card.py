@@ -225,6 +225,13 @@ def test_out_of_memory_goes_to_the_cpu():
     assert card.ooms
 
 
+def test_a_chunk_bigger_than_the_card_gets_no_advice_on_tasks(caplog):
+    torch.zeros(1, device="cuda")
+    with tt.Runtime(gpus=1, gpu_memory=12 * MiB):
+        check(np.sin(da.random.default_rng(0).random((2048, 1024), chunks=-1)))
+    assert "on the CPU" in caplog.text and "split=" not in caplog.text
+
+
 @pytest.mark.parametrize("gpus", [1, pytest.param(2, marks=pytest.mark.two_gpus)])
 def test_a_graph_whose_chunks_overfill_the_card(monkeypatch, gpus):
     monkeypatch.setattr(worth, "prefers_card", True)

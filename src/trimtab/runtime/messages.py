@@ -121,7 +121,7 @@ def _unsplit(call: Call, room: int) -> list[str]:
     if reason:
         return [f"It is not split, because {reason}."]
     options = call.definition.options
-    if options.split or options.updates:
+    if options.split or options.updates or call.definition.adapt:  # The last is Dask's function.
         return []
     parts = [(a.role.name, contents) for a in call.arguments for contents in a.all_contents()]
     batches = [name for name, c in parts if any(x.ndim and len(x) > 1 for x in c.loose)]
