@@ -2,10 +2,13 @@
 
 import copy
 import threading
+import time
 
 import numpy as np
 import pytest
 import torch
+import xarray
+import zarr
 from graph_tasks import Gate, either, on
 from support import UNIT, Counters, floats
 from torch import nn
@@ -117,6 +120,57 @@ def test_another_thread_sees_whole_updates_while_the_data_is_evicted_and_moves(w
             watcher.join()
         assert (handles[0].get(keep=True) == 13).all()
     assert seen == sorted(seen) and all(low == high for low, high in seen)
+
+
+def test_a_task_that_updates_two_tiles_is_seen_whole_or_not_at_all():
+    @tt.task(updates=("a", "b"))
+    def move(a, b):
+        a -= 1
+        b += 1
+
+    whole, seen = tt.data(np.zeros(2)), []
+    tiles = whole.tiles(1)
+    watcher = threading.Thread(target=lambda: seen.append(whole.get(keep=True)))
+    with Gate() as gate:
+        bump.submit(tiles[0], gate)
+        bump.submit(tiles[1])
+        watcher.start()
+        time.sleep(0.2)  # So that it is usually waiting by now. The answer is the same if not.
+        move.submit(*tiles)
+    watcher.join()
+    assert seen[0].sum() == 2
+
+
+@pytest.mark.parametrize("is_tiled", [False, True])
+def test_another_thread_sees_whole_updates_while_the_program_takes_its_object_back(is_tiled):
+    handle, seen, stop = tt.data(np.zeros(1 << 19)), [], threading.Event()
+    target = handle.tiles(1 << 19)[0] if is_tiled else handle
+
+    def watch():
+        while not stop.is_set():
+            seen.append(np.ptp(handle.get(keep=True)))
+
+    (watcher := threading.Thread(target=watch)).start()
+    try:
+        while len(seen) < 60 and watcher.is_alive():
+            bump.options(on="cpu").submit(target).result()
+            target.get()
+    finally:
+        stop.set()
+        watcher.join()
+    assert len(seen) >= 60 and not any(seen)
+
+
+@pytest.mark.parametrize("is_nested", [False, True])
+@pytest.mark.parametrize("is_labelled", [False, True])
+def test_the_copy_of_a_file_does_not_follow_it(tmp_path, is_nested, is_labelled):
+    xarray.Dataset({"u": ("x", np.ones(4))}).to_zarr(tmp_path / "f", consolidated=False)
+    source = file = zarr.open_array(tmp_path / "f" / "u", mode="r+")
+    if is_labelled:
+        source = xarray.open_zarr(tmp_path / "f", chunks=None, consolidated=False).u
+    copied = tt.data({"u": source} if is_nested else source).get(keep=True)
+    file[:] = 2
+    assert (np.asarray(copied["u"] if is_nested else copied) == 1).all()
 
 
 def test_a_failed_update_is_raised():

@@ -299,3 +299,41 @@ def test_seeded_graphs_of_futures_give_the_plain_answer(seed):
                 futures[number].result()
         for number in futures.keys() - {0, 1}:
             np.testing.assert_array_equal(futures[number].result(), plain[number])
+
+
+STORING = {
+    "itself": lambda state, new: state.update(u=new),
+    "a view": lambda state, new: state.update(u=new[:]),
+    "in a tuple": lambda state, new: state.update(u=(new,)),
+}
+
+
+@kinds
+@pytest.mark.parametrize("store", STORING.values(), ids=STORING)
+@pytest.mark.parametrize("is_handle", [False, True])
+def test_an_object_that_stores_what_it_read_gets_a_copy(wrap, store, is_handle):
+    def advance(state):
+        state["u"][0][...] += 100
+
+    state = tt.data({"u": wrap(torch.zeros(1, 2))})
+    with Gate() as late:
+        with Gate() as gate:
+            new = step.submit(wrap(torch.zeros(1, 2)), gate)
+            new = tt.data(wrap(torch.ones(1, 2))) if is_handle else new
+            either(store, updates="state", on="cuda:0").submit(state, new)
+            reader = first.submit(new, late)
+            last = either(advance, updates="state", on="cuda:0").submit(state)
+        last.result()
+    assert reader.result() == 1 and (state.get()["u"][0] == 101).all()
+
+
+def test_so_does_a_tensor_that_takes_its_memory():
+    target = tt.data(torch.zeros(2))
+    with Gate() as late:
+        with Gate() as gate:
+            new = step.submit(torch.zeros(2), gate)
+            either(lambda x, y: setattr(x, "data", y), updates="x", on="cuda:0").submit(target, new)
+            reader = first.submit(new, late)
+            last = either(lambda x: x.add_(100).numel(), updates="x", on="cuda:0").submit(target)
+        last.result()
+    assert reader.result() == 1 and (target.get() == 101).all()

@@ -290,3 +290,25 @@ def test_a_grid_is_state_that_a_loop_saves_and_restores(tmp_path):
     with pytest.raises(KeyError):
         run(stop=2)
     assert run(stop=None)[::2, 0].tolist() == [6, 10] and steps == [0, 1, 2, 3]
+
+
+@pytest.mark.parametrize("keep", [False, True])
+@pytest.mark.parametrize("whole_first", [False, True])
+def test_every_tile_misses_a_failed_update_of_the_whole(keep, whole_first):
+    whole = tt.data(np.zeros(6))
+    *tiles, last = whole.tiles(2)
+    tt.task(lambda x: 1 / 0, updates="x").submit(whole)
+    for handle in [whole] * whole_first + tiles:
+        with pytest.raises(ZeroDivisionError):
+            handle.get(keep=keep)
+    assert type(affine.submit(last).exception()) is ZeroDivisionError
+
+
+@pytest.mark.parametrize("is_tiled", [False, True])
+@pytest.mark.parametrize("edge", [lambda x: x[-1:], lambda x: x.values[-1:]])
+def test_a_result_shares_nothing_with_a_data_array(is_tiled, edge):
+    whole = tt.data(xarray.DataArray(np.zeros(4)))
+    handle = whole.tiles(2)[0] if is_tiled else whole
+    before = tt.task(edge).submit(handle)
+    affine.submit(handle)
+    assert whole.get()[0] == 1 and before.result()[0] == 0

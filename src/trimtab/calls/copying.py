@@ -9,6 +9,7 @@ from trimtab.calls import grids
 from trimtab.calls.store import Store
 from trimtab.core.model import HOST
 from trimtab.errors import UsageError
+from trimtab.values import files
 from trimtab.values.contents import Contents
 
 
@@ -29,6 +30,9 @@ def copy_at_home(obj: Any, home: Home | None = None) -> Any:
     if contents.tensors and not contents.immovable:
         home = home or Home(contents.first_device or HOST)
         copies = registry.gpu().copy_tensors(contents.tensors, home)
+    for key, node in contents.seen.items():
+        if files.of(node) is not None and (elements := grids.loaded(node)) is not node:
+            copies[key] = elements
     try:
         return copy.deepcopy(obj, copies)
     except Exception as error:

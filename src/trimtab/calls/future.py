@@ -8,6 +8,7 @@ import os
 import threading
 from concurrent.futures._base import CANCELLED, FINISHED, PENDING
 from concurrent.futures._base import RUNNING as STARTED
+from contextlib import AbstractContextManager
 from typing import Any, Protocol
 
 from trimtab.backends.generators import scopes
@@ -27,8 +28,14 @@ class Owner(Protocol):
     def reclaim(self, store: Any) -> None:
         """Wait for the tasks on a store, bring it home, and give it back to the program."""
 
+    def hold(self, store: Any) -> AbstractContextManager[list[Any]]:
+        """Wait for the updates to a store's memory, and hold later ones back.
+
+        Gives its tiles that have updates which it lacks, oldest first. It fails if one has.
+        """
+
     def copy(self, store: Any, obj: Any) -> Any:
-        """Wait for a store's updates, and copy one of its objects. None if one has failed."""
+        """While a store is held, copy one of its objects. None if an update has failed."""
 
     def abandon(self, store: Any) -> None:
         """A store's last handle has gone. This is called from finalisers, so it takes no lock."""

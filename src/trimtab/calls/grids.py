@@ -107,11 +107,14 @@ def has_views(array: Any) -> bool:
 
 def loaded(obj: Any) -> Any:
     """An array's elements, if a copy of the object might not hold them, as with one in a file."""
+    found = obj.read() if type(obj) is Window else obj
+    if (file := files.of(found)) is not None and files.is_labelled(file):
+        return found.compute() if files.is_lazy(file) else found
     is_array = hasattr(obj, "dtype") and getattr(obj, "shape", None)
-    if type(obj) is Window or (is_array and tree.kind_of(obj) is tree.OPAQUE):
+    if file is not None or (is_array and tree.kind_of(obj) is tree.OPAQUE):
         with suppress(TypeError, LookupError, NotImplementedError):  # It takes no slices.
             return window_on(obj).read()
-    return obj
+    return found
 
 
 def cuts(array: Any, shape: int | Iterable[int]) -> list[list[slice]]:

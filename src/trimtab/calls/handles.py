@@ -6,6 +6,7 @@ import ctypes
 import threading
 import weakref
 from collections.abc import Iterable
+from contextlib import nullcontext
 from typing import Any, Generic, TypeVar
 
 from trimtab.calls import copying, failures, grids
@@ -81,6 +82,8 @@ class _Registry:
 
     def __init__(self) -> None:
         self._lock = threading.RLock()
+        #: Held while a runtime takes a store, and while one is copied.
+        self.taking = threading.RLock()
         #: Both by the ids of a scope and an object. A tensor leads to the last store that had it.
         self._by_object = weakref.WeakValueDictionary[tuple[int, int], Store]()
         self._by_tensor = weakref.WeakValueDictionary[tuple[int, int], Store]()
@@ -113,30 +116,31 @@ class _Registry:
                 # A reader too, since the program may now edit what that has a replica of.
                 if other.owner is not None:
                     other.owner.reclaim(other)
-                    if other.failure is not None and other.last_write:
-                        store.fail(other.failure)
         if store.failure is not None:
             self._forget(store)  # A new handle on the same object starts afresh.
 
     def copy(self, store: Store, obj: Any) -> Any:
         """An up-to-date copy of one of its objects. It is void if the store has failed."""
-        tiles = []
-        for other in store.neighbours():
-            if other.owner is not None and other.last_write > store.overlaps.get(other, 0):
-                if other.is_view_of(store) and len(store.roots) == 1:
-                    tiles.append(other)
-                    continue
-                self.reclaim(other)
-                if other.failure is not None:
-                    store.fail(other.failure)
+        while True:
+            with self.taking:
+                data = {each: each.datum for each in (store, *store.neighbours())}
+                owners = {each: owner for each in data if (owner := each.owner) is not None}
+            first = next(iter(owners.values()), None)
+            for each, owner in owners.items():
+                if owner is not first:
+                    self.reclaim(each)
+            with nullcontext([]) if first is None else first.hold(store) as tiles, self.taking:
+                # Otherwise another thread has given one to a runtime since, and nothing holds it.
+                if all(each.datum is datum for each, datum in data.items()):
+                    return self._copy_held(store, obj, tiles)
+
+    def _copy_held(self, store: Store, obj: Any, tiles: list[Store]) -> Any:
+        if store.failure or store.datum.cause:
+            return None
         owner = store.owner
         copy = copying.copy_at_home(obj) if owner is None else owner.copy(store, obj)
-        for tile in sorted(tiles, key=lambda tile: tile.last_write):
-            part = self.copy(tile, next(iter(tile.roots.values())))
-            if (failure := tile.failure or tile.datum.cause) is not None:
-                store.fail(failure)
-            elif copy is not None:
-                copy[tile.index] = part
+        for tile in tiles:
+            copy[tile.index] = copying.copy_of(tile, next(iter(tile.roots.values())))
         return copy
 
     def tiles(self, store: Store, array: Any, shape: int | Iterable[int]) -> grids.Grid:

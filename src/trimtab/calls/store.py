@@ -172,4 +172,7 @@ class Store:
 
     def give_back(self) -> None:
         self.failure = self.failure or self.datum.cause
+        if self.failure is not None and self.last_write:
+            for other in self.neighbours():
+                other.fail(self.failure)
         self.owner = None

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -85,6 +87,17 @@ class Holdings:
             with self._gate:
                 if self._held.get(store) is holding and holding.version is version:
                     self._give_back(store, parts, version.failure or failure)
+
+    @contextmanager
+    def hold(self, store: Store) -> Iterator[list[Store]]:
+        """A version never changes, so nothing has to be held back."""
+        for other in store.neighbours():
+            if other.owner is not None and other.last_write:
+                REGISTRY.reclaim(other)
+        if self.broken is None and (holding := self._held.get(store)) and holding.updated:
+            with self._graph.progress:
+                self._graph.progress.wait_for(lambda: not holding.calls)
+        yield []
 
     def copy(self, store: Store, obj: Any) -> Any:
         """The latest version of `obj`, which stays on its worker too."""

@@ -32,6 +32,7 @@ from trimtab.devices.errors import is_gpu_out_of_memory, is_host_out_of_memory
 from trimtab.errors import DoesNotFit, UsageError
 from trimtab.lanes import body, guards, misplaced, pins
 from trimtab.lanes.base import Outbox
+from trimtab.lanes.borrowing import Borrower
 from trimtab.lanes.effects import Effects
 from trimtab.lanes.visit import Visit
 from trimtab.values import columns, split, tree
@@ -198,7 +199,7 @@ class Attempt:
         if self._accumulates:
             self._begin_piece(rows or 0)
         guard = guards.Guard(self.updated() if options.updates else [])
-        values = self._guarded(guard)
+        values, borrowers = self._guarded(guard), self._borrowers()
         if self._visit is not None:
             values, rows = self._visit.for_body(values), self._visit.rows
         try:
@@ -242,6 +243,8 @@ class Attempt:
                 split.check_addable(result, options.combine, name)
             if self._visit is not None:
                 self.result = self._visit.after_body(result, axis)
+        for borrower in borrowers:
+            borrower.copy_borrowed()
         self._keep_state()
         if self._rows and self.effects and self.effects.has_collected():
             self.warning = self.warning or _SEES_PIECES
@@ -479,6 +482,13 @@ class Attempt:
                 value = guard.protect(name, value, contents)
             values.append(tree.substitute(value, held) if contents.handles else value)
         return values
+
+    def _borrowers(self) -> list[Borrower]:
+        writes, opened = self.layout.stores, self.opened.items()
+        shared = [each.tracked for store, each in opened if not (writes[store] or each.move)]
+        return [
+            Borrower(each.tracked, shared) for store, each in opened if shared and writes[store]
+        ]
 
     def _keep_state(self) -> None:
         """Note which of the models that it read have changed, and pass on what replicas have."""

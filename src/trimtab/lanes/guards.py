@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 from trimtab.errors import UsageError
-from trimtab.values import arrays, models, overlap, reachable, tree
+from trimtab.values import arrays, files, models, overlap, reachable, tree
 from trimtab.values.contents import Contents
 from trimtab.values.tracked import Found
 from trimtab.values.tree import ARRAY, TENSOR
@@ -134,6 +134,8 @@ def detach_from_handles(result: Any, held: list[Found]) -> Any:
 
     def is_shared(node: Any) -> bool:
         kind = tree.kind_of(node)
+        if kind is tree.OPAQUE and (inner := files.memory_of(node)) is not None:
+            return is_shared(inner)
         if arrays.is_array(kind):
             return any(overlap.is_in(index, node) for index in indices)
         is_mutable = kind is not tree.TUPLE and kind is not tree.CALLABLE

@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import concurrent.futures
+import math
 import sys
 import threading
 import time
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 from trimtab.backends import registry
@@ -231,32 +233,45 @@ class Submitter:
                 if store.last_use == last_use:
                     store.give_back()
 
-    def copy(self, store: Store, obj: Any) -> Any:
-        """Wait for the tasks that update `store`, and copy `obj` before any later one starts."""
-        outer, copied, after = RUNNING.call, concurrent.futures.Future[None](), None
+    @contextmanager
+    def hold(self, store: Store) -> Iterator[list[Store]]:
+        outer, released = RUNNING.call, concurrent.futures.Future[None]()
+        waits, after = list[Call](), None
         try:
             with self._gate:
-                is_open = self.engine.broken is None and (outer is not None or not self.closing)
-                if store.owner is self and is_open:
+                owned = [each for each in (store, *store.neighbours()) if each.owner is self]
+                newer = [s for s in owned if s.last_write > store.overlaps.get(s, math.inf)]
+                tiles = [each for each in newer if each.is_view_of(store) and len(store.roots) == 1]
+                tiles.sort(key=lambda tile: tile.last_write)
+                if self.engine.broken is None and (outer is not None or not self.closing):
                     if outer is not None and outer.future._owner is self:
-                        checks.check_nested_use(outer, store, writes=False)
-                    before, after = (self._fence([store], BARRIER) for _ in range(2))
-                    after.task.inputs = (self.follow(copied)._task,)
-                    self._send(before, None)
-                    self._send(after, None)
-            if after is None:
-                self.reclaim(store)
-            else:
-                before.future._await()
-                if (cause := before.task.cause) is not None:
+                        for each in {store, *newer}:
+                            checks.check_nested_use(outer, each, writes=False)
+                    for other in set(newer).difference(tiles):  # Those are read at home.
+                        ownership.hand_over(other, None, is_idle=self._is_idle(other))
+                        waits.append(self._fence([other]))
+                    # A barrier on a store that has failed would not wait.
+                    sound = [each for each in owned if each.datum.cause is None]
+                    before, after = (self._fence(sound, BARRIER) for _ in range(2))
+                    waits.append(before)
+                    after.task.inputs = (self.follow(released)._task,)
+                    for fence in (*waits, after):
+                        self._send(fence, None)
+            for each in owned if after is None else ():
+                self.reclaim(each)
+            for fence in waits:
+                fence.future._await()
+            for other in newer:
+                if (cause := other.failure or other.datum.cause) is not None:
                     store.fail(cause)
-            is_void = store.failure or store.datum.cause
-            copy = None if is_void else copying.copy_of(store, obj)
+            yield tiles
         finally:
-            copied.set_result(None)
+            released.set_result(None)
         if after is not None:
             after.future._await()  # Or the next call would take the program's lines for a task's.
-        return copy
+
+    def copy(self, store: Store, obj: Any) -> Any:
+        return copying.copy_of(store, obj)
 
     def abandon(self, store: Store) -> None:
         """The program may still hold its objects, and expects their updates."""
@@ -441,9 +456,10 @@ class Submitter:
 
     def _own(self, store: Store) -> None:
         if store.owner is None:
-            REGISTRY.take(store)
-            self.engine.stores[id(store.datum)] = store
-            store.owner = self  # Last, so that it is taken afresh after Ctrl-C.
+            with REGISTRY.taking:
+                REGISTRY.take(store)
+                self.engine.stores[id(store.datum)] = store
+                store.owner = self  # Last, so that it is taken afresh after Ctrl-C.
         elif store.signature is None and self._is_idle(store):
             store.tracked.refresh()
 

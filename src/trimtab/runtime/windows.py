@@ -4,6 +4,7 @@ The call becomes a CPU task that reads those tiles, calls the real task on them,
 the ones that it updates. So only the tiles of running tasks are in memory.
 """
 
+import copy
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -53,7 +54,9 @@ class Windows:
 
 def tile_for(definition: Definition, window: Window) -> Any:
     """A variant takes no labels, so a `DataArray` loses them if no other body could run."""
-    tile = window.read()
+    tile, source = window.read(), files.of(window.source)
+    if source is None or source.memory is not None:
+        tile = copy.deepcopy(tile)  # It may be a view, of which the body may return a part.
     if definition.code.cuda is None or definition.options.on in ("any", "cpu"):
         return tile
     file = files.of(tile)

@@ -246,6 +246,12 @@ def of(node: Any) -> FileArray | None:
     return cls(node)
 
 
+def memory_of(node: Any) -> Any:
+    """The NumPy array inside a `DataArray`, or None."""
+    file = of(node)
+    return None if file is None else file.memory
+
+
 def is_closed(node: Any) -> bool:
     """Only HDF5 tells. Zarr and xarray open their files again."""
     return tree.short_name(tree.base_names(node)[0]) == "h5py.Dataset" and not node.id.valid

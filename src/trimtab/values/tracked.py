@@ -4,7 +4,7 @@ import threading
 from itertools import chain
 from typing import Any
 
-from trimtab.values import overlap
+from trimtab.values import files, overlap
 from trimtab.values.contents import Contents
 from trimtab.values.snapshot import State, is_number
 
@@ -22,7 +22,11 @@ class Found:
         """The memory that its arrays have now."""
         memory = self.whole.marks and self.whole.marks.memory()
         if self._index is None or self._index[0] != memory:
-            self._index = memory, overlap.index_of(self.whole.tensors + self.whole.all_arrays)
+            inner = [x for x in map(files.memory_of, self.whole.foreign) if x is not None]
+            self._index = (
+                memory,
+                overlap.index_of(self.whole.tensors + self.whole.all_arrays + inner),
+            )
         return self._index[1]
 
 

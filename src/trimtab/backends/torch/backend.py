@@ -29,6 +29,7 @@ class TorchBackend:
     copy_all = staticmethod(copies.copy_all)
     copy_tensors = staticmethod(results.copy_tensors)
     compact = staticmethod(results.compact)
+    give_own_memory = staticmethod(results.give_own_memory)
     replicate = Replica
     keep = Kept
     move = Move

@@ -34,6 +34,11 @@ def compact(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.clone() if is_slice and tensor.is_cuda else tensor
 
 
+def give_own_memory(tensor: torch.Tensor) -> None:
+    with torch.inference_mode(tensor.is_inference()):
+        tensor.data = tensor.data.clone()
+
+
 class Fetcher(Copier):
     def __init__(
         self, home: Home, order: Order, known: dict[int, Any], *, alias: bool, is_result: bool
