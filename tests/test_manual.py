@@ -1,10 +1,17 @@
-"""The manual's code, as a reader runs it. A guide must print its `text` blocks, figures aside."""
+"""The manual's code, as a reader runs it.
+
+A guide must print each line of its `text` blocks, apart from figures and job ids. In those blocks,
+`...` stands for anything.
+"""
 
 import re
+import shlex
 
 import pytest
 from manual import MANUAL, run_guide, run_program
 from support import ROOT
+
+from trimtab.cli import options
 
 #: Python blocks that are not run here: by page, a word that only that block has, and why.
 NOT_RUN = {
@@ -17,7 +24,8 @@ PROGRAMS = MANUAL.programs(NOT_RUN)
 
 
 def without_figures(text):
-    return re.sub(r"\d[\d.]*(?: (?:[KMG]iB|[mµ]?s)\b)?", "#", text)
+    job_id, figure = r"\b[0-9a-f]{8}(?:n\d+)?\b", r"\d[\d.]*(?: (?:[KMG]iB|bytes|[muµ]?s)\b)?"
+    return re.sub(" +", " ", re.sub(f"{job_id}|{figure}", "#", text))
 
 
 @pytest.mark.parametrize("page", PROGRAMS)
@@ -29,7 +37,16 @@ def test_a_reference_page(page, in_a_new_folder):
 def test_a_guide(page, in_a_new_folder, start):
     printed = run_guide(MANUAL.guide(page), start)
     for line in without_figures("".join(MANUAL.blocks(page, "text"))).splitlines():
-        assert line.removeprefix("...") in without_figures(printed), printed
+        pattern = ".*".join(re.escape(part) for part in line.strip().split("..."))
+        assert re.search(pattern, without_figures(printed)), f"{line}\n{printed}"
+
+
+def test_every_command_line_is_accepted():
+    """Those on reference pages name programs and files that do not exist, so they cannot run."""
+    text = "".join(block for page in MANUAL.pages for block in MANUAL.blocks(page, "sh"))
+    lines = re.findall(r"^(?:srun )?trimtab (\w[^|&\n]*)", text.replace("\\\n", ""), re.MULTILINE)
+    commands = [shlex.split(line.removesuffix("2>"), comments=True) for line in lines]
+    assert {options.parse(command).action for command in commands} >= {"run", "wait", "explain"}
 
 
 @pytest.mark.parametrize("page", MANUAL.pages)
