@@ -22,6 +22,9 @@ NOT_RUN = {
 }
 PROGRAMS = MANUAL.programs(NOT_RUN)
 
+# A guide starts PyTorch several times, and may compile the pager.
+pytestmark = pytest.mark.timeout(400)
+
 
 def without_figures(text):
     job_id, figure = r"\b[0-9a-f]{8}(?:n\d+)?\b", r"\d[\d.]*(?: (?:[KMG]iB|bytes|[muµ]?s)\b)?"
