@@ -437,6 +437,29 @@ def test_compiled_bodies():
 
 
 @pytest.mark.gpu
+def test_the_first_call_of_a_process_draws_the_same_when_it_runs_again():
+    run_program("""
+        import torch
+
+        torch.manual_seed(0)
+        expected = torch.rand(3, device="cuda:0").cpu()
+        torch.manual_seed(0)
+        import trimtab as tt
+
+        failures = [torch.OutOfMemoryError("CUDA out of memory.")]
+
+        @tt.task(on="cuda:0")
+        def draw(x):
+            drawn = torch.rand_like(x)
+            if failures:
+                raise failures.pop()
+            return drawn
+
+        assert torch.equal(draw(torch.zeros(3)), expected) and not failures
+    """)
+
+
+@pytest.mark.gpu
 def test_libraries_that_are_first_imported_in_the_body():
     """So CUDA has not started either, and PyTorch puts off seeding the cards."""
     run_program("""

@@ -312,3 +312,9 @@ def test_a_result_shares_nothing_with_a_data_array(is_tiled, edge):
     before = tt.task(edge).submit(handle)
     affine.submit(handle)
     assert whole.get()[0] == 1 and before.result()[0] == 0
+
+
+def test_a_checkpoint_refuses_the_tiles_of_a_file_before_any_step(tmp_path):
+    grid = tt.data(zarr.zeros(4)).tiles(2)
+    with pytest.raises(tt.TrimtabError, match="put the array itself"):
+        next(iter(tt.resumable(range(2), tmp_path / "saved", state={"grid": grid})))

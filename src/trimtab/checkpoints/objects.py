@@ -8,8 +8,10 @@ from functools import partial
 from typing import Any
 
 from trimtab.calls.definition import PLAIN
+from trimtab.calls.grids import Window
 from trimtab.calls.handles import Handle
 from trimtab.checkpoints import generators, libraries, loaders
+from trimtab.errors import UsageError
 from trimtab.runtime.submission import Submitter
 from trimtab.values import tree
 
@@ -57,6 +59,11 @@ def access(obj: Any) -> Access | None:
 def peek(handle: Handle[Any]) -> Any:
     """A handle's object, up to date and at home, for reading. Unlike `get`, it keeps GPU copies."""
     store = handle._store
+    if type(handle._object) is Window:
+        raise UsageError(
+            f"a checkpoint cannot hold {handle._object}, which is only a copy; put the array itself"
+            " in the state"
+        )
     if not isinstance(store.owner, Submitter) or store.owner.closing or store.whole.native:
         return handle.get()
     store.owner.submit(PLAIN, _read, (handle,), {}, blocking=True).result()

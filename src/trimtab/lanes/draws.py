@@ -7,6 +7,7 @@ from collections.abc import Hashable
 from contextvars import ContextVar
 from typing import Literal
 
+from trimtab.backends import registry
 from trimtab.backends.base import NotSplittable
 from trimtab.backends.generators import scopes
 from trimtab.backends.generators.base import SOURCES, Source
@@ -53,6 +54,7 @@ def begin(call: Call, run: Run) -> None:
     if scope.is_apart or inherited or any(each.deferred for each in lineage):
         scopes.route(scope, inherited if inherited and not scope.is_apart else list(SOURCES))
     if may_undo(run):
+        registry.gpu().find_generators()  # The cards' are not known until something asks.
         _remember(scope, lineage)
 
 

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 
 from trimtab.backends.base import Order
-from trimtab.backends.torch import copies, cuda, paging, results, staging, streams
+from trimtab.backends.torch import copies, cuda, draws, paging, results, staging, streams
 from trimtab.backends.torch.buffers import Buffers
 from trimtab.backends.torch.checkpoint import Checkpoint
 from trimtab.backends.torch.gradients import Gradients
@@ -30,6 +30,7 @@ class TorchBackend:
     copy_tensors = staticmethod(results.copy_tensors)
     compact = staticmethod(results.compact)
     give_own_memory = staticmethod(results.give_own_memory)
+    find_generators = staticmethod(draws.cards)
     replicate = Replica
     keep = Kept
     move = Move
