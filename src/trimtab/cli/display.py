@@ -40,7 +40,9 @@ def show(*, watch: bool, as_json: bool, in_full: bool = False) -> None:
             console.print(_render(state := overview(in_full=in_full), in_full))
             # Line by line, since a table of 100,000 rows takes a minute to lay out.
             for sweep in state["sweeps"]:
-                sys.stdout.writelines(f"{_member_line(job)}\n" for job in sweep["jobs"] or ())
+                if sweep["jobs"]:
+                    print(f"\nJobs of sweep {sweep['id']}, with their times and values:")
+                    sys.stdout.writelines(f"{_member_line(job)}\n" for job in sweep["jobs"])
         if not watch:
             return
         time.sleep(_WATCH_S)
