@@ -1,5 +1,6 @@
 """Holds back a request to stop until the loop has saved, and then lets it take its course."""
 
+import ctypes
 import os
 import signal
 import sys
@@ -9,6 +10,7 @@ from contextlib import suppress
 from types import FrameType
 from typing import Any, Protocol
 
+from trimtab.devices import slurm
 from trimtab.logs import log
 
 #: How long Ctrl-C waits for the iteration and the save together.
@@ -17,12 +19,17 @@ INTERRUPT_WAIT_S = 3.0
 TERMINATE_WAIT_S = 30.0
 #: A signal sent to a process group, and also passed on by a launcher, arrives twice.
 _ECHO_S = 0.1
+#: Slurm sends SIGTERM to a job's processes one by one, so a launcher's copy may come much later.
+_SLURM_ECHO_S = 10.0
 #: A wait shorter than this needs no explanation.
 _QUIET_S = 0.5
 #: Time enough for a generator's finaliser to return.
 _FINALISER_S = 0.01
 
 _STOPPING = [getattr(signal, n) for n in ("SIGINT", "SIGTERM", "SIGHUP") if hasattr(signal, n)]
+#: A batch system sends these some time before its limit, and SIGTERM at the limit. So they wait for
+#: as long as the iteration takes, and never make another signal the second.
+_WARNINGS = [getattr(signal, n) for n in ("SIGUSR1", "SIGUSR2") if hasattr(signal, n)]
 _CHILD = getattr(signal, "SIGCHLD", None)
 
 
@@ -45,6 +52,8 @@ class Guard:
         self.held: list[int] = []
         self._loops: list[Stoppable] = []
         self._previous: dict[int, Any] = {}
+        #: The address of the interpreter's own handler, once that has a warning.
+        self._native = 0
         self._since = 0.0
         self._over = threading.Event()
         self._child_ended = False
@@ -57,6 +66,12 @@ class Guard:
             if signal.getsignal(number) not in (signal.SIG_IGN, None, self._handle):
                 self._previous[number] = signal.getsignal(number)
                 signal.signal(number, self._handle)
+        for number in () if self._loops else _WARNINGS:
+            # A program that handles one may mean anything by it.
+            if not _native_handler(number):
+                self._previous[number] = signal.SIG_DFL
+                signal.signal(number, self._handle)
+                self._native = _native_handler(number)
         self._loops.append(loop)
         return True
 
@@ -96,7 +111,11 @@ class Guard:
             self._hold(number)
             if self._loops[-1].at_rest:
                 self._loops[-1].stop()
-        elif time.monotonic() - self._since > _ECHO_S:
+        elif number in _WARNINGS:
+            pass
+        elif self.held[-1] in _WARNINGS:
+            self._hold(number)
+        elif time.monotonic() - self._since > _echo_s(number):
             for loop in self._loops:
                 loop.hurried = True
             for each in dict.fromkeys([number, *self._take()]):
@@ -105,11 +124,13 @@ class Guard:
             self.held.append(number)
 
     def _hold(self, number: int) -> None:
+        self._over.set()
         self._since, self._over = time.monotonic(), threading.Event()
-        self.held = [number]
+        self.held = [*self.held, number]
         # The signal may have killed a DataLoader's workers too. Its handler for that would raise
         # in the middle of the iteration.
-        if _CHILD is not None and callable(handler := signal.getsignal(_CHILD)):
+        handler = None if _CHILD is None else signal.getsignal(_CHILD)
+        if _CHILD is not None and callable(handler) and handler != self._note_child:
             self._previous[_CHILD] = handler
             signal.signal(_CHILD, self._note_child)
         threading.Thread(
@@ -135,7 +156,12 @@ class Guard:
         if over.wait(_QUIET_S):
             return
         name = "Ctrl-C" if is_interrupt else signal.Signals(number).name
-        log.warning("stopping once this iteration is saved; %s again stops at once", name)
+        if number in _WARNINGS or _echo_s(number) == _SLURM_ECHO_S:
+            log.warning("got %s; stopping once this iteration is saved", name)
+        else:
+            log.warning("stopping once this iteration is saved; %s again stops at once", name)
+        if number in _WARNINGS:
+            return
         if over.wait((INTERRUPT_WAIT_S if is_interrupt else TERMINATE_WAIT_S) - _QUIET_S):
             return
         if is_interrupt or not any(loop.ending for loop in self._loops):
@@ -155,6 +181,19 @@ class Guard:
         for number in _STOPPING:
             if signal.getsignal(number) == self._handle:  # Else the program has set its own since.
                 signal.signal(number, self._previous[number])
+        for number in _WARNINGS:
+            if signal.getsignal(number) == self._handle and _native_handler(number) == self._native:
+                signal.signal(number, signal.SIG_DFL)
+
+
+def _echo_s(number: int) -> float:
+    return _SLURM_ECHO_S if number == signal.SIGTERM and slurm.allocation() else _ECHO_S
+
+
+def _native_handler(number: int) -> int:
+    """0 for the default. Unlike `getsignal`, it sees what `faulthandler` or a C library has set."""
+    ask = ctypes.PYFUNCTYPE(ctypes.c_size_t, ctypes.c_int)(("PyOS_getsig", ctypes.pythonapi))
+    return int(ask(number))
 
 
 def send_soon(number: int) -> None:
