@@ -11,6 +11,8 @@ from pathlib import Path
 
 import psutil
 
+from trimtab.devices import slurm
+
 #: Touching a page of a file may map this much around it, also what was taken out before.
 _MAPPED_TOGETHER = 2 << 20
 
@@ -25,27 +27,31 @@ def cores(pid: int | None = None) -> list[int]:
 
 
 def cpu_budget(root: Path = Path("/")) -> int:
-    """The least of the cores that this process may run on and its cgroups' quotas."""
+    """The least of the cores that this process may run on and its allowance."""
     return min(len(cores()), cpu_allowance(root))
 
 
 def cpu_allowance(root: Path = Path("/")) -> int:
-    """How many cores' worth of time this process's cgroups allow, if they set a limit."""
-    quotas = (cpu_quota(folder) for folder in cgroup_folders("cpu", root))
+    """How many cores' worth of time this process's cgroups and Slurm allow, if they set a limit."""
+    quotas = [cpu_quota(folder) for folder in cgroup_folders("cpu", root)]
+    if (allocation := slurm.allocation()) and allocation.cpus:
+        quotas.append(allocation.cpus)
     # Rounded down: threads that exceed a quota are stalled for the rest of its period.
     return max(1, math.floor(min([*quotas, sys.maxsize])))
 
 
 def memory_headroom(root: Path = Path("/")) -> int:
-    """Bytes that this process can take before the machine, or a cgroup, runs out."""
-    headrooms = (_headroom(folder) for folder in cgroup_folders("memory", root))
+    """Bytes that this process can take before the machine, a cgroup or its allocation runs out."""
+    headrooms = [_headroom(folder) for folder in cgroup_folders("memory", root)]
+    if slurm.allocation() and (allocated := _allocated_memory(root)) < math.inf:
+        headrooms.append(allocated - slurm.used_memory())
     return int(max(0, min(psutil.virtual_memory().available, *headrooms, math.inf)))
 
 
 def memory_limit(root: Path = Path("/")) -> int:
     """The most that this process could ever have, if it were alone."""
     limits = (_memory_limit(folder) for folder in cgroup_folders("memory", root))
-    return int(min(psutil.virtual_memory().total, *limits, math.inf))
+    return int(min(psutil.virtual_memory().total, *limits, _allocated_memory(root)))
 
 
 def thread_times(process: psutil.Process) -> dict[int, tuple[int, int]]:
@@ -152,6 +158,13 @@ def _memory_limit(folder: Path) -> float:
         read_setting(folder / "memory.max") or read_setting(folder / "memory.limit_in_bytes")
     ).strip()
     return int(limit) if limit.isdigit() else math.inf
+
+
+def _allocated_memory(root: Path) -> float:
+    """What Slurm has allocated, unless it has made that a cgroup's limit."""
+    own = (f for f in cgroup_folders("memory", root) if f.name.startswith(("job_", "step_")))
+    is_enforced = any(_memory_limit(folder) < psutil.virtual_memory().total for folder in own)
+    return math.inf if is_enforced else slurm.memory() or math.inf
 
 
 def _headroom(folder: Path) -> float:

@@ -6,6 +6,7 @@ from typing import Final
 
 from msgspec import Struct
 
+from trimtab.devices import slurm
 from trimtab.devices.nvml import Card
 
 VARIABLE: Final = "CUDA_VISIBLE_DEVICES"
@@ -18,10 +19,25 @@ class Visible(Struct, frozen=True):
     problem: str = ""
     #: It names MIG slices, which are isolated by the hardware and have no place in the ledger.
     slices: bool = False
+    #: CUDA would show cards that Slurm has not allocated, so none may be used.
+    is_forbidden: bool = False
 
 
 def parse(setting: str | None, cards: Collection[Card]) -> Visible:
-    """As in CUDA, the list ends before its first bad item, and a repeated card empties it."""
+    seen, own = _as_in_cuda(setting, cards), slurm.cards(len(cards))
+    if own is None or own.issuperset(card.index for card in seen.cards):
+        return seen
+    problem = f"Slurm job {slurm.job()} has no GPU here; ask for one with --gres=gpu:1"
+    if numbers := ",".join(map(str, sorted(own))):
+        problem = (
+            f"Slurm job {slurm.job()} has only GPU {numbers}, but {VARIABLE} shows others;"
+            " leave it as Slurm set it"
+        )
+    return Visible([], problem, is_forbidden=True)
+
+
+def _as_in_cuda(setting: str | None, cards: Collection[Card]) -> Visible:
+    """The list ends before its first bad item, and a repeated card empties it."""
     if setting is None:
         return Visible(list(cards))
     found: list[Card] = []
