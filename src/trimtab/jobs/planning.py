@@ -11,7 +11,7 @@ from msgspec import Struct, field
 from msgspec.structs import replace
 
 from trimtab import ranks
-from trimtab.devices import nvml, system, visible
+from trimtab.devices import nvml, slurm, system, visible
 from trimtab.errors import UsageError
 from trimtab.history import Usage
 from trimtab.jobs.limits import Limits
@@ -95,8 +95,8 @@ def plan(
         raise _not_for_all(f"--max-concurrent {limits.max_concurrent}", together)
     _plan_cores(made, limits, rank)
     _plan_memory(made, limits, runs, books, together)
+    made.hides_cards = limits.gpus == 0 or seen.is_forbidden
     if limits.gpus == 0:
-        made.hides_cards = True
         return made
     if seen.slices:
         made.notes.append(f"{seen.problem}; the job uses it as it is")
@@ -206,9 +206,13 @@ def _plan_cores(made: Plan, limits: Limits, rank: ranks.Rank | None) -> None:
         raise UsageError(f"--cpus {limits.cpus} is more than the {count} cores of this machine")
     cpus = min(limits.cpus, system.cpu_budget())
     why = "all that affinity and quota allow"
+    if (allocation := slurm.allocation()) and allocation.cpus == cpus:
+        why = f"all that Slurm job {slurm.job()} has here"
     if rank is not None:
         if (together := len(neighbours.on_same_cores(rank))) > len(system.cores()):
             raise _not_for_all(f"--cpus {limits.cpus}", together)
+        if allocation and 0 < allocation.cpus < rank.local_count:
+            raise _not_for_all(f"--cpus {limits.cpus}", rank.local_count)
         cpus, why = min(cpus, ranks.cpus(rank)), "this rank's share"
     if cpus < limits.cpus:
         made.notes.append(f"--cpus is lowered to {cpus}, which is {why}")
@@ -231,6 +235,8 @@ def _plan_memory(
         memory = min(learned, room // together)
     elif memory > most:
         where = "this machine or container" if job is None else "the job around this one"
+        if job is None and slurm.allocation() and slurm.memory() == most:
+            where = f"Slurm job {slurm.job()}"
         raise UsageError(
             f"--memory {format_size(memory)} is more than the {format_size(most)} of {where}"
         )

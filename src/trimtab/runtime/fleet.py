@@ -1,5 +1,6 @@
 """The GPUs that a runtime may use. They are looked for only once a call could use one."""
 
+import os
 import sys
 import threading
 import time
@@ -12,7 +13,7 @@ from trimtab.backends.base import device_name, device_number
 from trimtab.core.costs import Link
 from trimtab.core.memory import Gpu
 from trimtab.core.scheduler import Scheduler
-from trimtab.devices import nvml
+from trimtab.devices import nvml, slurm, visible
 from trimtab.errors import UsageError, missing_extra
 from trimtab.lanes.base import Outbox
 from trimtab.lanes.gpu import GpuLane
@@ -75,7 +76,7 @@ class Fleet:
             return "this runtime was given no GPU"
         if find_spec(registry.GPU_LIBRARY) is None:
             return missing_extra("using a GPU", "PyTorch", registry.GPU_LIBRARY)
-        return "PyTorch finds no GPU"
+        return _why_forbidden() or "PyTorch finds no GPU"
 
     def refresh(self, *, if_stale: bool = False) -> None:
         """Tell the core how much memory each card has for it. Only call in the engine's step."""
@@ -140,7 +141,16 @@ class Fleet:
         )
 
 
+def _why_forbidden() -> str:
+    cards = nvml.cards().values() if slurm.allocation() else ()
+    seen = visible.parse(os.environ.get(visible.VARIABLE), cards)
+    return seen.problem if seen.is_forbidden else ""
+
+
 def _count_cards() -> int:
+    if why := _why_forbidden():
+        log.warning("no GPU is used: %s", why)
+        return 0
     # Importing the library takes seconds, so first see whether there could be a GPU at all.
     library = registry.GPU_LIBRARY
     if library not in sys.modules and not (nvml.has_driver() and find_spec(library)):
