@@ -12,7 +12,7 @@ from msgspec.structs import replace
 
 from trimtab.ledger import accounts
 from trimtab.ledger.accounts import Account, Reading
-from trimtab.ledger.entries import Entry, Grant
+from trimtab.ledger.entries import Allocation, Entry, Grant
 
 #: A waiter that has not looked for this long is stopped, and keeps nobody else waiting.
 SILENT_S = 5.0
@@ -28,9 +28,23 @@ class Room(Struct):
     memory: int
     cards: dict[str, int]
     slots: Counter[str]
+    #: How many cores, and how much memory, are taken of each allocation.
+    allocated: Counter[tuple[Allocation | None, str]]
 
     def copy(self) -> "Room":
-        return Room(set(self.busy_cores), self.memory, dict(self.cards), self.slots.copy())
+        counts = self.slots.copy(), self.allocated.copy()
+        return Room(set(self.busy_cores), self.memory, dict(self.cards), *counts)
+
+    def allocate(self, entry: Entry, cpus: int, memory: int) -> None:
+        self.allocated[entry.allocation, "cores"] += cpus
+        self.allocated[entry.allocation, "memory"] += memory
+
+    def exceeds(self, entry: Entry, resource: str, more: int) -> bool:
+        """Whether `entry` would go beyond its allocation with `more` cores or memory."""
+        if (allocation := entry.allocation) is None or not more:
+            return False
+        most = allocation.cpus if resource == "cores" else allocation.memory
+        return 0 < most < self.allocated[allocation, resource] + more
 
 
 class Host(Struct, frozen=True):
@@ -91,7 +105,12 @@ class Books:
         }
         cores = {core for e in self.core_holders if not ended(e) for core in e.grant.cores}
         slots = Counter(entry.grant.slot for entry in staying)
-        return Room(cores, self._memory(ended), cards, slots)
+        room = Room(cores, self._memory(ended), cards, slots, Counter())
+        for entry in self.core_holders:
+            room.allocate(entry, 0 if ended(entry) else len(entry.grant.cores), 0)
+        for entry in self.memory_holders:
+            room.allocate(entry, 0, 0 if ended(entry) else entry.grant.memory)
+        return room
 
     def waiters(self) -> list[Entry]:
         """The others that wait for what the asker draws on, in the order of their asking."""

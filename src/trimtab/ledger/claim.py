@@ -10,7 +10,7 @@ import psutil
 from msgspec.structs import replace
 
 from trimtab import reporting
-from trimtab.devices import nvml, processes
+from trimtab.devices import nvml, processes, slurm, system
 from trimtab.ledger import accounts, entries, files, queue, words
 from trimtab.ledger.books import SILENT_S, Books, Host, is_waiting
 from trimtab.ledger.entries import Entry, Grant, Kind, Request, Resource
@@ -46,6 +46,7 @@ class Claim:
             pid_space=processes.pid_space(),
             job=job,
             parent=reporting.job_id(),
+            allocation=_allocation(),
             since=time.monotonic(),
             file=files.new_name(),
             uid=processes.own_uid(),
@@ -236,6 +237,11 @@ class Claim:
             if fitting - self._fitting:
                 files.announce(self.folder)  # A death, or an outsider's leaving, changes no file.
             self._fitting = fitting
+
+
+def _allocation() -> entries.Allocation | None:
+    own = slurm.allocation()
+    return own and entries.Allocation(own.step, own.cpus, system.memory_limit())
 
 
 def _tries() -> Iterator[None]:

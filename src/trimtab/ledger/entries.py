@@ -53,6 +53,14 @@ class Grant(Struct, frozen=True, omit_defaults=True):
         return not (self.cores or self.memory or any(self.cards.values()) or self.slot)
 
 
+class Allocation(Struct, frozen=True):
+    """A batch system's part of the machine, which its entries share. Zero is no limit."""
+
+    name: Name = ""
+    cpus: Count = 0
+    memory: Bytes = 0
+
+
 class Range(Struct, frozen=True):
     """The GPU memory that a paged job can work with, on each card."""
 
@@ -108,6 +116,7 @@ class Entry(Struct, frozen=True, omit_defaults=True, kw_only=True):
     job: JobId = ""
     parent: JobId = ""
     sweep: JobId = ""
+    allocation: Allocation | None = None
     #: When it first asked for anything.
     since: Seconds
     grant: Grant = Grant()

@@ -74,8 +74,9 @@ def place(books: Books, entry: Entry, room: Room) -> Grant | Shortage:
     free_cores = sorted(set(request.cores) - room.busy_cores, key=lambda c: (c not in near, c))
     lacks: dict[Resource, bool] = {
         "gpu": len(chosen) < request.gpus,
-        "cores": len(free_cores) < request.cpus,
-        "memory": request.memory > max(0, room.memory),
+        "cores": len(free_cores) < request.cpus or room.exceeds(entry, "cores", request.cpus),
+        "memory": request.memory > max(0, room.memory)
+        or room.exceeds(entry, "memory", request.memory),
         "slot": 0 < request.max_concurrent <= room.slots[request.slot],
     }
     if any(lacks.values()):
@@ -92,6 +93,7 @@ def take(books: Books, entry: Entry, grant: Grant, room: Room) -> None:
     room.busy_cores.update(grant.cores)
     room.memory -= grant.memory
     room.slots[grant.slot] += 1
+    room.allocate(entry, len(grant.cores), grant.memory)
     for uuid, nbytes in grant.cards.items():
         room.cards[uuid] -= max(0, nbytes - books.accounts[uuid].spare(entry))
 
@@ -104,6 +106,8 @@ def still_fits(books: Books, grant: Grant) -> bool:
     return (
         room.busy_cores.isdisjoint(grant.cores)
         and grant.memory <= max(0, room.memory)
+        and not room.exceeds(books.asker, "cores", len(grant.cores))
+        and not room.exceeds(books.asker, "memory", grant.memory)
         and all(nbytes <= has[uuid] for uuid, nbytes in grant.cards.items())
         and not 0 < request.max_concurrent <= room.slots[request.slot]
     )
@@ -179,9 +183,13 @@ def set_aside(books: Books, waiter: Entry, room: Room) -> None:
     if isinstance(place(books, waiter, emptied), Shortage):
         return  # It waits for outsiders, who may stay for ever.
     later = books.room(lambda entry: entry.holder != waiter.holder and entry.since <= waiter.asked)
-    if "memory" in waiter.short:
+    short = waiter.short
+    if waiter.allocation not in (None, books.asker.allocation):
+        short -= {"cores", "memory"}  # It waits for its own allocation's.
+    room.allocate(waiter, request.cpus * ("cores" in short), request.memory * ("memory" in short))
+    if "memory" in short:
         room.memory = min(room.memory, later.memory - request.memory)
-    if "cores" in waiter.short:
+    if "cores" in short:
         usable = set(request.cores) - later.busy_cores
         busy_first = sorted(usable, key=lambda core: (core not in room.busy_cores, core))
         room.busy_cores.update(busy_first[: request.cpus])
