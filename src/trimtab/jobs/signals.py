@@ -9,11 +9,15 @@ import sys
 from contextlib import suppress
 from typing import NoReturn
 
+from trimtab.devices import slurm
+
 _NAMES = ("SIGHUP", "SIGINT", "SIGQUIT", "SIGTERM", "SIGUSR1", "SIGUSR2", "SIGALRM")
 #: Those that are passed on. All of them end a process by default.
 FORWARDED = [getattr(signal, name) for name in _NAMES if hasattr(signal, name)]
 #: These come of a shutdown or a lost connection, so the job can be resumed.
 CUTTING_OFF = {signal.SIGTERM, getattr(signal, "SIGHUP", signal.SIGTERM)}
+if slurm.job():  # There these warn of the time limit.
+    CUTTING_OFF.update(getattr(signal, n) for n in ("SIGUSR1", "SIGUSR2") if hasattr(signal, n))
 #: How long after the launcher the rest of a group, or of a machine that shuts down, may get one.
 SPREAD_S = 0.05
 
