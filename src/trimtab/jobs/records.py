@@ -15,7 +15,7 @@ from typing import Annotated, Final, Literal
 import msgspec
 
 from trimtab import documents
-from trimtab.devices import system
+from trimtab.devices import slurm, system
 from trimtab.errors import TrimtabError
 from trimtab.history import home
 from trimtab.jobs.each import MOST_VALUES
@@ -52,8 +52,11 @@ class Record(msgspec.Struct, kw_only=True):
     withheld: list[str]
     #: The ledger that it was last in.
     ledger: str
-    #: It was started inside another job, or as one of several ranks, and cannot go on alone.
+    #: It was started inside another job or Slurm's, or as one of several ranks, and cannot go on
+    #: alone.
     nested: bool = False
+    #: The Slurm job that it is part of, such as "81" or in an array "81_3".
+    slurm_job: Annotated[str, msgspec.Meta(pattern=r"\A[0-9_]{0,21}\Z")] = ""
     #: The absolute path of its trace.
     trace: str | None = None
     state: State
@@ -197,6 +200,7 @@ def load(job: str) -> Record:
         if record.id != job:
             raise documents.Unusable("it is not this job's")
         _check_can_start(record)
+    record.nested |= slurm.NODE_VARIABLE in record.environment  # All that an older record shows.
     return record
 
 
