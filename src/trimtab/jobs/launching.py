@@ -12,8 +12,9 @@ from typing import Literal
 from msgspec.structs import replace
 
 from trimtab import ranks, reporting
+from trimtab.devices import slurm
 from trimtab.errors import TrimtabError, UsageError
-from trimtab.jobs import each, environment, limits, outcomes, records, sweeps
+from trimtab.jobs import batch, each, environment, limits, outcomes, records, sweeps
 from trimtab.jobs.boot._trimtab_paging import PAGE_VARIABLE
 from trimtab.jobs.finding import Finder
 from trimtab.jobs.launcher import CANNOT_RUN, NOT_FOUND, Launcher
@@ -23,7 +24,7 @@ from trimtab.jobs.supervisor import Supervisor
 from trimtab.ledger import files
 from trimtab.ledger.claim import Claim
 from trimtab.ledger.entries import MAX_NAME
-from trimtab.units import parse_path
+from trimtab.units import parse_path, printable
 
 #: What an unattended supervisor answers: it has the job, or another one has.
 IN_LINE, TAKEN = "in line", "taken"
@@ -80,8 +81,9 @@ def describe(
     is_inside = bool(outer) and any(e.job == outer for e in files.read_all(files.location()))
     if is_inside and asked.page is None and os.environ.get(PAGE_VARIABLE):
         asked = replace(asked, page=True)  # Like any other child of a paged job.
-    kept, withheld = environment.to_keep(os.environ)
-    return Record(
+    # Slurm alone starts its jobs again, so their variables are of no use.
+    kept, withheld = environment.to_keep({} if slurm.job() else os.environ)
+    record = Record(
         id="",
         state="open",
         name=known_as,
@@ -92,12 +94,15 @@ def describe(
         environment=kept,
         withheld=withheld,
         ledger=str(files.location()),
-        nested=is_inside or rank is not None,
+        nested=is_inside or rank is not None or bool(slurm.job()),
+        slurm_job=slurm.job(),
         trace=trace,
         submitted=time.time(),
         after=[job.id for job, ended in earlier if ended in outcomes.UNFINISHED],
         count=len(values),
     )
+    batch.check_command(record)
+    return record
 
 
 def launcher_of(record: Record, claim: Claim, *, is_watched: bool = False) -> Launcher:
@@ -116,10 +121,13 @@ def run(record: Record, values: Sequence[str] = ()) -> int:
     claim = Claim("job", record.name)
     launcher = launcher_of(record, claim, is_watched=True)
     _enter(record, claim, values)
+    if remark := batch.remark():
+        print(printable(f"trimtab: {record.title}: {remark}"), file=sys.stderr, flush=True)
     return launcher.run(inbox)
 
 
 def detach(record: Record, values: Sequence[str] = ()) -> None:
+    batch.check_can_detach()
     claim = Claim("job", record.name)
     launcher_of(record, claim)  # For its errors, while somebody is there to see.
     _enter(record, claim, values)

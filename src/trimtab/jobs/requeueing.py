@@ -8,7 +8,7 @@ from contextlib import suppress
 import psutil
 
 from trimtab.errors import TrimtabError, UsageError
-from trimtab.jobs import environment, launching, outcomes, presence, records, sweeps
+from trimtab.jobs import batch, environment, launching, outcomes, presence, records, sweeps
 from trimtab.jobs.records import Record
 from trimtab.jobs.sweeps import Member, Row
 
@@ -28,7 +28,9 @@ def resume(jobs: Sequence[Record] | None = None) -> Iterator[Requeued]:
             yield job, None, str(error)
     for record in sorted(found, key=lambda record: record.submitted):
         try:
-            if record.is_resumable and not presence.launcher(record) and _start(record, "resume"):
+            # One of Slurm's is passed over, unless it was asked for and so needs an answer.
+            is_wanted = record.is_resumable or (record.slurm_job and jobs is not None)
+            if is_wanted and not presence.launcher(record) and _start(record, "resume"):
                 yield record.id, record, ""
         except TrimtabError as error:
             yield record.id, record, str(error)
@@ -78,11 +80,15 @@ def _failed(record: Record) -> list[Record]:
 def _why_not(job: Record, ended: outcomes.Outcome) -> str:
     if ended == "under way":
         return "has had no failure so far"
-    hint = "; `trimtab resume` goes on with it" * (ended == "interrupted")
-    return outcomes.in_words(job, ended) + hint
+    hints = {
+        "interrupted": "; `trimtab resume` goes on with it",
+        "left to Slurm": f"; {batch.whose(job)}",
+    }
+    return outcomes.in_words(job, ended) + hints.get(ended, "")
 
 
 def _check_can_start(record: Record) -> None:
+    batch.check_can_restart(record)
     if record.nested:
         raise UsageError("it ran inside another job, or as one of several ranks")
     if not record.environment:
@@ -123,5 +129,6 @@ def _retry_members(members: Sequence[Member]) -> None:
 
 
 def _start(record: Record, how: launching.How) -> bool:
+    batch.check_can_restart(record)
     variables = environment.for_resuming(record.environment)
     return launching.hand_over(record, variables, how)
