@@ -78,7 +78,7 @@ def _render(state: Json, in_full: bool) -> RenderableType:
         parts.append(_text(f"process {lease['pid']} ({lease['name']}) of {lease['user']}: {what}"))
     if state["ended"]:
         rows = (
-            [job["id"], job["name"], job["state"], _percent(job), job["log"] or ""]
+            [job["id"], job["name"], _ending(job), _percent(job), job["log"] or ""]
             for job in state["ended"]
         )
         parts += [Text(), _table(["Ended", "Name", "State", "Done", "Log"], rows)]
@@ -90,6 +90,10 @@ def _render(state: Json, in_full: bool) -> RenderableType:
     if any(job["state"] == "interrupted" for job in state["ended"] + state["sweeps"]):
         parts.append(Text("`trimtab resume` queues the interrupted jobs again."))
     return Group(*parts)
+
+
+def _ending(job: Json) -> str:
+    return f"{job['state']}" + f" (job {job['slurm_job']})" * bool(job["slurm_job"])
 
 
 def _sweep_line(sweep: Json) -> str:
@@ -106,7 +110,7 @@ def _sweep_line(sweep: Json) -> str:
         )
     last = sweep["reason"] if sweep["eta_s"] is None else f"{format_duration(sweep['eta_s'])} left"
     whose = f"sweep {sweep['id']} ({sweep['name']}) of {sweep['user']}"
-    return f"{whose}, {sweep['state']}: {', '.join(parts)}" + f"; {last}" * bool(last)
+    return f"{whose}, {_ending(sweep)}: {', '.join(parts)}" + f"; {last}" * bool(last)
 
 
 def _member_line(job: Json) -> str:
@@ -140,7 +144,8 @@ def _details(job: Json) -> list[Text]:
     if command and len(command) > _COMMAND_CHARACTERS:
         command = command[:_COMMAND_CHARACTERS] + "..."
     log = job["log"] and f"log: {job['log']}"
-    lines = (command and f"$ {command}", job["reason"], _HINTS.get(job["state"]), _paging(job), log)
+    hint = f"in Slurm job {job['slurm_job']}" if job["slurm_job"] else _HINTS.get(job["state"])
+    lines = (command and f"$ {command}", job["reason"], hint, _paging(job), log)
     return [_text(f"{job['id']}  {line}") for line in lines if line]
 
 

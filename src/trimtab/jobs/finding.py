@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable
 
 from trimtab.devices import processes
 from trimtab.errors import UsageError
-from trimtab.jobs import presence, records, sweeps
+from trimtab.jobs import batch, presence, records, sweeps
 from trimtab.jobs.records import Record
 from trimtab.ledger import files
 
@@ -25,7 +25,8 @@ class Finder:
             live = presence.entries(known)
             found = [r for r in known if r.is_resumable or (r.state == "open" and r.id in live)]
             if not found:
-                raise UsageError(f"job {text!r} has ended already")
+                whose = f"; {batch.whose(known[-1])}" * bool(known[-1].slurm_job)
+                raise UsageError(f"job {text!r} has ended already{whose}")
             return found
 
         return self._each(texts, choose)

@@ -6,13 +6,13 @@ from itertools import islice
 from typing import Final, Literal
 
 from trimtab.errors import TrimtabError
-from trimtab.jobs import presence, sweeps
+from trimtab.jobs import batch, presence, sweeps
 from trimtab.jobs.records import Record
 from trimtab.jobs.signals import name_of
 from trimtab.ledger import files
 from trimtab.ledger.entries import Entry
 
-Outcome = Literal["under way", "interrupted", "finished", "failed", "cancelled"]
+Outcome = Literal["under way", "interrupted", "left to Slurm", "finished", "failed", "cancelled"]
 UNFINISHED: Final = ("under way", "interrupted")
 
 _MOST_NAMED = 10
@@ -29,6 +29,8 @@ def outcome(record: Record, live: dict[str, list[Entry]]) -> Outcome:
     is_queued = isinstance(record, sweeps.Member) and presence.launcher(record.sweep, live)
     if is_queued or any(not entry.orphaned for entry in live.get(record.id, ())):
         return "under way"
+    if record.slurm_job and not record.is_cancelled:
+        return "left to Slurm"
     return "interrupted" if record.is_resumable else "cancelled"
 
 
@@ -84,6 +86,8 @@ def lines(record: Record, ended: Outcome) -> list[str]:
     if record.count:
         again = f"; `trimtab retry {record.id}` queues the rest again"
         advice |= {"failed": again, "cancelled": again}
+    if record.slurm_job:
+        advice = {} if ended == "finished" else {ended: f"; {batch.whose(record)}"}
     return [
         *(f"{label(job)} {in_words(job, 'failed')}" for job in failed),
         f"{label(record)} {in_words(record, ended)}{advice.get(ended, '')}",
@@ -92,7 +96,7 @@ def lines(record: Record, ended: Outcome) -> list[str]:
 
 def check_dependencies(found: Sequence[tuple[Record, Outcome]]) -> None:
     for record, ended in found:
-        if ended in ("failed", "cancelled"):
+        if ended not in (*UNFINISHED, "finished"):
             raise TrimtabError(
                 f"not started: it comes after {label(record)}, which {in_words(record, ended)}"
             )

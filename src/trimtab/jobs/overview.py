@@ -176,6 +176,7 @@ def _private(record: Record | None) -> Json:
     return {
         "command": record and record.command,
         "log": str(record.log) if record is not None and has_log else None,
+        "slurm_job": (record and record.slurm_job) or None,
     }
 
 
@@ -210,6 +211,7 @@ def _sweep(record: Record, runner: Entry | None, jobs: Sequence[Json], in_full: 
         "state": state,
         **_progress(tally, runner, list(own.values())),
         "command": record.command,
+        "slurm_job": record.slurm_job or None,
         "failures": [member for member in members if member["state"] == "failed"],
         "jobs": members if in_full else None,
     }
@@ -223,7 +225,7 @@ def _others_sweep(runner: Entry, jobs: Sequence[Json]) -> Json:
         "user": processes.user_name(runner.uid),
         "state": _sweep_state(runner, own),
         **_progress(runner.report.tally or Tally(0), runner, own),
-        **dict.fromkeys(("command", "failures", "jobs")),
+        **dict.fromkeys(("command", "slurm_job", "failures", "jobs")),
     }
 
 
@@ -239,7 +241,7 @@ def _sweep_state(runner: Entry, jobs: Sequence[Json]) -> str:
 def _row_state(row: sweeps.Row, sweep_state: str) -> str:
     if row.state != "open":
         return row.state
-    return sweep_state if sweep_state in ("interrupted", "cancelled") else "queued"
+    return sweep_state if sweep_state in ("interrupted", "left to Slurm", "cancelled") else "queued"
 
 
 def _progress(tally: Tally, runner: Entry | None, jobs: Sequence[Json]) -> Json:
