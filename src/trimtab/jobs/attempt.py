@@ -14,7 +14,7 @@ from trimtab import documents, reporting
 from trimtab.devices import nvml, visible
 from trimtab.devices.errors import tells_of_gpu_memory, tells_of_torch_memory
 from trimtab.history import Usage
-from trimtab.jobs import environment, paging_reports, progress, tree
+from trimtab.jobs import batch, environment, paging_reports, progress, tree
 from trimtab.jobs.boot import _trimtab_child as child
 from trimtab.jobs.boot._trimtab_cards import OVERRIDE_FILE
 from trimtab.jobs.boot._trimtab_paging import UNPAGED_FILE
@@ -78,7 +78,7 @@ class Attempt:
         self.signalled: dict[int, float] = {}
         self._claim, self._say = claim, say
         self.is_over_time = False
-        self._has_warned = False
+        self._has_warned = self._has_seen_srun = False
         #: While it is paused: its processes, and since when. And how long earlier pauses took.
         self._stopped: list[psutil.Process] | None = None
         self._paused_at = self._paused_s = 0.0
@@ -128,6 +128,7 @@ class Attempt:
                 self._sample()
                 self._hear_of_paging()
                 self._warn_of_cards()
+                self._look_for_srun()
                 self._publish()
             else:
                 monitor.glance(self.tree.root)
@@ -312,6 +313,13 @@ class Attempt:
                 f" {visible.VARIABLE}, take that out"
             )
             self._has_warned = True
+
+    def _look_for_srun(self) -> None:
+        if batch.has_srun(self.monitor.members):
+            self.monitor.note_activity()  # Its tasks may be busy, so it has not stalled.
+            if not self._has_seen_srun:
+                self._say(f"its figures leave out what srun runs: {batch.ABOUT_SRUN}")
+            self._has_seen_srun = True
 
     def _override(self) -> str | None:
         """What the program has chosen, if that would have given it other cards."""
