@@ -36,6 +36,7 @@ CARDS ?= 1
 REHEARSED := $(BIN)/trimtab-emulate --realistic --gpus $(CARDS) --memory 16013MiB \
 	--context-memory 600MiB --
 
+.PHONY: test-slurm test-slurm-short slurm-packages
 .PHONY: soak test-gpu bench-gpu gpu-packages rehearse-gpu
 .PHONY: test test-emulator test-library test-processes test-quiet test-install test-dask lint demo demo-emulated demo-real bench setup
 
@@ -65,6 +66,14 @@ test-install: setup
 test-dask: setup
 	$(BIN)/python tests/dask_suite/run.py
 	$(BIN)/trimtab-emulate -- $(BIN)/python tests/dask_suite/run.py --card array/tests
+
+# On a Slurm cluster of one node, which needs root. See docs/guides/slurm.md.
+test-slurm test-slurm-short: setup slurm-packages
+	tests/slurm/node.sh $(EMULATED) $(BIN)/pytest -q tests/slurm/test_node.py \
+		$(if $(filter test-slurm,$@),tests/slurm/test_node_at_length.py)
+
+slurm-packages:
+	tests/slurm/install.sh
 
 test-gpu:
 	@$(ON_GPU) tests/gpu_machine.py check

@@ -53,6 +53,7 @@ def pytest_collection_modifyitems(items):
 def isolated(tmp_path, monkeypatch):
     monkeypatch.setenv("TRIMTAB_HOME", str(tmp_path / "home"))
     monkeypatch.setenv("TRIMTAB_LEDGER", str(tmp_path / "ledger"))
+    monkeypatch.delenv("SLURM_JOB_ID", raising=False)  # The suite itself may run under Slurm.
     monkeypatch.setattr(costs, "_warm", {})
     torch.default_generator.manual_seed(0)
     faults = []

@@ -25,7 +25,8 @@ def test_a_reference_page(page, in_a_new_folder):
     run_program(PROGRAMS[page])
 
 
-@pytest.mark.parametrize("page", MANUAL.guides)
+# tests/slurm runs the guide to Slurm.
+@pytest.mark.parametrize("page", [page for page in MANUAL.guides if "slurm" not in page])
 def test_a_guide(page, in_a_new_folder, start):
     printed = run_guide(MANUAL.guide(page), start)
     for line in without_figures("".join(MANUAL.blocks(page, "text"))).splitlines():
