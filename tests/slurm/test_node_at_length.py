@@ -57,7 +57,7 @@ def test_the_guides_job_learns_the_same_when_the_scripts_own_warning_comes():
     assert await_end(job) == "CANCELLED"
     assert f"starting from iteration {before}" in log.read_text()
     whole = [*command[3:], "--checkpoints=plain", f"--iterations={before + 3}"]
-    plain = say("env", "CUDA_VISIBLE_DEVICES=0", "OMP_NUM_THREADS=1", *whole)
+    plain = say("srun", "--gres=gpu:1", "env", "OMP_NUM_THREADS=1", *whole)
     assert returns(log.read_text())[: before + 3] == returns(plain)
 
 

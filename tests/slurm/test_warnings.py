@@ -71,3 +71,18 @@ def test_a_program_that_handles_it_is_left_alone(tmp_path, setup, at_three, prin
 def test_the_default_is_back_after_the_loop(tmp_path):
     done = finish(tmp_path, loop(after="print(signal.getsignal(SIGUSR1).name)"))
     assert done.stdout == "012345SIG_DFL\n"
+
+
+def test_it_saves_though_the_warning_kills_a_loaders_workers(tmp_path):
+    """Slurm sends it to every process of a step."""
+    source = """
+        from torch.utils.data import DataLoader
+        for batch in tt.resumable(DataLoader(range(6), num_workers=1), folder, every="1h"):
+            if batch == 3:
+                os.killpg(0, signal.SIGUSR1)
+                time.sleep(0.2)
+            print(int(batch), end="")
+    """
+    first, second = finish(tmp_path, source), finish(tmp_path, source)
+    assert (first.returncode, first.stdout) == (-signal.SIGUSR1, "0123")
+    assert (second.returncode, second.stdout) == (0, "45")
