@@ -133,6 +133,7 @@ class TestRuntime:
 
     def test_its_cache_and_replicas_go_to_a_waiter(self, start, monkeypatch):
         monkeypatch.setattr("trimtab.runtime.timers._TIDY_S", 100)
+        monkeypatch.setattr("trimtab.runtime.leasing._UNUSED_S", 0)
         handle = tt.data(floats(20))
         tt.task(lambda x: x.add_(scratch(30, x.device)[0] * 0 + 1)[0].item(), updates="x")(handle)
         assert torch.cuda.memory_reserved(0) >= 50 * MiB

@@ -64,6 +64,15 @@ def waits_for_leases(books: Books, waiter: Entry) -> bool:
     return isinstance(place(books, waiter, room), Grant)
 
 
+def all_fit(books: Books, waiters: list[Entry]) -> bool:
+    room = books.room()
+    for waiter in waiters:
+        if isinstance(grant := place(books, waiter, room), Shortage):
+            return False
+        take(books, waiter, grant, room)
+    return True
+
+
 def place(books: Books, entry: Entry, room: Room) -> Grant | Shortage:
     request = entry.request
     assert request is not None

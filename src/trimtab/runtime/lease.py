@@ -40,6 +40,8 @@ class Lease:
         self.shared = self.lent = False
         #: Who waits for runtimes to give memory back, as (entry, when it asked).
         self.waiters: set[tuple[str, float]] = set()
+        #: Whether one of them is still short, and has not merely yet to look.
+        self.is_wanted = False
         self.card, self._cap = card, cap
         #: What other processes hold on the card, and the allocator's reach when that was read.
         self._others, self._last_reach = 0, -1
@@ -67,7 +69,7 @@ class Lease:
             others = claim.others() if self._usable else []
             self._alone = not others
             self.allowed = self.most = card.total
-            self.shared = self.lent = self._in_job = False
+            self.shared = self.lent = self._in_job = self.is_wanted = False
             self.waiters = set()
             if not self._alone:
                 self._read_books(others)
@@ -168,12 +170,14 @@ class Lease:
         if (stuck := self._held_by_the_stuck(books)) or self._in_job:
             self.most = max(0, account.total - stuck - self._context)
         self.lent = any(entry.kind == "runtime" for entry in rivals)
-        self.waiters = {
-            (waiter.file, waiter.asked)
+        waiters = [
+            waiter
             for waiter in books.waiters()
             if waiter.request is not None and card.uuid in waiter.request.cards
             if "gpu" in waiter.short and queue.waits_for_leases(books, waiter)
-        }
+        ]
+        self.waiters = {(waiter.file, waiter.asked) for waiter in waiters}
+        self.is_wanted = not queue.all_fit(books, waiters)
         self.shared = bool(rivals or self.waiters)
 
     def _held_by_the_stuck(self, books: Books) -> int:

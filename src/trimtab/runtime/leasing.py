@@ -79,7 +79,7 @@ class Leasing:
                 self._refresh()
             if gpu.runs:
                 self._used_at[device] = now
-            elif lease.waiters and gpu.stored and now - self._used_at.get(device, 0) > _UNUSED_S:
+            elif gpu.stored and self._wants_replicas(device, now):
                 self._core.vacate(device)
                 self._gave.pop(device, None)
                 continue  # The replicas are freed after this event.
@@ -96,6 +96,12 @@ class Leasing:
         self._shrink(device)
         if self._leases[device].shared:
             self._refresh()
+
+    def _wants_replicas(self, device: int, now: float) -> bool:
+        """Whether waiters have had the cache of an unused card, and that was not enough."""
+        lease, (_, served) = self._leases[device], self._gave.get(device, (0.0, set()))
+        is_unused = now - self._used_at.get(device, 0) > _UNUSED_S
+        return is_unused and lease.is_wanted and lease.waiters <= served
 
     def _serve_waiters(self, device: int) -> None:
         waiters = self._leases[device].waiters
