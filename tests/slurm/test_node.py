@@ -38,7 +38,6 @@ def test_a_job_stays_within_its_allocation():
         trimtab run --memory 1GiB -- true
         trimtab run --gpus 1 -- true
         trimtab run --detach -- true
-        trimtab run -- srun true
         trimtab run -- sh -c 'echo "threads=$OMP_NUM_THREADS cards=$CUDA_VISIBLE_DEVICES."'
         """,
     ).splitlines()
@@ -48,7 +47,6 @@ def test_a_job_stays_within_its_allocation():
     assert "more than the 900 MiB of Slurm job" in printed[1]
     assert "has no GPU" in printed[2]
     assert "would outlive Slurm job" in printed[3]
-    assert "put srun first" in printed[4]
     assert "threads=1 cards=." in printed
 
 

@@ -207,10 +207,11 @@ def test_nothing_goes_into_the_background(variables, start):
     assert len(records.ids()) == 2
 
 
-def test_srun_as_the_command_is_refused(variables):
-    Path("srun").symlink_to("/bin/true")
-    assert "`srun trimtab run -- COMMAND`" in refusal("run", "--", "srun", "model")
-    assert "job array" in refusal("run", "--each=a,b", "--", os.path.abspath("srun"), "{}")
+def test_srun_as_the_command_runs_and_is_told_what_to_do(variables, start):
+    Path("srun").symlink_to("/bin/cat")
+    job = start.job("--gpus 0", ["./srun"])
+    assert "`srun trimtab run -- COMMAND`" in job.stderr.readline()
+    assert job.communicate()[0] == "" and job.returncode == 0
 
 
 def test_the_shell_of_salloc_is_not_held_to_the_allocation(variables, monkeypatch):

@@ -1,6 +1,5 @@
 """What is left to Slurm: starting a job again, and running anything in the background."""
 
-import os
 from collections.abc import Iterable
 from contextlib import suppress
 from typing import Final
@@ -18,14 +17,7 @@ ABOUT_SRUN: Final = (
 )
 
 
-def check_command(record: Record) -> None:
-    if os.path.basename(record.command[0]) == _SRUN:
-        instead = ", and use a job array in place of --each" * bool(record.count)
-        raise UsageError(ABOUT_SRUN + instead)
-
-
 def has_srun(processes: Iterable[psutil.Process]) -> bool:
-    """For one that a script or a wrapper has started."""
     for process in processes:
         with suppress(psutil.Error):
             if process.name() == _SRUN:

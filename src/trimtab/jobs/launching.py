@@ -83,7 +83,7 @@ def describe(
         asked = replace(asked, page=True)  # Like any other child of a paged job.
     # Slurm alone starts its jobs again, so their variables are of no use.
     kept, withheld = environment.to_keep({} if slurm.job() else os.environ)
-    record = Record(
+    return Record(
         id="",
         state="open",
         name=known_as,
@@ -101,8 +101,6 @@ def describe(
         after=[job.id for job, ended in earlier if ended in outcomes.UNFINISHED],
         count=len(values),
     )
-    batch.check_command(record)
-    return record
 
 
 def launcher_of(record: Record, claim: Claim, *, is_watched: bool = False) -> Launcher:
