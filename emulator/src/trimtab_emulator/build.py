@@ -1,7 +1,8 @@
-"""Compiles the two native libraries on first use, and keeps them in the user's cache.
+"""Compiles the three native libraries on first use, and keeps them in the user's cache.
 
-The driver library holds the shared machine and answers for NVML and libcudart. The back end
-library links against it and against PyTorch, and fills in the `cuda` device type.
+The driver library holds the shared machine and answers for NVML and libcudart. libcuda gives
+CUDA's driver API on it. The back end library links against both and against PyTorch, and fills in
+the `cuda` device type.
 """
 
 import hashlib
@@ -18,7 +19,7 @@ from pathlib import Path
 import platformdirs
 
 from .errors import EmulatorError
-from .layout import BACKEND_LIBRARY, DRIVER_LIBRARY, TORCH_RELEASES, fits
+from .layout import BACKEND_LIBRARY, CUDA_LIBRARY, DRIVER_LIBRARY, TORCH_RELEASES, fits
 
 SOURCES = Path(__file__).parent / "native"
 FLAGS = ("-std=c++20", "-O2", "-DNDEBUG", "-shared", "-fPIC", "-pthread")
@@ -118,11 +119,16 @@ def _build_libraries(compiler: list[str], folder: Path, torch: Path) -> None:
     _compile(compiler, "driver", driver, [f"-Wl,-soname,{DRIVER_LIBRARY}"])
     for alias in DRIVER_ALIASES:
         (folder / alias).symlink_to(DRIVER_LIBRARY)
+    against_driver = [f"-L{folder}", f"-l:{DRIVER_LIBRARY}", "-Wl,-rpath,$ORIGIN"]
+    # A file of its own, since tools know the driver by that name. Its calls to itself stay inside.
+    naming = [f"-Wl,-soname,{CUDA_LIBRARY}", "-Wl,-Bsymbolic-functions"]
+    _compile(compiler, "libcuda", folder / CUDA_LIBRARY, naming + against_driver)
+    (folder / "libcuda.so").symlink_to(CUDA_LIBRARY)
     # No path to torch is built in: the importing process loads its own copy first.
     against_torch = ["-isystem", f"{torch}/include", f"-L{torch}/lib", "-lc10", "-ltorch_cpu"]
     # conda keeps the headers with those of its other packages.
     against_torch += ["-idirafter", f"{sys.base_prefix}/include"]
-    against_driver = [f"-L{folder}", f"-l:{DRIVER_LIBRARY}", "-Wl,-rpath,$ORIGIN"]
+    against_driver.append(f"-l:{CUDA_LIBRARY}")
     _compile(compiler, "backend", folder / BACKEND_LIBRARY, against_torch + against_driver)
 
 

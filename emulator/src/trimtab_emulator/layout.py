@@ -12,6 +12,7 @@ REALISTIC_VARIABLE = "TRIMTAB_EMULATOR_REALISTIC"
 ERROR_VARIABLE = "TRIMTAB_EMULATOR_ERROR_"
 
 DRIVER_LIBRARY = "libtrimtab_driver.so"
+CUDA_LIBRARY = "libcuda.so.1"
 BACKEND_LIBRARY = "libtrimtab_backend.so"
 
 MAX_GPUS = 16  # kMaxGpus in machine.h

@@ -120,7 +120,7 @@ def _init() -> None:
 def _device_properties(device: int) -> DeviceProperties:
     return DeviceProperties(
         name=backend.name().decode(),
-        total_memory=backend.total_memory(),
+        total_memory=backend.total_memory(device),
         uuid=uuid.UUID(backend.uuid(device).decode().removeprefix("GPU-")),
     )
 

@@ -139,7 +139,7 @@ class DeviceAllocator : public c10::DeviceAllocator {
 
   std::pair<size_t, size_t> getMemoryInfo(c10::DeviceIndex device) override {
     use_device(device);
-    return {free_bytes(gpu_of(device)), machine()->memory};
+    return {free_memory(device), total_memory(device)};
   }
 };
 
@@ -161,11 +161,11 @@ void throw_out_of_memory(int device, int64_t requested) {
   C10_THROW_ERROR(
       OutOfMemoryError,
       c10::str("CUDA out of memory. ", wanted,
-               ". GPU ", device, " has a total capacity of ", format_size(machine()->memory),
-               " of which ", format_size(free_bytes(gpu_of(device))),
+               ". GPU ", device, " has a total capacity of ", format_size(total_memory(device)),
+               " of which ", format_size(free_memory(device)),
                " is free. Including non-PyTorch memory, this process has ",
                format_size(reserved + machine()->context_bytes), " memory in use. ",
-               cache.fraction < 1 ? format_size(cache.allowed_bytes()) + " allowed; " : "",
+               cache.fraction < 1 ? format_size(cache.allowed_bytes(device)) + " allowed; " : "",
                "Of the allocated memory ", format_size(allocated), " is allocated by PyTorch, and ",
                format_size(reserved - allocated),
                " is reserved by PyTorch but unallocated. If reserved but unallocated memory is "

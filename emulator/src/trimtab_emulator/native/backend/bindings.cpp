@@ -69,8 +69,8 @@ const char* backend_uuid(int device) {
   return card_of(device).uuid;
 }
 
-int64_t backend_total_memory() {
-  return machine()->memory;
+int64_t backend_total_memory(int device) {
+  return total_memory(device);
 }
 
 int backend_get_device() {

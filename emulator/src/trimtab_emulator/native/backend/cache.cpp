@@ -98,8 +98,9 @@ Block* Cache::take_from_driver(Stream& stream, int64_t requested) {
   if (last && !is_realistic()) {
     size -= free_bytes_in(last);
   }
-  bool is_over_cap = fraction < 1 && stats.reserved_bytes[0].current + size > allowed_bytes();
-  if (is_over_cap || !reserve(gpu_of(stream.device), size)) {
+  bool is_over_cap =
+      fraction < 1 && stats.reserved_bytes[0].current + size > allowed_bytes(stream.device);
+  if (is_over_cap || !take_memory(stream.device, size)) {
     return nullptr;
   }
   auto* block = new Block{&stream, size, small, segments_are_expandable()};
@@ -257,7 +258,7 @@ void Cache::release_free_blocks() {
     tally(stats.segment, block, (block->previous != nullptr) + (block->next != nullptr) - 1);
     tally(stats.reserved_bytes, block, -block->size);
     stats.num_device_free++;
-    release(gpu_of(block->stream->device), block->size);
+    return_memory(block->stream->device, block->size);
     delete block;
   }
 }

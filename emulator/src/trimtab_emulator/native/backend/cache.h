@@ -10,6 +10,7 @@
 #include <map>
 #include <set>
 
+#include "libcuda_client.h"
 #include "races.h"
 
 namespace emulator {
@@ -46,7 +47,7 @@ class Cache {
 
   static int64_t round_size(int64_t requested);
   static int64_t segment_size(int64_t requested);
-  int64_t allowed_bytes() const { return fraction * machine()->memory; }
+  int64_t allowed_bytes(int device) const { return fraction * total_memory(device); }
 
   double fraction = 1;
   c10::CachingDeviceAllocator::DeviceStats stats;

@@ -60,8 +60,9 @@ const char* describe(Status status) {
       return "part or all of the requested memory range is already mapped";
     case kNotRegistered:
       return "pointer does not correspond to a registered memory region";
+    default:
+      return "unrecognized error code";
   }
-  return "unrecognized error code";
 }
 
 void check(Status status) {

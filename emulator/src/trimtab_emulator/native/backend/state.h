@@ -3,7 +3,7 @@
 
 #include <mutex>
 
-#include "../driver/process.h"
+#include "libcuda_client.h"
 
 namespace emulator {
 
@@ -31,7 +31,7 @@ void check(Status status);
 
 // Call before any work on a device: creates the context, or throws if it is unusable.
 inline void use_device(int device) {
-  check(open_context(device));
+  check(retain_context(device));
 }
 
 }  // namespace emulator

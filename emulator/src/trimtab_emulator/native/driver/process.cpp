@@ -10,7 +10,8 @@ namespace emulator {
 namespace {
 
 struct Context {
-  std::atomic<bool> open, poisoned, blocking_sync;
+  std::atomic<bool> open, poisoned;
+  std::atomic<unsigned> flags;
 };
 
 Context contexts[kMaxGpus];
@@ -113,6 +114,12 @@ Status open_context(int device) {
   return context.poisoned ? kIllegalAccess : kSuccess;
 }
 
+void close_context(int device) {
+  if (contexts[device].open.exchange(false)) {
+    release(gpu_of(device), machine()->context_bytes);
+  }
+}
+
 bool has_context(int device) {
   return device >= 0 && device < kMaxGpus && contexts[device].open;
 }
@@ -125,21 +132,27 @@ bool is_poisoned(int device) {
   return contexts[device].poisoned;
 }
 
+bool are_valid_flags(unsigned flags) {
+  unsigned schedule = flags & kScheduleMask;
+  return flags <= 0xff && !(schedule & (schedule - 1));
+}
+
+std::atomic<unsigned>& primary_flags(int device) {
+  return contexts[device].flags;
+}
+
 bool has_blocking_sync(int device) {
-  return contexts[device].blocking_sync;
+  return (contexts[device].flags & kScheduleMask) == kScheduleBlockingSync;
 }
 
 // The one call of libcudart that is emulated. Like the real one, it creates the context.
 extern "C" int cudaSetDeviceFlags(unsigned flags) {
-  constexpr unsigned kAllFlags = 0xff, kScheduleMask = 7, kScheduleBlockingSync = 4;
-  unsigned schedule = flags & kScheduleMask;
-  bool several_schedules = schedule & (schedule - 1);
-  if ((flags & ~kAllFlags) || several_schedules) {
+  if (!are_valid_flags(flags)) {
     return kInvalidValue;
   }
   Status status = open_context(current_device());
   if (status == kSuccess) {
-    contexts[current_device()].blocking_sync = schedule == kScheduleBlockingSync;
+    contexts[current_device()].flags = flags;
   }
   return status;
 }
