@@ -108,7 +108,7 @@ SAME_AS(cuMemAllocAsync_ptsz, cuMemAllocAsync, (char** a, size_t b, Stream* c), 
 SAME_AS(cuMemAllocFromPoolAsync_ptsz, cuMemAllocFromPoolAsync,
         (char** a, size_t b, Pool* c, Stream* d), (a, b, c, d))
 SAME_AS(cuMemFreeAsync_ptsz, cuMemFreeAsync, (char* a, Stream* b), (a, b))
-SAME_AS(cuStreamSynchronize_ptsz, cuStreamSynchronize, (Stream* a), (a))
+SAME_AS(cuStreamSynchronize_ptsz, cuStreamSynchronize, (Stream * a), (a))
 
 // GCC's OpenACC refuses a driver that lacks any of these, though it needs them only to run code.
 #define UNSUPPORTED(symbol) \

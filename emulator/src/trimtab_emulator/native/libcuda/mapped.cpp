@@ -115,9 +115,8 @@ Status cuMemMap(char* address, size_t bytes, size_t offset, Physical* handle, ui
 }
 
 Status cuMemSetAccess(char* address, size_t bytes, const void*, size_t) {
-  return when_ready([&] {
-    return mprotect(address, bytes, PROT_READ | PROT_WRITE) ? kInvalidValue : kSuccess;
-  });
+  return when_ready(
+      [&] { return mprotect(address, bytes, PROT_READ | PROT_WRITE) ? kInvalidValue : kSuccess; });
 }
 
 Status cuMemUnmap(char* address, size_t bytes) {

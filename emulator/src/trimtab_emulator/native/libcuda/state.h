@@ -64,7 +64,8 @@ Status when_ready(auto body) {
 }
 
 Status on_device(int device, auto body) {
-  return when_ready([&] { return device >= 0 && device < device_count() ? body() : kInvalidDevice; });
+  return when_ready(
+      [&] { return device >= 0 && device < device_count() ? body() : kInvalidDevice; });
 }
 
 Context* current_context();

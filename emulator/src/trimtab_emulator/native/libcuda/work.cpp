@@ -127,7 +127,8 @@ Status cuStreamAddCallback(Stream* stream, void (*callback)(Stream*, Status, voi
 }
 
 Status cuEventCreate(Event** event, unsigned flags) {
-  return in_context([&](Context& own) { return give(event, new Event{own.device, bool(flags & 1)}); });
+  return in_context(
+      [&](Context& own) { return give(event, new Event{own.device, bool(flags & 1)}); });
 }
 
 Status cuEventDestroy_v2(Event* event) {
