@@ -1,8 +1,11 @@
-"""Compiles the core with mypyc, where a C compiler is present. Otherwise the wheel is pure Python.
+"""Compiles the core with mypyc, and the library of `--intercept`, where a C compiler is present.
+
+Otherwise the wheel is pure Python.
 
 Usage as a script: hatch_build.py FOLDER, for a copy of the package in it with a compiled core.
 """
 
+import runpy
 import shutil
 import subprocess
 import sys
@@ -34,6 +37,14 @@ def compile_core(folder: Path) -> dict[Path, str]:
     return {p: p.relative_to(built).as_posix() for p in built.rglob("*") if p.is_file()}
 
 
+def compile_interceptor(folder: Path) -> dict[Path, str]:
+    """The same for the library of `--intercept`. Raises ValueError, with the cause."""
+    source = PACKAGE / "jobs" / "intercept"
+    name = runpy.run_path(str(source / "__init__.py"))["LIBRARY_NAME"]
+    runpy.run_path(str(source / "compiling.py"))["compile_to"](folder / name)
+    return {folder / name: f"trimtab/jobs/intercept/{name}"}
+
+
 def get_build_hook() -> type:
     from hatchling.builders.hooks.plugin.interface import BuildHookInterface
 
@@ -42,13 +53,18 @@ def get_build_hook() -> type:
             self._folder = tempfile.TemporaryDirectory()
             if version == "editable":
                 return  # Extensions would hide later edits.
+            folder, built = Path(self._folder.name), {}
             try:
-                extensions = compile_core(Path(self._folder.name))
+                built |= compile_core(folder)
             except subprocess.CalledProcessError as error:
                 self.app.display_warning(f"The core is not compiled:\n{error.stderr[-2000:]}")
-                return
-            build_data["force_include"] |= {str(p): place for p, place in extensions.items()}
-            build_data.update(pure_python=False, infer_tag=True)
+            try:
+                built |= compile_interceptor(folder) if sys.platform == "linux" else {}
+            except ValueError as error:
+                self.app.display_warning(f"The library of --intercept is not compiled: {error}")
+            if built:
+                build_data["force_include"] |= {str(path): place for path, place in built.items()}
+                build_data.update(pure_python=False, infer_tag=True)
 
         def finalize(self, *_: object) -> None:
             self._folder.cleanup()
