@@ -17,7 +17,7 @@ _MOST_LISTED = 10
 
 
 def run(given: Namespace) -> int:
-    flags = {name: getattr(given, name) for name in (*options.LIMITS, "page")}
+    flags = {name: getattr(given, name) for name in (*options.LIMITS, "page", "intercept")}
     if given.each[1:]:
         raise UsageError("--each can be given only once; put the combinations in a file")
     values = each.parse(given.each[0]) if given.each else []

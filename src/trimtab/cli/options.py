@@ -40,6 +40,7 @@ ABOUT = {
             "run --gpu-memory 6GiB --wait 10min --fallback cpu -- python embed.py": (
                 "wait for room on a card, but use the CPU after ten minutes"
             ),
+            "run --intercept --gpu-memory 6GiB -- ./model": "hold any program to its reservation",
             "run --each 1-50 -- python trial.py --seed {}": "a sweep: one job for each value",
             "run --detach --after train -- python report.py": "once the job named train succeeds",
             "run --trace run.trace -- ./model": "record what it uses, for `trimtab explain`",
@@ -143,6 +144,11 @@ def parse(arguments: list[str]) -> argparse.Namespace:
         action=argparse.BooleanOptionalAction,
         help="let PyTorch use host memory when its share of the card is full; by default, only"
         " after the job has run out",
+    )
+    run.add_argument(
+        "--intercept",
+        action=argparse.BooleanOptionalAction,
+        help="in any language, make waits for the GPU sleep, and hold the job to its GPU memory",
     )
     many: dict[str, Any] = {"action": "append", "default": []}
     each = "one job for each of 1-50, a,b,c or the lines of @FILE; the value replaces {}"

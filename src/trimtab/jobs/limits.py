@@ -42,6 +42,7 @@ class Limits(msgspec.Struct, frozen=True, omit_defaults=True):
     fallback: Literal["cpu"] | None = None
     retries: _Count | None = None
     page: bool | None = None
+    intercept: bool | None = None
     priority: Priority | None = None
     time: _Seconds | None = None
 
@@ -123,6 +124,7 @@ _PARSERS: dict[str, Callable[[Any, str], object]] = {
     "fallback": _fallback,
     "retries": partial(_count, least=0),
     "page": _switch,
+    "intercept": _switch,
     "priority": _priority,
     "time": _time,
 }

@@ -85,6 +85,10 @@ def plan(
     limits: Limits, slot: str, runs: Sequence[Usage], claim: Claim, environment: Mapping[str, str]
 ) -> Plan:
     """Raises UsageError for what could never be granted. `runs` has the latest first."""
+    if limits.intercept:
+        from trimtab.jobs.intercept import library  # Only now, to keep launches quick.
+
+        library.path()
     seen = visible.parse(environment.get(visible.VARIABLE), nvml.cards().values())
     books = claim.look(card.uuid for card in seen.cards)
     made = Plan(Request(slot=slot, max_concurrent=limits.max_concurrent or 0), patience=limits.wait)

@@ -136,7 +136,8 @@ class Record(msgspec.Struct, kw_only=True):
 
     def save(self) -> None:
         """Atomic and durable, since a power cut is what it is for."""
-        self.format = FORMAT if self.after or self.count or self.limits.time else 1
+        is_newer = self.after or self.count or self.limits.time or self.limits.intercept
+        self.format = FORMAT if is_newer else 1
         draft = self.folder / f"{_FILE}.new"
         try:
             with open(draft, "w", opener=private) as file:
