@@ -27,8 +27,8 @@ class Environment:
         # With no C compiler, so that only the wheel has a compiled core.
         call(*pip, "install", "--no-compile", requirement, cwd=cwd or folder, CC="false")
 
-    def trimtab(self, *arguments, status=0):
-        return call(self.bin / "trimtab", *arguments, cwd=self.folder, status=status)
+    def trimtab(self, *arguments, status=0, **variables):
+        return call(self.bin / "trimtab", *arguments, cwd=self.folder, status=status, **variables)
 
     def python(self, source, status=0):
         return call(self.bin / "python", "-c", source, cwd=self.folder, status=status)

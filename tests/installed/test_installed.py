@@ -55,6 +55,17 @@ def test_the_core_is_compiled_if_there_was_a_compiler(way, suffix, request):
     assert request.getfixturevalue(way).python(WHERE).stdout.strip().endswith(suffix)
 
 
+def test_the_library_of_intercept_comes_with_the_wheel_or_is_built_later(from_wheel, from_git):
+    def auditor(installed, status=0, **variables):
+        variables["XDG_CACHE_HOME"] = str(installed.folder / "cache")
+        command = ["run", "--intercept", "grep", "-m1", "intercept.so", "/proc/self/maps"]
+        return installed.trimtab(*command, status=status, **variables)
+
+    assert "/site-packages/trimtab/" in auditor(from_wheel, CC="false").stdout
+    assert "--intercept needs a C compiler" in auditor(from_git, status=2, CC="false").stderr
+    assert "/cache/trimtab/" in auditor(from_git).stdout
+
+
 def test_the_compiled_core_passes_the_tests_that_drive_it_most(on_wheel):
     """Unlike Python, it checks each value's type against its annotation."""
     assert on_wheel(sys.executable, "-c", WHERE).stdout.strip().endswith(".so")

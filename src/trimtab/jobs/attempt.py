@@ -1,6 +1,7 @@
 """One run of a job's command, from its grant until all its processes have gone."""
 
 import math
+import os
 import signal
 import time
 from collections.abc import Callable, Sequence
@@ -20,6 +21,7 @@ from trimtab.jobs.boot._trimtab_cards import OVERRIDE_FILE
 from trimtab.jobs.boot._trimtab_paging import UNPAGED_FILE
 from trimtab.jobs.eta import Estimator
 from trimtab.jobs.holding import Holding
+from trimtab.jobs.intercept import ACCOUNT_VARIABLE
 from trimtab.jobs.monitor import Monitor
 from trimtab.jobs.planning import Plan
 from trimtab.jobs.records import Record, State
@@ -32,11 +34,13 @@ from trimtab.ledger.paging import Paging
 from trimtab.units import brief
 
 if TYPE_CHECKING:
+    from trimtab.jobs.intercept.account import Account
     from trimtab.jobs.tracing import JobTrace
 
 #: How often progress is read, and a job that has yet to reserve a card is heard.
 _LISTEN_S = 0.25
 _ENDING = {signal.SIGINT, *CUTTING_OFF}
+_CRASHES = {signal.SIGABRT, signal.SIGSEGV, signal.SIGILL, getattr(signal, "SIGTRAP", 0)}
 _LONGEST_S = 1e11
 _MOST_REPORT_BYTES = 1 << 20
 
@@ -68,6 +72,10 @@ class Attempt:
     ) -> None:
         self.record, self.plan = record, plan
         self.last_words: list[LastWords] = []
+        #: None unless it is intercepted.
+        self.account: Account | None = None
+        #: In one of its processes an allocation failed for good, by the account's word.
+        self.lacked_memory = False
         self.seconds = 0.0
         self.is_paged = plan.pages(claim.entry.grant)
         #: None until pages move, whether the launcher or the program asked for that.
@@ -103,8 +111,13 @@ class Attempt:
         for stale in record.folder.glob("gpu-*"):
             stale.unlink()
         self._holding = Holding(record, self.plan, self._claim, self._say)
+        # Like any other child, a job inside an intercepted one is intercepted unless it says no.
+        asked = record.limits.intercept
+        if asked or (asked is None and ACCOUNT_VARIABLE in os.environ):
+            self.account = self._open_account()
+        limit = self._holding.limit.nbytes
         variables = environment.for_job(
-            self.plan, self.grant, record.folder, record.limits.memory, self._holding.limit.nbytes
+            self.plan, self.grant, record.folder, record.limits.memory, limit, self.account
         )
         self.monitor = Monitor(self.grant)
         if record.trace is not None:
@@ -136,14 +149,13 @@ class Attempt:
                     self._publish()
             with suppress(LedgerError):
                 self._steer()
+            if self.account is not None:
+                self.account.hold_to(self._limit)
         self._note_signals()
         monitor.finish()
         self.ending: Ending = ending
         self.seconds = self._running_s
-        for path in self.record.folder.glob(f"{child.REPORT_PREFIX}*"):
-            with suppress(OSError, documents.Unusable):
-                words = documents.parse(path, _MOST_REPORT_BYTES)
-                self.last_words.append(documents.convert(words, LastWords, 1))
+        self._hear_last_words()
         self._hear_of_paging()
         self._warn_of_cards()
         if trace is not None:
@@ -160,11 +172,14 @@ class Attempt:
     @property
     def ran_out(self) -> bool:
         """Whether it died of GPU memory. Some frameworks print the error and exit with 1."""
-        if self.ending.status <= 0 or self.signalled or self._was_ended:
+        if not self.ending.status or self.signalled or self._was_ended:
             return False
+        # Compiled programs fail of it in any way: by `abort`, or by using the null pointer.
+        if self.ending.status < 0:
+            return self.lacked_memory and -self.ending.status in _CRASHES
         is_silent = self.ending.status == 1 and not self.errors
         caught = is_silent and any(words.ooms for words in self.last_words)
-        return caught or any(map(tells_of_gpu_memory, self.errors))
+        return caught or self.lacked_memory or any(map(tells_of_gpu_memory, self.errors))
 
     @property
     def is_pageable(self) -> bool:
@@ -172,7 +187,7 @@ class Attempt:
         told = [error for error in self.errors if tells_of_gpu_memory(error)]
         is_torch = not told or any(map(tells_of_torch_memory, told))
         can_page = not self.unpaged and any(words.pageable for words in self.last_words)
-        return self.ran_out and is_torch and can_page
+        return self.ran_out and is_torch and can_page and not self.lacked_memory
 
     @property
     def room(self) -> int:
@@ -185,6 +200,8 @@ class Attempt:
         monitor, ending = self.monitor, self.ending
         held = min(self.grant.cards.values(), default=0)
         limit = max([words.failed_at for words in self.last_words], default=0)
+        if self.account is not None and self.lacked_memory:
+            limit = max(limit, self.account.failed_at)
         limit = limit or self._holding.limit.nbytes
         leases = self._has_members and not self._uses_card_itself
         # A program that pages by itself will do so again, with no help from the launcher.
@@ -194,7 +211,7 @@ class Attempt:
             cpu_seconds=max(monitor.cpu_seconds, ending.cpu_seconds),
             memory=max(monitor.peak_memory, ending.biggest_process - monitor.peak_mapped),
             gpus=len(self.grant.cards),
-            gpu_memory=max([monitor.peak_gpu_memory, *(words.peak for words in self.last_words)]),
+            gpu_memory=max([self._peak_gpu_memory, *(words.peak for words in self.last_words)]),
             succeeded=state == "finished",
             from_start=not (self.record.resumes or self._estimator.began_midway),
             leases=leases,
@@ -202,6 +219,41 @@ class Attempt:
             pageable=self.is_pageable,
             needed_gpu_memory=0 if paging is None else paging.needed_bytes,
         )
+
+    @property
+    def _peak_gpu_memory(self) -> int:
+        return max(self.monitor.peak_gpu_memory, 0 if self.account is None else self.account.peak)
+
+    @property
+    def _limit(self) -> int:
+        """For all its processes together. A pager's limit falls before its job's grant does."""
+        return max(self._holding.limit.nbytes, min(self.grant.cards.values(), default=0))
+
+    def _open_account(self) -> "Account":
+        from trimtab.jobs.intercept.account import Account  # Only now, to keep launches quick.
+
+        cards, limit = self.grant.cards, self._holding.limit
+        # Programs keep the card's size and take fractions of it, so it cannot follow the limit.
+        total = max(limit.most, self.plan.most_gpu_memory if self.plan.is_guess else 0)
+        size = min((nvml.cards()[uuid].total for uuid in cards), default=0)
+        context = min(nvml.context_bytes(size), (total or size) // 2)
+        account = Account(self.record.folder, cards, total, context)
+        account.hold_to(self._limit)
+        limit.on_change = account.allow
+        return account
+
+    def _hear_last_words(self) -> None:
+        in_torch = set()
+        for path in self.record.folder.glob(f"{child.REPORT_PREFIX}*"):
+            with suppress(OSError, documents.Unusable):
+                words = documents.convert(documents.parse(path, _MOST_REPORT_BYTES), LastWords, 1)
+                self.last_words.append(words)
+                if words.torch:
+                    in_torch.add(path.name.removeprefix(child.REPORT_PREFIX))
+        if self.account is not None:
+            # PyTorch and its pager recover in ways that only their own last words can tell.
+            self.lacked_memory = any(str(pid) not in in_torch for pid in self.account.failed)
+            self.account.close()
 
     @property
     def _was_ended(self) -> bool:
@@ -337,8 +389,9 @@ class Attempt:
         is_cancelled = record.is_cancelled
         self.is_over_time |= self._time_left <= 0
         has_signal = max(self.signalled.get(number, 0) for number in _ENDING) > self._obeyed_at
-        # Python cannot be interrupted while one of its operators waits for memory.
-        is_stuck = has_signal and signal.SIGINT in self.signalled and holding.is_blocked
+        # Python cannot be interrupted while an operator or a call to the driver waits for memory.
+        is_blocked = holding.is_blocked or (self.account is not None and self.account.is_waited_for)
+        is_stuck = has_signal and signal.SIGINT in self.signalled and is_blocked
         if is_cancelled or self.is_over_time or is_stuck:
             self.tree.end()
         self._obeyed_at, is_paused = time.monotonic(), record.is_paused
@@ -361,7 +414,7 @@ class Attempt:
                 holding.reserve_card(is_blocked=is_blocked)
         else:
             needed = 0 if self.paging is None else self.paging.needed_bytes
-            holding.peak = max(self.monitor.peak_gpu_memory, needed)
+            holding.peak = max(self._peak_gpu_memory, needed)
             holding.adjust()
         self.monitor.move(self.tree.root, self.grant)
 

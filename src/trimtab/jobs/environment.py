@@ -4,6 +4,7 @@ import os
 import re
 from collections.abc import Mapping
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import psutil
 
@@ -13,10 +14,14 @@ from trimtab.history import home
 from trimtab.jobs.boot import _trimtab_limit as child
 from trimtab.jobs.boot._trimtab_cards import CARDS_VARIABLE
 from trimtab.jobs.boot._trimtab_paging import PACKAGES_VARIABLE, PAGE_VARIABLE
+from trimtab.jobs.intercept import ACCOUNT_VARIABLE, LIBRARY_NAME
 from trimtab.jobs.planning import Plan
 from trimtab.jobs.reporter import MEMORY_VARIABLE
 from trimtab.ledger import files
 from trimtab.ledger.entries import Grant
+
+if TYPE_CHECKING:
+    from trimtab.jobs.intercept.account import Account
 
 #: Each sizes a pool of threads or processes that would otherwise have one for every core.
 _POOLS = (
@@ -76,10 +81,19 @@ def anchored(environment: Mapping[str, str]) -> dict[str, str]:
 
 
 def for_job(
-    plan: Plan, grant: Grant, folder: Path, memory: int | None = None, limit: int = 0
+    plan: Plan,
+    grant: Grant,
+    folder: Path,
+    memory: int | None = None,
+    limit: int = 0,
+    account: "Account | None" = None,
 ) -> dict[str, str]:
-    """`memory` is the job's `--memory`, and `limit` what it may take of each card."""
+    """`memory` is the job's `--memory`, and `limit` what it may take of each card.
+
+    It has an `account` if it is intercepted.
+    """
     environment = anchored(os.environ)
+    _set_auditors(environment, account)
     environment[reporting.JOB_VARIABLE] = str(folder)
     environment[reporting.VARIABLE] = str(folder / "progress")
     environment.pop(child.LIMIT_VARIABLE, None)
@@ -106,8 +120,22 @@ def for_job(
         # JAX would take most of the card at once, and its true peak could not be learned.
         environment.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
         if limit:
-            _limit_libraries(environment, limit, max(nvml.cards()[u].total for u in grant.cards))
+            told = 0 if account is None else account.total
+            total = told or max(nvml.cards()[uuid].total for uuid in grant.cards)
+            _limit_libraries(environment, limit, total)
     return environment
+
+
+def _set_auditors(environment: dict[str, str], account: "Account | None") -> None:
+    """The user's own stay. The library and account of a job around this one do not."""
+    environment.pop(ACCOUNT_VARIABLE, None)
+    given = environment.pop("LD_AUDIT", "").split(":")
+    auditors = [path for path in given if path and os.path.basename(path) != LIBRARY_NAME]
+    if account is not None:
+        environment[ACCOUNT_VARIABLE] = account.address
+        auditors.append(str(account.library))
+    if auditors:
+        environment["LD_AUDIT"] = ":".join(auditors)
 
 
 def _limit_pools(environment: dict[str, str], cores: int) -> None:
@@ -116,6 +144,7 @@ def _limit_pools(environment: dict[str, str], cores: int) -> None:
 
 
 def _limit_libraries(environment: dict[str, str], nbytes: int, total: int) -> None:
+    """`total` is the size of the card, as the job's programs see it."""
     for name in _GPU_LIMITS:
         _lower(environment, name, nbytes)
     # JAX has two names for this, and refuses to start with both.

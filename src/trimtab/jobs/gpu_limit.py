@@ -1,5 +1,6 @@
 """The launcher's side of `boot/_trimtab_limit.py`: the GPU memory that a job's PyTorch may take."""
 
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
@@ -14,16 +15,24 @@ class GpuLimit:
         self.nbytes = 0
         self._folder, self._path = folder, ""
         self._most = 0
+        #: It is given each new limit, before any process can see that.
+        self.on_change: Callable[[int], None] = lambda _: None
 
     @property
     def is_asked_for(self) -> bool:
         """Whether a process waits for the job to reserve a card."""
         return (self._folder / protocol.ASK_FILE).exists()
 
+    @property
+    def most(self) -> int:
+        """The most that the limit can become, as far as is known."""
+        return max(self.nbytes, self._most)
+
     def set(self, nbytes: int, most: int) -> None:
         """A paged process asks for up to `most`, if it cannot go on with `nbytes`."""
         if not self._path or (nbytes, most) != (self.nbytes, self._most):
             self.nbytes, self._most = nbytes, most
+            self.on_change(nbytes)
             self._path = protocol.tell(
                 str(self._folder), self._path, protocol.LIMIT_PREFIX, nbytes, most
             )

@@ -1,6 +1,7 @@
 """What the launcher says when a job has ended."""
 
 import signal
+import sys
 
 from msgspec.structs import replace
 
@@ -71,13 +72,35 @@ def remarks(attempt: Attempt, usage: Usage) -> list[str]:
         had, withheld = len(attempt.grant.cards), attempt.plan.cards_withheld
         remarks.append(f"it had {had} of the {had + withheld} cards; for more, give --gpus N")
     if monitor.spun > max(_SPIN_S, _SPIN_SHARE * monitor.phases["gpu"]) and not has_torch:
-        remarks.append(
-            f"a core was busy through {format_duration(monitor.spun)} of its GPU phases; if it"
-            " only waits then, set cudaDeviceScheduleBlockingSync in the program"
-        )
+        busy = f"a core was busy through {format_duration(monitor.spun)} of its GPU phases"
+        remarks.append(f"{busy}; if it only waits then, {_spinning_advice(attempt)}")
+    remarks += _of_interception(attempt, usage)
     if ending.leftovers:
         count = ending.leftovers
         remarks.append(f"ended {count} process{'es' * (count > 1)} that it left running")
+    return remarks
+
+
+def _spinning_advice(attempt: Attempt) -> str:
+    if attempt.account is not None:
+        return "it polls or has chosen to spin, which --intercept leaves alone"
+    flag = "run it with --intercept, or " * (sys.platform == "linux")
+    return f"{flag}set cudaDeviceScheduleBlockingSync in the program"
+
+
+def _of_interception(attempt: Attempt, usage: Usage) -> list[str]:
+    remarks, account = [], attempt.account
+    if attempt.lacked_memory and not attempt.ending.status:
+        remarks.append("it went on without GPU memory that it had asked for; check its results")
+    if account is None:
+        return remarks
+    # A sample may have seen what was refused, in the moment before it was given back.
+    peak = account.peak if account.failed_at else usage.gpu_memory
+    if 0 < account.total < peak:
+        remarks.append(
+            f"it went beyond its {format_size(account.total)} of GPU memory, in a way that"
+            " --intercept cannot refuse"
+        )
     return remarks
 
 
