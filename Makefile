@@ -21,7 +21,8 @@ DEMO_PAGING = echo 'GPT-2 on a card that is too small for it:'; \
 
 EMULATED := $(BIN)/trimtab-emulate --gpus 2 --memory 64MiB --
 # These folders' tests mostly wait for other processes, so they run beside the rest.
-PROCESS_TESTS := tests/sharing tests/resuming tests/resumable tests/cluster tests/ranks
+PROCESS_TESTS := tests/sharing tests/resuming tests/resumable tests/cluster tests/ranks \
+	tests/languages/test_python.py
 # Tests marked `quiet` judge time or CPU use, so they run alone, after everything else.
 NOT_QUIET := -m 'not quiet'
 
@@ -29,7 +30,8 @@ NOT_QUIET := -m 'not quiet'
 ON_GPU = PYTHONPATH="$(CURDIR)/src:$(CURDIR)/.gpu-packages$${PYTHONPATH:+:$$PYTHONPATH}" \
 	PYTHONUNBUFFERED=1 $(PYTHON)
 GPU_TESTS ?= tests/reference tests/gpu tests/test_random_programs.py tests/resumable/test_devices.py \
-	tests/python/test_functions.py tests/paging tests/answers tests/graphs
+	tests/python/test_functions.py tests/paging tests/answers tests/graphs \
+	tests/languages/test_real_cards.py
 CARD_PROFILE ?= card.json
 # An emulated stand-in for real hardware, which the tests reach only as they would a real card.
 CARDS ?= 1
@@ -37,7 +39,7 @@ REHEARSED := $(BIN)/trimtab-emulate --realistic --gpus $(CARDS) --memory 16013Mi
 	--context-memory 600MiB --
 
 .PHONY: test-slurm test-slurm-short slurm-packages
-.PHONY: soak test-gpu bench-gpu gpu-packages rehearse-gpu
+.PHONY: soak test-gpu bench-gpu gpu-packages rehearse-gpu test-languages test-languages-short
 .PHONY: test test-emulator test-library test-processes test-quiet test-install test-dask lint demo demo-emulated demo-real bench setup
 
 test: setup
@@ -49,7 +51,7 @@ test-emulator: setup
 	$(BIN)/pytest -q $(NOT_QUIET) emulator/tests
 
 test-library: setup
-	$(EMULATED) $(BIN)/pytest -q $(NOT_QUIET) $(addprefix --ignore ,$(PROCESS_TESTS) tests/installed)
+	$(EMULATED) $(BIN)/pytest -q $(NOT_QUIET) $(addprefix --ignore ,$(PROCESS_TESTS) tests/installed tests/languages)
 
 test-processes: setup
 	$(EMULATED) $(BIN)/pytest -q $(NOT_QUIET) $(PROCESS_TESTS)
@@ -75,6 +77,13 @@ test-slurm test-slurm-short: setup slurm-packages
 slurm-packages:
 	tests/slurm/install.sh
 
+# `--intercept` on C, Fortran and NVIDIA's bindings. CI runs the short part, after `make test`.
+test-languages-short: LEFT_OUT := $(NOT_QUIET) -k 'not (test_python or test_real_cards or header)'
+test-languages test-languages-short: setup
+	tests/languages/install.sh $(BIN)/python build/languages
+	TRIMTAB_TEST_LANGUAGES=1 PYTHONPATH="$(CURDIR)/build/languages$${PYTHONPATH:+:$$PYTHONPATH}" \
+		$(EMULATED) $(BIN)/pytest -q $(LEFT_OUT) tests/languages
+
 test-gpu:
 	@$(ON_GPU) tests/gpu_machine.py check
 	TRIMTAB_TEST_CARDS=real PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 $(ON_GPU) -m pytest -p pytest_timeout \
@@ -91,6 +100,7 @@ bench-gpu:
 	@$(ON_GPU) benchmarks/reuse.py
 	@$(ON_GPU) benchmarks/yielding.py
 	@$(ON_GPU) benchmarks/stencils.py
+	@$(ON_GPU) benchmarks/intercept.py
 
 # Run it where there is a network. FOR_PYTHON is the version on the machine with the card.
 gpu-packages:
@@ -141,6 +151,7 @@ bench: setup
 	@$(EMULATED) $(BIN)/python benchmarks/dataflow.py
 	@$(EMULATED) $(BIN)/python benchmarks/stencils.py
 	@$(BIN)/trimtab-emulate --gpus 1 --memory 64MiB -- $(BIN)/python benchmarks/waiting.py
+	@$(EMULATED) $(BIN)/python benchmarks/intercept.py
 	@$(BIN)/trimtab-emulate --gpus 1 --memory 64MiB -- $(BIN)/python benchmarks/resident_calls.py
 	@$(BIN)/trimtab-emulate --gpus 4 --memory 16MiB -- $(BIN)/python benchmarks/streaming.py
 	@$(BIN)/trimtab-emulate --realistic --memory 2GiB --bandwidth 1GB/s -- $(BIN)/python benchmarks/pace.py
