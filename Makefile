@@ -22,7 +22,7 @@ DEMO_PAGING = echo 'GPT-2 on a card that is too small for it:'; \
 EMULATED := $(BIN)/trimtab-emulate --gpus 2 --memory 64MiB --
 # These folders' tests mostly wait for other processes, so they run beside the rest.
 PROCESS_TESTS := tests/sharing tests/resuming tests/resumable tests/cluster tests/ranks \
-	tests/languages/test_python.py
+	tests/languages/test_library.py tests/languages/test_python.py
 # Tests marked `quiet` judge time or CPU use, so they run alone, after everything else.
 NOT_QUIET := -m 'not quiet'
 
@@ -78,7 +78,7 @@ slurm-packages:
 	tests/slurm/install.sh
 
 # `--intercept` on C, Fortran and NVIDIA's bindings. CI runs the short part, after `make test`.
-test-languages-short: LEFT_OUT := $(NOT_QUIET) -k 'not (test_python or test_real_cards or header)'
+test-languages-short: LEFT_OUT := $(NOT_QUIET) -k 'test_c.py or test_clients.py'
 test-languages test-languages-short: setup
 	tests/languages/install.sh $(BIN)/python build/languages
 	TRIMTAB_TEST_LANGUAGES=1 PYTHONPATH="$(CURDIR)/build/languages$${PYTHONPATH:+:$$PYTHONPATH}" \
