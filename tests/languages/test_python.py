@@ -82,6 +82,8 @@ def test_tasks_lease_for_themselves_in_a_job_with_no_reservation():
     assert done.stdout == "2097152.0\n" and "of GPU 0 (none reserved)" in done.stderr
 
 
-def test_jax_is_given_a_fraction_of_the_size_that_it_will_see():
-    command = ["printenv", "XLA_PYTHON_CLIENT_MEM_FRACTION"]
-    assert (output("run", HELD[1], *command), output("run", *HELD, *command)) == ("0.5", "1.0")
+def test_libraries_get_no_second_limit():
+    """JAX's is a fraction of the total that it is told."""
+    command = ["sh", "-c", "echo $XLA_PYTHON_CLIENT_MEM_FRACTION $JULIA_CUDA_HARD_MEMORY_LIMIT"]
+    assert output("run", HELD[1], *command) == f"0.5 {32 * MiB}"
+    assert output("run", *HELD, *command) == "1.0"

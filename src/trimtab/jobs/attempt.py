@@ -74,7 +74,7 @@ class Attempt:
         self.last_words: list[LastWords] = []
         #: None unless it is intercepted.
         self.account: Account | None = None
-        #: In one of its processes an allocation failed for good, by the account's word.
+        #: The account shows an allocation that failed, and that nothing made up for.
         self.lacked_memory = False
         self.seconds = 0.0
         self.is_paged = plan.pages(claim.entry.grant)
@@ -390,8 +390,9 @@ class Attempt:
         self.is_over_time |= self._time_left <= 0
         has_signal = max(self.signalled.get(number, 0) for number in _ENDING) > self._obeyed_at
         # Python cannot be interrupted while an operator or a call to the driver waits for memory.
-        is_blocked = holding.is_blocked or (self.account is not None and self.account.is_waited_for)
-        is_stuck = has_signal and signal.SIGINT in self.signalled and is_blocked
+        in_driver = self.account is not None and self.account.is_waited_for
+        is_stuck = has_signal and signal.SIGINT in self.signalled
+        is_stuck = is_stuck and (holding.is_blocked or in_driver)
         if is_cancelled or self.is_over_time or is_stuck:
             self.tree.end()
         self._obeyed_at, is_paused = time.monotonic(), record.is_paused

@@ -119,10 +119,13 @@ def for_job(
         environment[child.LIMIT_VARIABLE] = child.ASK if plan.gated else str(limit)
         # JAX would take most of the card at once, and its true peak could not be learned.
         environment.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
-        if limit:
-            told = 0 if account is None else account.total
-            total = told or max(nvml.cards()[uuid].total for uuid in grant.cards)
-            _limit_libraries(environment, limit, total)
+        if limit and account is not None:
+            # A library that refused for itself would hide that failure from the account.
+            _limit_jax(environment, limit, account.total)
+        elif limit:
+            for name in _GPU_LIMITS:
+                _lower(environment, name, limit)
+            _limit_jax(environment, limit, max(nvml.cards()[uuid].total for uuid in grant.cards))
     return environment
 
 
@@ -143,10 +146,8 @@ def _limit_pools(environment: dict[str, str], cores: int) -> None:
         _lower(environment, name, cores)
 
 
-def _limit_libraries(environment: dict[str, str], nbytes: int, total: int) -> None:
+def _limit_jax(environment: dict[str, str], nbytes: int, total: int) -> None:
     """`total` is the size of the card, as the job's programs see it."""
-    for name in _GPU_LIMITS:
-        _lower(environment, name, nbytes)
     # JAX has two names for this, and refuses to start with both.
     has_newer = "XLA_CLIENT_MEM_FRACTION" in environment
     name = "XLA_CLIENT_MEM_FRACTION" if has_newer else "XLA_PYTHON_CLIENT_MEM_FRACTION"
