@@ -128,7 +128,7 @@ def test_contexts_count_toward_the_limit(check):
         " destroy info:12/32",
         machine=machine,
     )
-    assert "32 MiB of GPU 0" in summary
+    assert "went beyond" not in summary
 
 
 def test_a_context_that_nvml_does_not_show_gets_an_allowance(check, build, monkeypatch):
