@@ -187,4 +187,4 @@ def test_concurrent_first_uses_build_once(tmp_path):
     launchers = [subprocess.Popen(command, env=os.environ | settings) for _ in range(4)]
     assert [launcher.wait() for launcher in launchers] == [0, 0, 0, 0]
     built = (tmp_path / "compiler.log").read_text().split()
-    assert built == ["libtrimtab_driver.so", "libtrimtab_backend.so"]
+    assert built == ["libtrimtab_driver.so", "libcuda.so.1", "libtrimtab_backend.so"]
