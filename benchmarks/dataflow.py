@@ -1,6 +1,7 @@
 """Results that stay on the card, and contributions to one handle that run at once."""
 
 import time
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
 import numpy as np
@@ -65,11 +66,27 @@ def ideal(rows: np.ndarray) -> float:
         return (time.perf_counter() - start) / WORKERS
 
 
+def by_hand(rows: np.ndarray) -> float:
+    """On plain threads, which shows how near to the ideal this machine's cores can come."""
+
+    def partial_sum(_: int) -> np.ndarray:
+        total = np.zeros((COLUMNS, COLUMNS))
+        for _ in range(CONTRIBUTIONS // WORKERS):
+            gram(total, rows)
+        return total
+
+    with threadpool_limits(1), ThreadPoolExecutor(WORKERS) as pool:
+        start = time.perf_counter()
+        sum(pool.map(partial_sum, range(WORKERS)))
+        return time.perf_counter() - start
+
+
 def accumulations() -> Result:
     rows = np.random.default_rng(0).random((ROWS, COLUMNS))
     timers = (partial(submitted, rows, option) for option in ("accumulates", "updates"))
-    ours, in_turn, best = alternate(*timers, partial(ideal, rows), rounds=7)
-    times = f"{ours:.2f} s", f"with updates=: {in_turn / best:.2f}"
+    peers = partial(by_hand, rows), partial(ideal, rows)
+    ours, in_turn, threads, best = alternate(*timers, *peers, rounds=7)
+    times = f"{ours:.2f} s", f"updates=: {in_turn / best:.2f}, threads: {threads / best:.2f}"
     return Result(f"{CONTRIBUTIONS} accumulations, over the ideal (real)", *times, ours / best, 1.1)
 
 
