@@ -43,6 +43,7 @@ _DEVICES = ("device", "source", "target")
 _SMALL = {*_TEXTS, *_DEVICES, "task", "producer", "parent", "datum", "writes", "worker", "movable"}
 #: Durations and counts, which a recorder may not know.
 _AMOUNTS = ("cpu", "ran", "late", "queued", "busy", "busiest", "threads", "frees", "lost")
+_ROWS = ("rows", "halo_rows")
 _UNREADABLE = (msgspec.MsgspecError, ValueError, RecursionError)
 
 
@@ -63,6 +64,7 @@ class Trace:
     drops: schema.Drops
     events: schema.Events
     paging: schema.Paging
+    pieces: schema.Pieces
     cpu_samples: schema.CpuSamples
     gpu_samples: schema.GpuSamples
     #: From its beginning to the last that it tells of.
@@ -228,6 +230,8 @@ def _bounds(header: Header, column: str) -> tuple[int, int]:
         return 0, MOST_GPUS
     if column.endswith("bytes"):
         return -MOST_BYTES, MOST_BYTES  # Some are differences, as the room on a card that is full.
+    if column in _ROWS:
+        return 0, MOST_BYTES
     if column in _AMOUNTS:
         return UNKNOWN, 1 << 62
     return (UNKNOWN, 100) if column == "percent" else (-(1 << 63), (1 << 63) - 1)

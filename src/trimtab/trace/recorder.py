@@ -7,7 +7,8 @@ that a table is full, rows are dropped and counted.
 import os
 import socket
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from itertools import count
 from pathlib import Path
 from typing import Final
@@ -128,6 +129,17 @@ class Recorder:
             self._has_failed = True
             return False
         return True
+
+
+@contextmanager
+def during(recorder: Recorder | None, kind: str) -> Iterator[None]:
+    """Record the block as an event, if there is a trace."""
+    start = clock()
+    try:
+        yield
+    finally:
+        if recorder is not None:
+            recorder.event(kind, start, clock())
 
 
 def _take(cells: list[int]) -> list[int]:

@@ -66,4 +66,4 @@ class Sampler:
             total, self._queued = total + ran, self._queued + queued
             busiest = max(busiest, ran + queued)
         busy = int(system.busy_seconds(self._cores) * 1e9)
-        return total, self._queued, busy, busiest, len(self._threads), resident
+        return total, self._queued, busy, busiest, len(self._threads), resident or UNKNOWN

@@ -33,6 +33,20 @@ Cell = Annotated[int, Meta(ge=-(1 << 63), le=(1 << 63) - 1)]
 Amount = Annotated[int, Meta(ge=0, le=1 << 62)]
 
 
+class Setup(Struct, frozen=True, omit_defaults=True):
+    """What the work was given, so that it is not advised to do what it did. 0 is no limit."""
+
+    #: For a job, the cores that it is kept on.
+    cpus: Annotated[int, Meta(ge=0, le=1 << 16)] = 0
+    #: The most that it could have been given.
+    most_cpus: Annotated[int, Meta(ge=0, le=1 << 16)] = 0
+    memory: Amount = 0
+    #: On each card: `--gpu-memory` or `gpu_memory=`.
+    gpu_memory: Amount = 0
+    #: The id of the sweep that a job belongs to.
+    sweep: str = ""
+
+
 class Header(Struct, kw_only=True):
     trimtab_trace: int = FORMAT
     source: Literal["runtime", "job", "simulation"]
@@ -49,6 +63,8 @@ class Header(Struct, kw_only=True):
     job: str = ""
     #: For a job: the name that the traces of its own runtimes are given, in the same folder.
     companion: str = ""
+    #: None in a simulation, and in the first traces of this format.
+    setup: Setup | None = None
     #: Each table's columns, in order.
     columns: dict[str, list[str]] = {}
 
@@ -177,6 +193,20 @@ class Paging(NamedTuple):
     operators: Column
 
 
+class Pieces(NamedTuple):
+    """Runs on a GPU, of calls that have a halo or that update the arrays which they split."""
+
+    task: Column
+    device: Column
+    start: Column
+    end: Column
+    #: Its own rows; and those of its neighbours that it was sent and computed too.
+    rows: Column
+    halo_rows: Column
+    #: 1 if `iterate` would take the task.
+    iterable: Column
+
+
 class CpuSamples(NamedTuple):
     """The durations are in nanoseconds. `ran`, `queued` and `busy` are running totals."""
 
@@ -214,6 +244,7 @@ TABLES: Final[dict[str, Any]] = {
     "brief_runs": BriefRuns,
     "events": Events,
     "paging": Paging,
+    "pieces": Pieces,
     "copies": Copies,
     "drops": Drops,
     "inputs": Inputs,
@@ -223,5 +254,5 @@ TABLES: Final[dict[str, Any]] = {
     "gpu_samples": GpuSamples,
 }
 #: The first traces of this format do not have these.
-OPTIONAL_TABLES: Final = ("paging",)
+OPTIONAL_TABLES: Final = ("paging", "pieces")
 TIMES: Final = ("time", "start", "end")
