@@ -45,6 +45,9 @@ class Usage:
     frees: int = 0
     #: How often it has run out, whether or not the pager made up for it.
     failures: int = 0
+    #: How often it has emptied its cache for lack of room, and trimtab has had it do so.
+    shortages: int = 0
+    releases: int = 0
 
 
 class Paged(NamedTuple):

@@ -16,6 +16,7 @@ from trimtab.dask.graphs import nodes_of
 from trimtab.dask.plan import Plan
 from trimtab.dask.results import Cells, Observed, Results
 from trimtab.errors import UsageError
+from trimtab.trace.recorder import during
 
 
 def get(
@@ -67,7 +68,8 @@ def get(
                     graph = nodes_of(graph, culled=True)
                 plan = Plan(graph, wanted, {} if cache is None else cache)
             size = worth.size_of(dsk, len(plan.keys))
-            found = _compute(plan, results, workers, size, rerun=rerun_exceptions_locally)
+            with during(current.get().engine.recording, "dask"):
+                found = _compute(plan, results, workers, size, rerun=rerun_exceptions_locally)
             values = nested_get(keys, found)
             failed = False
         finally:

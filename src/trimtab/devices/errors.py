@@ -29,6 +29,7 @@ _MIXED_DEVICES = re.compile(
 _WANTS_HOST = re.compile(r"device type tensor to numpy|should be a 1D CPU int64 tensor")
 _SIZE = r"([\d.]+) (bytes|KiB|MiB|GiB)"
 _REQUEST = re.compile(f"Tried to allocate {_SIZE}")
+_FREE = re.compile(f"of which {_SIZE} is free")
 _UNUSED = re.compile(f"{_SIZE} is reserved by PyTorch but unallocated")
 #: The same failure in the words of CuPy, JAX and TensorFlow.
 _NO_MEMORY_ELSEWHERE = re.compile(
@@ -89,6 +90,12 @@ def wants_host_tensor(error: BaseException) -> bool:
 def requested_bytes(error: BaseException) -> int:
     """What the allocator could not get from the driver, or 0 if the message does not give it."""
     return _size(_REQUEST, str(allocator_error(error)))
+
+
+def free_bytes(error: BaseException) -> int | None:
+    """What was free on the card as the allocator failed, if the message gives it."""
+    text = str(allocator_error(error))
+    return _size(_FREE, text) if _FREE.search(text) else None
 
 
 def tells_of_gpu_memory(text: str) -> bool:

@@ -146,7 +146,7 @@ class Attempt:
         self._hear_of_paging()
         self._warn_of_cards()
         if trace is not None:
-            trace.finish(ran_out=self.ran_out)
+            trace.finish(ran_out=self.ran_out, failed=ending.status != 0)
 
     @property
     def errors(self) -> list[str]:

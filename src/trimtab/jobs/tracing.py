@@ -10,11 +10,12 @@ from trimtab.devices import nvml, processes, system
 from trimtab.jobs import tree
 from trimtab.jobs.monitor import Monitor
 from trimtab.jobs.records import Record
+from trimtab.jobs.sweeps import Member
 from trimtab.ledger.paging import Paging
 from trimtab.trace import files
 from trimtab.trace.recorder import FLUSH_S, Recorder, clock
 from trimtab.trace.sampler import Sampler
-from trimtab.trace.schema import UNKNOWN, Header
+from trimtab.trace.schema import UNKNOWN, Header, Setup
 
 #: Finding a job's processes means reading about all others, so it is done only this often.
 _LISTING_S = 1.0
@@ -37,6 +38,13 @@ class JobTrace(Recorder):
         header = Header(source="job", cores=len(monitor.grant.cores) or system.cpu_budget())
         header.program, header.job = shlex.join(record.command), record.id
         header.companion = companion(record).name
+        header.setup = Setup(
+            cpus=len(monitor.grant.cores),
+            most_cpus=system.cpu_budget(),
+            memory=record.limits.memory or 0,
+            gpu_memory=record.limits.gpu_memory or 0,
+            sweep=record.sweep.id if isinstance(record, Member) else "",
+        )
         super().__init__(Path(record.trace), header, began=clock() - int(queued_s * 1e9))
         self._monitor, self._sampler = monitor, Sampler(self, cores)
         self.event("queued", header.began, now := clock())
@@ -84,7 +92,9 @@ class JobTrace(Recorder):
                 on_cpu=total.cpu_operators,
             )
 
-    def finish(self, *, ran_out: bool) -> None:
+    def finish(self, *, ran_out: bool, failed: bool) -> None:
+        if failed:
+            self.event("job-failed", now := clock(), now)
         if ran_out:
             self.event("oom", now := clock(), now)
         self.close()

@@ -111,7 +111,7 @@ class Engine:
             self.core, self.costs, self, self._helpers.run, gpus, gpu_memory, rank, timed=timed
         )
         self.recording = (
-            None if trace is None else Recording(Path(trace), cpus, lambda: fleet.lanes)
+            None if trace is None else Recording(Path(trace), cpus, gpu_memory, lambda: fleet.lanes)
         )
         fleet.recording = self.recording
         self._timers = Timers(self, self.core, fleet)

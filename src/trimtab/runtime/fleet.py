@@ -111,7 +111,7 @@ class Fleet:
             if self._found:
                 return
             reporting.leases_for_itself()
-            began, loads_library = time.perf_counter_ns(), registry.GPU_LIBRARY not in sys.modules
+            began = time.perf_counter_ns()
             count = _count_cards()
             asked = count if self._asked is None else self._asked
             indices = list(range(asked) if isinstance(asked, int) else asked)
@@ -124,7 +124,7 @@ class Fleet:
                     indices, self._is_share = own, True
             # All at once, since the engine's step may be reading it.
             self.lanes = {lane.card.number: lane for lane in map(self._new_lane, indices)}
-            if self.lanes and loads_library and self.recording is not None:
+            if self.lanes and self.recording is not None:
                 # Or those seconds would seem to be the program's own, between two submits.
                 first = next(iter(self.lanes))
                 self.recording.event("context", began, time.perf_counter_ns(), device=first)

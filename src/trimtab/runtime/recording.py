@@ -16,18 +16,19 @@ from typing import Any
 
 from trimtab import reporting
 from trimtab.backends import registry
-from trimtab.backends.base import Card
+from trimtab.backends.base import Card, Usage
 from trimtab.calls.call import Call
 from trimtab.calls.definition import PLAIN
 from trimtab.calls.future import Future
 from trimtab.core.commands import Command, Detour, Drop, Refuse
 from trimtab.core.model import HOST, ONLY, Run, Task, Work
-from trimtab.devices import nvml, system
+from trimtab.devices import errors, nvml, system
 from trimtab.lanes.base import Copied, Failed, Finished, OutOfMemory, Setback
 from trimtab.trace.recorder import FLUSH_S, MOST_CELLS, Recorder, clock
 from trimtab.trace.sampler import Sampler
-from trimtab.trace.schema import UNKNOWN, WAIT, Header
+from trimtab.trace.schema import UNKNOWN, WAIT, Header, Setup
 from trimtab.values import introspect
+from trimtab.values.halos import Halo
 
 #: A run on the CPU that is shorter than this has only its times recorded.
 _BRIEF_NS = 500_000
@@ -51,10 +52,13 @@ class Worker:
 
 
 class Recording(Recorder):
-    def __init__(self, path: Path, cores: int, gpus: Callable[[], Container[int]]) -> None:
+    def __init__(
+        self, path: Path, cores: int, cap: int | None, gpus: Callable[[], Container[int]]
+    ) -> None:
         """`gpus` gives the devices that the runtime has found so far."""
         header = Header(source="runtime", cores=cores, job=reporting.job_id())
         header.program = shlex.join(map(str, sys.argv))
+        header.setup = Setup(most_cpus=system.cpu_budget(), gpu_memory=cap or 0)
         super().__init__(path, header)
         self._devices = gpus
         #: The room last recorded for each of them.
@@ -63,7 +67,8 @@ class Recording(Recorder):
         self._uses, self._brief = self.tables["uses"], self.tables["brief_runs"]
         self._local = threading.local()
         self._next_worker = count().__next__
-        self._listed: set[int] = set()
+        #: The last sample of each card.
+        self._usages: dict[int, Usage] = {}
         #: The unfinished merges of sums, each with when it was submitted, and its parent.
         self._merges: dict[Task, tuple[int, int]] = {}
         self._sampler = Sampler(self, system.cores())
@@ -160,6 +165,8 @@ class Recording(Recorder):
             self.add("copies", 0, HOST, device, *timing.upload, run.plan.upload_bytes)
         sizes = timing.working_bytes, finished.result_bytes
         self.ran(call, run, 0, timing.kernels, "ok", timing.cpu, *sizes)
+        if run.task.work.rows > 1:
+            self._piece(call, run, timing.kernels)
         if (paged := timing.paged) is not None:
             self.paged(
                 *(*timing.kernels, run.task.order, device),
@@ -173,6 +180,15 @@ class Recording(Recorder):
         if timing.download is not None:
             self.add("copies", 0, device, HOST, *timing.download, timing.download_bytes)
 
+    def _piece(self, call: Call, run: Run, span: tuple[int, int]) -> None:
+        options, work = call.definition.options, run.task.work
+        iterable = not options.updates.isdisjoint(options.split)
+        if work.halo or iterable:
+            own = slice(run.start, run.start + run.rows)
+            window = Halo(work.halo, work.rows, options.periodic).window(own)
+            rows = run.rows, window.stop - window.start - run.rows
+            self.add("pieces", run.task.order, run.device, *span, *rows, +iterable)
+
     def failed_on_gpu(self, call: Call, setback: Setback) -> None:
         """By the host's clock, since the run's last event was never recorded."""
         run, word = setback.run, "failed" if isinstance(setback, Failed) else "redone"
@@ -180,6 +196,9 @@ class Recording(Recorder):
         self.ran(call, run, 0, setback.span, "oom" if is_oom else word)
         if isinstance(setback, OutOfMemory):
             self.now("oom", run.task.order, run.device, setback.wanted, run.plan.room)
+            if (free := errors.free_bytes(setback.error)) is not None:
+                asked = errors.requested_bytes(setback.error)
+                self.now("free", run.task.order, run.device, asked, free)
 
     def copied(self, copied: Copied) -> None:
         copy, datum = copied.copy, copied.copy.datum
@@ -250,11 +269,15 @@ class Recording(Recorder):
 
     def _sample_card(self, card: Card) -> None:
         device, usage = card.number, card.usage()
-        if device not in self._listed:
+        if (before := self._usages.get(device)) is None:
             if not usage.reserved and device not in self._devices():
                 return
-            self._listed.add(device)
             self.add_gpu(device, card.name, card.total)
+        elif usage.frees > before.frees and usage.shortages > before.shortages:
+            self.now("cache-flushed", device=device)
+        elif usage.releases > before.releases:
+            self.now("cache-returned", device=device)
+        self._usages[device] = usage
         outside = sum(holder.nbytes for holder in card.other_holders())
         own = [holder.nbytes for holder in nvml.holders(card.uuid) if holder.pid == os.getpid()]
         use = nvml.utilisation(card.uuid)

@@ -14,6 +14,7 @@ from trimtab.calls.definition import Definition
 from trimtab.errors import UsageError
 from trimtab.runtime.submission import Submitter
 from trimtab.runtime.windows import has_windows
+from trimtab.trace.recorder import during
 from trimtab.values import tree
 from trimtab.values.contents import Contents
 from trimtab.values.usage import Usage
@@ -48,7 +49,8 @@ def iterate(
         )
     if not job.steps:
         return
-    with progress(target, job):
+    recording = target.engine.recording if isinstance(target, Submitter) else None
+    with progress(target, job), during(recording, "iterate"):
         arguments = list(map(Argument.of, job.roles, job.values))
         if isinstance(target, Submitter) and not has_windows(arguments):
             _shorten(target, job)

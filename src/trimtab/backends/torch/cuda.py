@@ -169,7 +169,7 @@ class Card:
             return Usage(0, 0, 0)
         allocated = stats["allocated_bytes"]["all"]
         reserved = stats["reserved_bytes"]["all"]
-        counts = stats["num_device_free"], stats["num_ooms"]
+        counts = stats["num_device_free"], stats["num_ooms"], stats["num_alloc_retries"], _releases
         return Usage(allocated["current"], allocated["peak"], reserved["current"], *counts)
 
     def reset_peak(self) -> None:
@@ -272,6 +272,7 @@ class _Borrowed:
 _AS_IT_IS = nullcontext()
 #: Whether every card that is in use has taken the flag that makes all waits sleep.
 waits_sleep = True
+_releases = 0
 _cards: dict[int, Card] = {}
 
 
@@ -291,6 +292,8 @@ def count() -> int:
 
 
 def release_cache() -> None:
+    global _releases
+    _releases += 1
     try:
         torch.cuda.empty_cache()
     except RuntimeError as error:  # It covers every card, and one of them is broken.
