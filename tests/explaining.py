@@ -3,11 +3,16 @@
 import hashlib
 import time
 
+from launch import trimtab
+from support import busy
+
+import trimtab as tt
 from trimtab.diagnosis import report
 from trimtab.simulator import recording
 from trimtab.simulator.driver import Simulation
 
 _BLOCK = bytes(1 << 18)
+BURN = "import time\nwhile time.process_time() < 0.5: pass"
 
 
 def explain(*paths):
@@ -35,6 +40,16 @@ def simulated(path, workload, machine, **options):
     simulation.run()
     recording.write(path, simulation)
     return path
+
+
+def job(path, command, *flags):
+    done = trimtab("run", "--trace", path, *flags, "--", *command)
+    assert done.returncode == 0, done.stderr
+
+
+@tt.task(on="gpu")
+def kernel(x, seconds):
+    busy(seconds)
 
 
 def compute(seconds, *ignored):

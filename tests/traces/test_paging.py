@@ -39,7 +39,7 @@ def test_copies_and_losses_add_up_and_the_greatest_need_counts(path):
     finding = ranked_first("paging", path)
     assert finding["lost_s"] == pytest.approx(4)
     assert finding["evidence"].startswith("generate() did not fit")
-    assert finding["advice"].startswith("90 MiB of GPU memory would end it (`gpu_memory=`")
+    assert finding["advice"].startswith("90 MiB of GPU memory would end it. It needs more than the")
     assert explain(path)["traces"][0]["paging"] == {
         "uploaded_bytes": 60 * MiB,
         "downloaded_bytes": 20 * MiB,

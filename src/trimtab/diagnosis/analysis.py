@@ -19,6 +19,10 @@ _MOST_ROWS = 200
 class Analysis:
     def __init__(self, trace: Trace) -> None:
         self.trace = trace
+        #: How the job was set up that the trace is of, or was made in; None if that is unknown.
+        self.job = trace.header.setup if trace.header.source == "job" else None
+        #: How many tasks ran. The graph also has waits, such as a handle's `get()`.
+        self.tasks = len(np.unique(trace.runs.task))
         self.graph = Graph(trace)
         self.kernels = Kernels(trace, self.graph)
         self.usage = Usage(trace)
@@ -57,6 +61,51 @@ class Analysis:
         """No order of the same tasks, at the speeds that were seen, would be quicker."""
         took = 0.0 if self.breakdown is None else self.breakdown.seconds
         return min(took, max(self.critical_path[0], self.area))
+
+    @cached_property
+    def undisturbed(self) -> spans.Array:
+        """Each run's time, without what waiting for a core or for pages can have added."""
+        runs = self.trace.runs
+        seconds = (self.kernels.seconds - self.usage.waited(runs.start, runs.end)).clip(0)
+        return np.where(np.isin(runs.task, self.trace.paging.task), 0.0, seconds)
+
+    @cached_property
+    def copy_seconds(self) -> spans.Array:
+        """The same for each copy, but no less than it would take at the rate of the quick ones."""
+        copies = self.trace.copies
+        seconds, nbytes = copies.end - copies.start, np.maximum(copies.nbytes, 1)
+        alike = spans.numbered(copies.source, copies.target, np.log2(nbytes).round())
+        quick = np.minimum(seconds, nbytes * spans.quantiles(alike, seconds / nbytes, 0.1))
+        found: spans.Array = np.maximum(
+            quick, seconds - self.usage.waited(copies.start, copies.end)
+        )
+        return found
+
+    @cached_property
+    def driver(self) -> str | None:
+        """What made the tasks for most of the time, if not the program: `iterate` or `dask`."""
+        if (breakdown := self.breakdown) is None:
+            return None
+        kinds = (kind for kind in ("iterate", "dask") if 2 * self.lasted(kind) > breakdown.seconds)
+        return next(kinds, None)
+
+    @cached_property
+    def early_startup(self) -> float:
+        """The time spent starting CUDA before the first task was submitted."""
+        return 0.0 if self.breakdown is None else self.lasted("context", self.breakdown.start)
+
+    def lasted(self, kind: str, until: float = np.inf) -> float:
+        """For how long an event of this kind was going on."""
+        events = self.trace.events
+        own = events.kind == self.trace.number(kind)
+        return spans.covered(events.start[own].clip(max=until), events.end[own].clip(max=until))
+
+    def functions(self, tasks: spans.Array) -> set[str]:
+        """The names of the tasks with these numbers."""
+        known = self.trace.tasks
+        return {
+            self.trace.texts[name] for name in np.unique(known.name[np.isin(known.task, tasks)])
+        }
 
     def name(self, run: int) -> str:
         return f"{self.trace.texts[self.kernels.name[run]] or 'a task'}()"

@@ -20,10 +20,17 @@ class Gauge:
     device: int
     #: Each value holds from one edge to the next.
     edges: Array
-    #: They add up.
+    #: They add up. Where a sample is unknown, all are NaN.
     series: dict[str, Array]
     #: All that there is, or 0 if that is unknown.
     limit: float = 0
+    #: The limit is what the job reserved, rather than all of the device.
+    is_share: bool = False
+
+    @property
+    def is_known(self) -> Array:
+        known: Array = ~np.isnan(next(iter(self.series.values())))
+        return known
 
 
 def gauges(analysis: Analysis) -> Iterator[Gauge]:
@@ -38,12 +45,19 @@ def gauges(analysis: Analysis) -> Iterator[Gauge]:
     after = np.append(usage.edges[1:], trace.seconds)
     for card in usage.cards:
         if not np.isnan(card.driver_use).all():
-            use = {"by the driver": np.nan_to_num(card.driver_use) * 100}
+            use = {"by the driver": card.driver_use * 100}
             yield Gauge(f"{device_name(card.device)} use", "%", card.device, usage.edges, use, 100)
-        title = f"{device_name(card.device)} memory"
-        yield Gauge(title, "bytes", card.device, after, _memory(card), card.memory)
-    resident = {"resident": trace.cpu_samples.resident_bytes[1:].clip(0)}
-    yield Gauge("host memory", "bytes", 0, after, resident)
+        title, parts = f"{device_name(card.device)} memory", _memory(card)
+        if analysis.job and 0 < (share := analysis.job.gpu_memory) < card.memory:
+            del parts["outside"]  # They have the rest of the card.
+            yield Gauge(title, "bytes", card.device, after, parts, share, is_share=True)
+        else:
+            yield Gauge(title, "bytes", card.device, after, parts, card.memory)
+    resident = trace.cpu_samples.resident_bytes[1:]
+    if (resident > 0).any():
+        parts = {"resident": np.where(resident > 0, resident, np.nan)}
+        share = analysis.job.memory if analysis.job else 0
+        yield Gauge("host memory", "bytes", 0, after, parts, share, is_share=bool(share))
 
 
 def _memory(card: CardUsage) -> dict[str, Array]:

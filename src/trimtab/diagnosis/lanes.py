@@ -10,7 +10,8 @@ import numpy as np
 from trimtab.diagnosis.analysis import Analysis
 from trimtab.diagnosis.breakdown import _waits_for_memory
 from trimtab.diagnosis.spans import Array
-from trimtab.trace.reading import device_name, select
+from trimtab.trace.reading import Trace, device_name, select
+from trimtab.trace.schema import Events
 
 #: A mark has no length. A pause is time in which something could not go on.
 Kind = Literal["run", "copy", "pause", "mark"]
@@ -47,6 +48,11 @@ class Spans(NamedTuple):
     nbytes: Array
     room_bytes: Array
     is_critical: Array
+    #: Where a run was.
+    device: Array
+    #: For running out of memory: the allocation that failed, and what was free. 0 if unknown.
+    asked_bytes: Array
+    free_bytes: Array
     #: How many things the span stands for. Its other fields are those of one of them.
     many: Array
 
@@ -110,6 +116,7 @@ def _runs(analysis: Analysis, rows: Array, is_critical: Array) -> Spans:
         shape=runs.shape[rows],
         nbytes=runs.nbytes[rows],
         is_critical=is_critical[rows],
+        device=runs.device[rows],
     )
 
 
@@ -146,9 +153,22 @@ def _events(analysis: Analysis, device: int) -> Iterator[Lane]:
             name=np.append(trace.tasks.name, 0)[analysis.graph.rows(its.task)],
             nbytes=its.needed_bytes,
             room_bytes=its.room_bytes,
+            **(_failed_allocations(trace, its) if code == "oom" else {}),
         )
         label = f"{device_name(device)} {what}" if device else what
         yield Lane(label, kind, what, device, _united(spans) if kind == "pause" else spans, rows)
+
+
+def _failed_allocations(trace: Trace, ooms: Events) -> dict[str, Array]:
+    """An event `free` follows its `oom` at once, if the allocator's message had the sizes."""
+    asked, free = np.zeros((2, len(ooms.task)), np.int64)
+    told = select(trace.events, trace.events.kind == trace.number("free"))
+    told = select(told, np.isin(told.device, ooms.device))
+    # A card's failures are recorded by one thread, so no other comes between the two.
+    rows = ooms.start.searchsorted(told.start, "right") - 1
+    is_its = (rows >= 0) & (ooms.task[rows] == told.task)
+    asked[rows[is_its]], free[rows[is_its]] = told.needed_bytes[is_its], told.room_bytes[is_its]
+    return {"asked_bytes": asked, "free_bytes": free}
 
 
 def _evictions(analysis: Analysis, device: int) -> Iterator[Lane]:

@@ -113,7 +113,8 @@ class _Process:
     def _counters(self) -> Iterator[Event]:
         for gauge in gauges(self._study):
             common = {"ph": "C", "name": f"{gauge.title} ({gauge.unit})", "pid": self._pid}
-            for time, *values in _rows([self._ns(gauge.edges[:-1]) / 1e3, *gauge.series.values()]):
+            columns = [self._ns(gauge.edges[:-1]) / 1e3, *gauge.series.values()]
+            for time, *values in _rows([column[gauge.is_known] for column in columns]):
                 yield {**common, "ts": time, "args": dict(zip(gauge.series, values, strict=True))}
 
     def _ns(self, seconds: Array) -> Array:

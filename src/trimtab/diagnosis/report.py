@@ -21,13 +21,18 @@ from trimtab.units import format_size, printable
 
 Json = dict[str, Any]
 
-#: What the time of a trace with no tasks goes on.
-PHASES: Final = {
+#: What a run's time goes on. The last five are for a trace with no tasks.
+PARTS: Final = USES | {
+    "before": "before the first task",
+    "after": "after the last task",
     "queued": "waiting in the queue",
     "gpu": "with a GPU busy",
-    "cpu": "with only the CPU busy",
+    "cpu": "computing on the host alone",
+    "crowded": "waiting for a core",
     "idle": "idle, or waiting for the disk or the network",
 }
+#: More traces than this are summed up.
+FEW: Final = 4
 _WIDTH = 100
 
 
@@ -39,6 +44,11 @@ def analyse_all(paths: Sequence[str]) -> list[Analysis]:
         if (key := os.path.realpath(path := waiting.pop(0))) not in analyses:
             analyses[key] = Analysis(reading.read(path))
             waiting[:0] = reading.companions(analyses[key].trace)
+    jobs = {
+        analysis.trace.header.job: analysis.job for analysis in analyses.values() if analysis.job
+    }
+    for analysis in analyses.values():
+        analysis.job = analysis.job or jobs.get(analysis.trace.header.job)
     return list(analyses.values())
 
 
@@ -59,6 +69,11 @@ def explain(analyses: Sequence[Analysis]) -> Json:
         for finding in found
         for code in (finding.code, *finding.explains)
         if analysis.trace.header.source == "runtime"
+    }
+    inside |= {
+        (analysis.trace.header.job, "allocation-churn")  # They count each free, and know its cause.
+        for analysis in analyses
+        if analysis.trace.header.source == "runtime" and analysis.usage.cards
     }
     shown = [
         {
@@ -91,6 +106,31 @@ def verdict(summary: Json) -> str:
         f"{subject} {tasks} took {seconds(took)}, {took / bound:.2f} times"
         f" {'its' if summary['tasks'] == 1 else 'their'} lower bound of {seconds(bound)}."
     )
+
+
+def shares(summary: Json) -> list[tuple[str, float, float]]:
+    """Each part of the run that is large enough to show, with its seconds and its share."""
+    total = sum(summary["whole_s"].values())
+    ranked = sorted(summary["whole_s"].items(), key=lambda item: -item[1])
+    return [(part, spent, spent / total) for part, spent in ranked if spent > total / 200]
+
+
+def use_in_words(summary: Json, device: Json) -> str:
+    """The CPU's is in cores, since a share of all of them would look like a share of the time."""
+    if device["device"] != "cpu":
+        return f"{device['use']:.0%} busy"
+    cores = max(1, summary["cores"])
+    return f"{round(device['use'] * cores, 2):g} of {counted(cores, 'core')} in use"
+
+
+def by_problem(report: Json) -> list[list[Json]]:
+    """The findings. Ranks, or a sweep's jobs, tend to share a problem, which is then told once."""
+    found: dict[object, list[Json]] = {}
+    for rank, finding in enumerate(report["findings"]):
+        found.setdefault(finding["code"] if len(report["traces"]) > FEW else rank, []).append(
+            finding
+        )
+    return list(found.values())
 
 
 def caveats(summary: Json) -> list[str]:
@@ -127,8 +167,9 @@ def in_words(report: Json) -> str:
         lines.append("")
     elif len({summary["source"] for summary in report["traces"]}) < len(report["traces"]):
         lines += ["The traces differ in nothing that matters.", ""]
-    for rank, finding in enumerate(report["findings"], 1):
+    for rank, (finding, *rest) in enumerate(by_problem(report), 1):
         where = f", in {finding['trace']}" if several else ""
+        where += f", and less in {len(rest)} more" if rest else ""
         lines.append(f"{rank}. {finding['code']}: about {seconds(finding['lost_s'])} lost{where}")
         lines += [*_wrapped(finding["evidence"], "   "), *_wrapped(finding["advice"], "   "), ""]
     if not report["findings"]:
@@ -152,10 +193,12 @@ def _summary(analysis: Analysis) -> Json:
         "host": trace.header.host,
         "program": trace.header.program,
         "seconds": trace.seconds,
-        "tasks": len(np.unique(runs.task)),
+        "tasks": analysis.tasks,
         "tasks_s": breakdown and breakdown.seconds,
         "lower_bound_s": breakdown and analysis.lower_bound,
         "time_s": _phases(analysis) if breakdown is None else breakdown.overall,
+        "whole_s": _whole(analysis),
+        "cores": trace.header.cores,
         "devices": [
             {
                 "device": reading.device_name(device),
@@ -193,17 +236,29 @@ def _phases(analysis: Analysis) -> dict[str, float]:
     return {"queued": queued, "gpu": gpu, "cpu": cpu, "idle": idle}
 
 
+def _whole(analysis: Analysis) -> dict[str, float]:
+    """Where all of the trace's time went, in the parts that `PARTS` names."""
+    breakdown, usage = analysis.breakdown, analysis.usage
+    if breakdown is None:
+        phases = _phases(analysis)
+        computing = float((usage.cores.clip(0, 1) * (1 - usage.gpu_use)) @ usage.seconds)
+        return phases | {"cpu": computing, "crowded": max(0.0, phases["cpu"] - computing)}
+    return breakdown.overall | {
+        "startup": breakdown.overall["startup"] + analysis.early_startup,
+        "before": breakdown.start - analysis.early_startup,
+        "after": analysis.trace.seconds - breakdown.end,
+    }
+
+
 def _summary_lines(summary: Json) -> Iterator[str]:
     yield f"{summary['path']}: {summary['program']}".rstrip(": ")
     yield from _wrapped(
         " ".join([verdict(summary), *caveats(summary), *incomplete_tasks(summary)]), "  "
     )
-    total = sum(summary["time_s"].values())
-    for use, spent in sorted(summary["time_s"].items(), key=lambda item: -item[1]):
-        if spent > total / 200:
-            yield f"  {seconds(spent):>9} {spent / total:4.0%}  {(USES | PHASES)[use]}"
+    for part, spent, share in shares(summary):
+        yield f"  {seconds(spent):>9} {share:4.0%}  {PARTS[part]}"
     for device in summary["devices"]:
-        facts = [f"{device['use']:4.0%} busy"]
+        facts = [use_in_words(summary, device)]
         if device["runs"]:
             whys = ", ".join(f"{count:,} {why}" for why, count in device["why"].items())
             facts.append(f"{counted(device['runs'], 'run')} ({whys})")

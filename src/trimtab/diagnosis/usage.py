@@ -8,6 +8,13 @@ from trimtab.diagnosis import spans
 from trimtab.diagnosis.spans import Array
 from trimtab.trace.reading import Trace, select
 
+#: Threads are crowded if they wait for a core this share of the time that they want one.
+_CROWDED = 0.25
+#: A card or a thread is idle if it works for less than this share of the time.
+IDLE = 0.2
+#: The driver keeps a little of each card. From this share on, it is other programs.
+_NEIGHBOURS = 0.1
+
 
 @dataclass
 class CardUsage:
@@ -23,6 +30,15 @@ class CardUsage:
     outside_bytes: Array
     #: How often memory went back to the driver, as far as can be seen.
     frees: Array
+    #: Whether PyTorch emptied its cache for lack of room; and whether trimtab had it do so.
+    was_flushed: Array
+    was_returned: Array
+
+    @property
+    def neighbours_bytes(self) -> int:
+        """What other programs held for most of the time, or 0 if there seem to be none."""
+        held = int(np.median(self.outside_bytes))
+        return held if held > min(_NEIGHBOURS * self.memory, self.held_bytes.max()) > 0 else 0
 
 
 class Usage:
@@ -35,6 +51,7 @@ class Usage:
         self.cores = _growth(samples.time, samples.ran) / nanoseconds
         self.queued = _growth(samples.time, samples.queued) / nanoseconds
         self.others = _growth(samples.time, samples.busy) / nanoseconds - self.cores
+        self.is_crowded = self.queued > _CROWDED * (self.cores + self.queued)
         self.busiest = samples.busiest[1:] / nanoseconds
         self.late_s = _filled(samples.time, samples.late)[1:] / 1e9
         on_cpu = runs.device == 0
@@ -48,6 +65,20 @@ class Usage:
         seconds = self.seconds if among is None else self.seconds * among
         return float((values * seconds).sum() / seconds.sum()) if seconds.sum() else 0.0
 
+    def waited(self, starts: Array, ends: Array) -> Array:
+        """For each span, the most of it that can have gone on waiting for a core."""
+        if not len(self.seconds):
+            return np.zeros(len(starts))
+        edges, waits = self.edges, self.queued * self.seconds
+        total = np.append(0, np.cumsum(waits))
+        evenly = np.interp(ends, edges, total) - np.interp(starts, edges, total)
+        # Among crowded threads, all the waiting between two samples may befall one span.
+        total = np.append(0, np.cumsum(waits * self.is_crowded))
+        first = (edges.searchsorted(starts) - 1).clip(0)
+        at_once = total[edges.searchsorted(ends).clip(max=len(waits))] - total[first]
+        found: Array = np.minimum(np.maximum(evenly, at_once), ends - starts)
+        return found
+
     def _card(self, trace: Trace, device: int) -> CardUsage:
         samples, runs = select(trace.gpu_samples, trace.gpu_samples.device == device), trace.runs
         # A card is sampled just after the CPU, and not until it is used.
@@ -59,9 +90,17 @@ class Usage:
         running = spans.mean_active(runs.start[own], runs.end[own], self.edges).clip(0, 1)
         sizes = (at.live_bytes, at.cached_bytes, at.held_bytes, at.outside_bytes)
         live, cached, held, outside = ((size * is_there)[1:] for size in sizes)
-        frees = np.diff(at.held_bytes) < 0 if (at.frees < 0).all() else np.diff(at.frees).clip(0)
+        frees = np.diff(at.frees).clip(0)
+        if (at.frees < 0).all():  # A fall to nothing is the end of a process.
+            frees = (np.diff(at.held_bytes) < 0) & (at.held_bytes[1:] > 0)
+        events = select(trace.events, trace.events.device == device)
+        causes = (
+            np.diff(np.sort(events.start[events.kind == kind]).searchsorted(at.time, "right")) > 0
+            for kind in map(trace.number, ("cache-flushed", "cache-returned"))
+        )
         use, memory = np.fmax(driver_use, running), trace.gpus[device].memory
-        return CardUsage(device, memory, driver_use, use, live, cached, held, outside, frees * 1)
+        amounts = live, cached, held, outside, frees * 1
+        return CardUsage(device, memory, driver_use, use, *amounts, *causes)
 
 
 def _growth(times: Array, totals: Array) -> Array:

@@ -4,12 +4,13 @@ from collections.abc import Callable, Iterable
 from typing import Final
 
 from trimtab.diagnosis.analysis import Analysis
-from trimtab.diagnosis.checks import flow, machine, off_card, speed
+from trimtab.diagnosis.checks import flow, machine, memory, off_card, speed
 from trimtab.diagnosis.checks.finding import Finding
 
 CHECKS: Final[tuple[Callable[[Analysis], Iterable[Finding]], ...]] = (
     flow.copies,
-    flow.paged,
+    memory.paged,
+    memory.halos,
     flow.critical_path,
     flow.idle_between_tasks,
     speed.first_calls,
@@ -21,17 +22,17 @@ CHECKS: Final[tuple[Callable[[Analysis], Iterable[Finding]], ...]] = (
     machine.gil,
     machine.oversubscription,
     machine.spinning,
-    machine.retention,
-    machine.churn,
+    memory.retention,
+    memory.churn,
     machine.alternation,
 )
-#: A finding must cost this share of the run, and this long.
+#: A finding must cost this share of the run, not counting its time in the queue, and this long.
 _LEAST_SHARE, _LEAST_S = 0.15, 0.05
 
 
 def diagnose(analysis: Analysis, more: Iterable[Finding] = ()) -> list[Finding]:
     """The findings that matter, the dearest first. `more` come of comparing it with others."""
-    least = max(_LEAST_SHARE * analysis.trace.seconds, _LEAST_S)
+    least = max(_LEAST_SHARE * (analysis.trace.seconds - analysis.lasted("queued")), _LEAST_S)
     found = [*(finding for check in CHECKS for finding in check(analysis)), *more]
     found = [f for f in found if (f.lost_s if f.lasted_s is None else f.lasted_s) >= least]
     explained = {code for finding in found for code in finding.explains}

@@ -5,8 +5,9 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from trimtab.diagnosis import paging
 from trimtab.diagnosis.analysis import Analysis
+from trimtab.diagnosis.checks import evidence
+from trimtab.diagnosis.checks.advice import more_room
 from trimtab.diagnosis.checks.finding import Finding, listed, seconds
 from trimtab.diagnosis.checks.speed import are_copies_small
 from trimtab.diagnosis.spans import Array
@@ -21,14 +22,24 @@ _LONG_CHAIN = 1.5
 _SMALL_S, _MOST_OVERHEAD_S = (1e-3, 4e-3), (2e-4, 5e-3)
 _MANY_TASKS, _SEVERAL_TASKS = 50, 8
 
-_MORE_WORK = (
-    "Give each task more to do: at least a millisecond on the CPU, and 20 on a GPU. Batch the"
-    " items, or use larger tiles."
-)
-_MORE_ROOM = (
-    "trimtab cut the call that finely to fit the memory that was free. Give the runtime more"
-    " (`gpu_memory=`, or fewer neighbours), do more with each row in one task, or try on='cpu'."
-)
+#: In bytes a second. PCIe 3.0 with four lanes, a quarter of the usual, gives more.
+_SLOW_LINK = 2e9
+
+_ENOUGH_WORK = "at least a millisecond on the CPU, and 20 on a GPU"
+#: By what made the tasks.
+_MORE_WORK = {
+    None: f"Give each task more to do: {_ENOUGH_WORK}. Batch the items, or use larger tiles.",
+    "dask": f"Use larger chunks, so that each takes {_ENOUGH_WORK}.",
+    "iterate": "Do more steps in each `iterate`. Small arrays may be quicker with on='cpu'.",
+}
+_SUBMIT_AHEAD = {
+    None: "The program waits for results before it submits more. Use `submit` or `map`, and take"
+    " the results afterwards.",
+    "dask": "Too few of the graph's chunks could be worked on at once. Use more chunks, compute"
+    " several results in one `dask.compute`, and leave out any `num_workers=`.",
+    "iterate": "Each step waits for the one before. Do more steps in each `iterate`, or run other"
+    " work beside it.",
+}
 
 
 def copies(analysis: Analysis) -> Iterator[Finding]:
@@ -38,7 +49,11 @@ def copies(analysis: Analysis) -> Iterator[Finding]:
         or (lost := breakdown.overall["copies"]) <= _USUAL_IDLING * breakdown.seconds
     ):
         return
-    lengths, nbytes = trace.copies.end - trace.copies.start, trace.copies.nbytes
+    lengths, nbytes = analysis.copy_seconds, trace.copies.nbytes
+    # A copy that waited for a core lasted longer, for which the link is not to blame.
+    lost *= float(lengths.sum() / (trace.copies.end - trace.copies.start).sum())
+    if lost <= _USUAL_IDLING * breakdown.seconds:
+        return
     again = _come_of_evictions(trace)
     share = float(lengths[again].sum() / lengths.sum())
     device = max(
@@ -55,53 +70,69 @@ def copies(analysis: Analysis) -> Iterator[Finding]:
         f"{waited}. {format_size(int(nbytes[again].sum()))} of the {format_size(int(nbytes.sum()))}"
         f" copied was data that had to leave a full card and come back:"
         f" {int(trace.drops.evicted.sum())} evictions in all.",
-        "Give the runtime more of the card (`gpu_memory=`, or fewer neighbours), or order the work"
-        " so that tasks on the same data follow each other.",
+        f"{more_room(analysis)} "
+        + (
+            "Smaller chunks need less."
+            if analysis.driver == "dask"
+            else "It needs less if tasks on the same data follow each other."
+        ),
     )
     yield Finding(
         "transfer-bound",
         lost * (1 - share),
         f"{waited}. {len(nbytes)} copies moved {format_size(int(nbytes.sum()))}, at"
         f" {nbytes.sum() / lengths.sum() / 1e9:.2g} GB/s.",
-        "Do more with each byte: keep data on the card in `tt.data` handles, fuse steps into one"
-        " task, use larger tiles or smaller types. `submit` or `map` lets copies overlap kernels."
-        " If the rate is low for the link, run `trimtab doctor`.",
+        _against_copies(analysis),
     )
 
 
-def paged(analysis: Analysis) -> Iterator[Finding]:
-    trace = analysis.trace
-    if (total := paging.total(trace)) is None:
-        return
-    names = trace.tasks.name[np.isin(trace.tasks.task, trace.paging.task)]
-    tasks = listed({trace.texts[name] for name in np.unique(names)})
-    evidence = (
-        f"{tasks or 'The work'} did not fit on the card, and kernels waited"
-        f" {seconds(total.lost_s)} for pages: {format_size(total.downloaded_bytes)} went out and"
-        f" {format_size(total.uploaded_bytes)} came in, with up to {format_size(total.out_bytes)}"
-        " off the card."
-    )
-    if total.cpu_operators:
-        evidence += (
-            f" Too big for the card, these ran on the CPU: {', '.join(total.cpu_operators)}."
+def _against_copies(analysis: Analysis) -> str:
+    trace, pieces = analysis.trace, analysis.trace.pieces
+    copies, steps = trace.copies, []
+    repeated = np.unique(pieces.task[pieces.iterable > 0])
+    if analysis.driver == "iterate" and len(repeated):
+        steps.append(f"`iterate` could not keep the arrays on the card. {more_room(analysis)}")
+    elif analysis.driver == "iterate":
+        steps.append("Each `iterate` copies the arrays in and out, so do more steps in each.")
+    elif analysis.driver == "dask":
+        steps.append(
+            "Do more with each chunk in one `compute`, or use smaller dtypes. Work this light may"
+            " be quicker under `tt.Runtime(gpus=0)`."
         )
-    setting = "--gpu-memory" if trace.header.source == "job" else "gpu_memory="
-    yield Finding(
-        "paging",
-        total.lost_s,
-        evidence,
-        f"{format_size(total.needed_bytes)} of GPU memory would end it (`{setting}`, fewer"
-        " neighbours, or a bigger card). Or need less, with smaller types or batches. If the"
-        " weights are what moves, bigger batches do more with each copy.",
-        explains=("unstable-kernel", "allocation-churn"),
-    )
+    elif len(repeated) > max(2, analysis.tasks / 2):
+        steps.append(
+            f"If the calls of {listed(analysis.functions(repeated))} are steps on the same arrays,"
+            " make them one call of `iterate`, which does many steps for each copy."
+        )
+    else:
+        is_plain = (copies.datum == 0) & (copies.target > 0)
+        if analysis.tasks > 1 and 3 * copies.nbytes[is_plain].sum() > copies.nbytes.sum():
+            steps.append("Wrap arrays that several calls take in `tt.data`, so that they stay.")
+        if analysis.tasks > 1 and 2 * np.count_nonzero(_pauses(analysis)) >= analysis.tasks:
+            steps.append("With `submit` or `map`, one call's copies overlap another's kernels.")
+        steps.append("Do more with each byte: fuse steps into one task, or use smaller types.")
+    rates = (evidence.upload_rate(evidence.of_uploads(analysis, device)) for device in trace.gpus)
+    rate = min(filter(None, rates), default=_SLOW_LINK)
+    if rate < _SLOW_LINK and trace.header.source != "simulation":
+        steps.append(
+            f"Even quick uploads reached only {rate / 1e9:.2g} GB/s: run `trimtab doctor`."
+        )
+    return " ".join(steps)
+
+
+def _pauses(analysis: Analysis) -> Array:
+    """Before each task that ran but the first: for how long no task had been unfinished."""
+    has_run = analysis.graph.last_start >= 0
+    all_done = np.maximum.accumulate(analysis.graph.ended[has_run])
+    pauses: Array = (analysis.trace.tasks.time[has_run][1:] - all_done[:-1]).clip(0)
+    return pauses
 
 
 def critical_path(analysis: Analysis) -> Iterator[Finding]:
     breakdown, (length, chain) = analysis.breakdown, analysis.critical_path
     if (
         breakdown is None
-        or analysis.graph.count < _SEVERAL_TASKS
+        or analysis.tasks < _SEVERAL_TASKS
         or length <= _LONG_CHAIN * analysis.area
     ):
         return
@@ -117,9 +148,20 @@ def critical_path(analysis: Analysis) -> Iterator[Finding]:
         f"{what} takes {seconds(length)} even on the fastest devices, where all the work, evenly"
         f" spread, would take {seconds(analysis.area)}. {min(most / length, 1):.0%} of that is in"
         f" {trace.texts[name]}().",
-        "More devices will not help. Shorten the chain: make that task faster or cut it into"
-        " smaller ones, sum in a tree rather than into one handle, or run other work beside it.",
+        f"More devices will not help. {_against_chain(analysis, chain)}",
     )
+
+
+def _against_chain(analysis: Analysis, chain: list[int]) -> str:
+    if len(chain) == 1:
+        return "Make that task faster, or cut it into several."
+    uses = analysis.trace.uses
+    written = uses.datum[(uses.writes > 0) & np.isin(analysis.graph.rows(uses.task), chain)]
+    most = np.unique(written, return_counts=True)[1].max(initial=0)
+    advice = "Make its tasks faster, or cut the work into chains that can run side by side."
+    if 2 * most > len(chain) and analysis.driver is None:
+        advice += " They update one handle in turn. If they only add to it, declare `accumulates=`."
+    return advice
 
 
 def idle_between_tasks(analysis: Analysis) -> Iterator[Finding]:
@@ -151,7 +193,13 @@ def idle_between_tasks(analysis: Analysis) -> Iterator[Finding]:
         starved -= max(0.0, lost - overall["scheduling"])
         commonest = int(np.flatnonzero(small)[np.argsort(kernels.name[small])[small.sum() // 2]])
         are_pieces = np.bincount(kernels.task, kernels.is_ok)[kernels.task[small]] > 1
-        what, advice = ("pieces", _MORE_ROOM) if are_pieces.mean() > 0.5 else ("tasks", _MORE_WORK)
+        what, advice = "tasks", _MORE_WORK[analysis.driver]
+        if (are_pieces & (on_gpu[small] > 0)).mean() > 0.5:
+            what = "pieces"
+            advice = (
+                f"trimtab cut the call that finely to fit the card. {more_room(analysis)} Work this"
+                " light may be quicker with on='cpu'."
+            )
         yield Finding(
             "tasks-too-small",
             lost if lost > _USUAL_IDLING * breakdown.seconds else 0.0,
@@ -161,17 +209,22 @@ def idle_between_tasks(analysis: Analysis) -> Iterator[Finding]:
             advice,
             explains=tuple(symptoms),
         )
-    if analysis.graph.count >= _SEVERAL_TASKS and starved > _USUAL_IDLING * breakdown.seconds:
-        times = analysis.trace.tasks.time
+    if analysis.tasks >= _SEVERAL_TASKS and starved > _USUAL_IDLING * breakdown.seconds:
+        times = analysis.trace.tasks.time[analysis.graph.last_start >= 0]
+        advice = _SUBMIT_AHEAD[analysis.driver]
+        if 2 * (paused := float(_pauses(analysis).sum())) > starved:
+            advice = (
+                f"The program spent {seconds(paused)} on its own work, with no task unfinished."
+                " Make that work tasks too, such as preparing inputs and handling results."
+            )
         yield Finding(
             "submission-starved",
             starved,
             f"For {overall['submission'] / breakdown.seconds:.0%} of the time, devices were idle"
             f" with no task waiting, while more were yet to come. The program submitted one every"
-            f" {seconds(float(np.ptp(times)) / (len(times) - 1))}, and one takes"
+            f" {seconds(float(np.ptp(times)) / max(1, len(times) - 1))}, and one takes"
             f" {seconds(float(kernels.seconds.mean()))}.",
-            "Submit ahead: use `submit` or `map` rather than waiting for each result, and make"
-            " the preparing of inputs and the handling of results tasks too.",
+            advice,
         )
 
 

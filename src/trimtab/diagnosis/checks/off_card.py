@@ -11,6 +11,18 @@ from trimtab.diagnosis.checks.finding import Finding, seconds
 from trimtab.trace.schema import OFF_CARD
 
 _MOST_NAMED = 5
+#: For the causes that are not operations.
+_ADVICE = {
+    "num_workers=": "Leave out `num_workers`, also from Dask's configuration.",
+    "callbacks or cache=": "Leave out `cache=`, and callbacks such as `ProgressBar`.",
+    "NumPy 1": "Upgrade to NumPy 2.",
+    "np.errstate(under=...)": "Have NumPy ignore underflow, as it does by default.",
+    "computing on a thread while tasks run": "Compute it on the main thread, or in a task.",
+}
+_FOR_OPERATIONS = (
+    "Use operations and dtypes that the card takes (docs/dask.md lists them), or give `map_blocks`"
+    ' a `tt.task` with a "cuda" variant.'
+)
 
 
 def dask_graphs(analysis: Analysis) -> Iterator[Finding]:
@@ -22,8 +34,10 @@ def dask_graphs(analysis: Analysis) -> Iterator[Finding]:
     def lasted(rows: spans.Array) -> float:
         return float(spans.covered(events.start[rows], events.end[rows]))
 
-    causes = sorted(((lasted(events.kind == k), texts[k]) for k in kinds), reverse=True)
-    named = [f"{text.removeprefix(OFF_CARD)} ({seconds(time)})" for time, text in causes]
+    timed = ((lasted(events.kind == k), texts[k].removeprefix(OFF_CARD)) for k in kinds)
+    causes = sorted(timed, reverse=True)
+    named = [f"{cause} ({seconds(time)})" for time, cause in causes]
+    advice = (_ADVICE.get(cause, _FOR_OPERATIONS) for _, cause in causes[:_MOST_NAMED])
     total = lasted(np.isin(events.kind, kinds))
     yield Finding(
         "off-card",
@@ -31,7 +45,6 @@ def dask_graphs(analysis: Analysis) -> Iterator[Finding]:
         f"Dask's chunks were worked on by the CPU for {seconds(total)}, because of:"
         f" {'; '.join(named[:_MOST_NAMED])}{'; and more' * (len(named) > _MOST_NAMED)}."
         f" A GPU is taken to be {CPU_SLOWDOWN} times as fast.",
-        "Use operations, dtypes and options that the card takes (docs/dask.md lists them), or give"
-        ' `map_blocks` a `tt.task` with a "cuda" variant.',
+        " ".join(dict.fromkeys(advice)),
         lasted_s=total,
     )

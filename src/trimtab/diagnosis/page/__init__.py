@@ -17,7 +17,7 @@ from trimtab.diagnosis.page import data, summary
 from trimtab.diagnosis.report import Json
 from trimtab.errors import UsageError, missing_extra
 
-_SCRIPTS = ("common.js", "lanes.js", "gauges.js", "timeline.js", "kernels.js", "main.js")
+_SCRIPTS = ("common.js", "tips.js", "lanes.js", "gauges.js", "timeline.js", "kernels.js", "main.js")
 #: The browser itself keeps the page off the network.
 _POLICY = "default-src 'none'; script-src 'unsafe-inline'; style-src 'unsafe-inline'; img-src data:"
 

@@ -1,18 +1,20 @@
 // What the charts share. A trace's texts reach the page through `element` or `plain`, and no other way.
 "use strict";
 
-const PALETTE = [
-  "#3f7cbf", "#e8912d", "#3fa37a", "#9a77c4", "#d9b93c", "#4db6c8", "#d983b0", "#a9785b", "#8fb03e",
-];
-const [INK, QUIET, RULE, OTHER, ALARM] = ["#1d2733", "#5d6b7a", "#e6eaef", "#aab4bf", "#d1302f"];
+/** Each function has one of these throughout the page. They are used for nothing else. */
+const PALETTE = ["#3f7cbf", "#e8912d", "#d36c9d", "#2aa5bd", "#c4a21c", "#9c6644", "#28457e", "#f08d72"];
+/** The other colours are the style's, so that the charts agree with the bar. */
+const styled = (name) => getComputedStyle(document.documentElement).getPropertyValue(`--${name}`).trim();
+const [INK, QUIET, RULE, OTHER, ALARM] = ["ink", "quiet", "rule", "other-tasks", "alarm"].map(styled);
 const CONFIG = { displayModeBar: false, doubleClick: false, showTips: false, typesetMath: false };
 
 const byId = (id) => document.getElementById(id);
 const clamp = (value, least, most) => Math.min(Math.max(value, least), most);
 const counted = (count, noun) => `${count.toLocaleString("en")} ${noun}${count === 1 ? "" : "s"}`;
 const deviceName = (device) => (device ? `cuda:${device - 1}` : "cpu");
-const deviceColour = (device) => PALETTE[device % PALETTE.length];
 const taskName = (trace, name) => trace.texts[name] || "a task";
+/** By the function's rank in `trace.kernels`. */
+const taskColour = (rank) => PALETTE[rank] ?? OTHER;
 
 function element(tag, text = "", className = "") {
   return Object.assign(document.createElement(tag), { textContent: text, className });
@@ -88,14 +90,4 @@ function baseLayout(more) {
 function timeAxis(range, more) {
   const ticks = { ticksuffix: " s", exponentformat: "none", gridcolor: RULE, zeroline: false };
   return { type: "linear", range: [...range], ...ticks, ...more };
-}
-
-function showTip(lines, event) {
-  const tip = byId("tip");
-  tip.hidden = !lines;
-  if (!lines) return;
-  tip.replaceChildren(...lines.filter(Boolean).map((line) => element("div", line)));
-  const place = (at, size, room) => `${Math.max(0, at + 14 + size < room ? at + 14 : at - 14 - size)}px`;
-  tip.style.left = place(event.clientX, tip.offsetWidth, innerWidth);
-  tip.style.top = place(event.clientY, tip.offsetHeight, innerHeight);
 }

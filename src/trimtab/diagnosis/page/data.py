@@ -77,7 +77,7 @@ def _timeline(analysis: Analysis, most: int, notes: list[str]) -> Json:
         facts = {"label": lane.label, "kind": lane.kind, "what": lane.what, "device": lane.device}
         listed.append(facts | {"first": first, "last": (first := first + len(busy))})
     table = {name: np.concatenate(parts or [np.zeros(0)]) for name, parts in columns.items()}
-    for name in ("name", "why", "outcome", "shape"):
+    for name in ("name", "why", "outcome", "shape", "device"):
         table[name] = table[name].astype(np.int32)
     return {"lanes": listed, "spans": table | {"busy": table["busy"].astype(np.float32)}}
 
@@ -121,13 +121,16 @@ def _thinned(gauge: Gauge, most: int) -> Gauge:
     firsts = np.arange(0, count, step)
     edges = gauge.edges[np.append(firsts, count)]
     if gauge.unit == "bytes":
-        total = np.pad(np.sum(list(gauge.series.values()), axis=0), (0, -count % step))
+        total = np.nan_to_num(np.sum(list(gauge.series.values()), axis=0), nan=-1)
+        total = np.pad(total, (0, -count % step), constant_values=-2)
         peaks = firsts + total.reshape(-1, step).argmax(axis=1)
         series = {name: values[peaks] for name, values in gauge.series.items()}
     else:
-        seconds, lengths = np.diff(gauge.edges), np.maximum(np.diff(edges), 1e-9)
+        seconds = np.diff(gauge.edges) * gauge.is_known
+        lengths = np.add.reduceat(seconds, firsts)
+        lengths[lengths <= 0] = np.nan
         series = {
-            name: np.add.reduceat(values * seconds, firsts) / lengths
+            name: np.add.reduceat(np.nan_to_num(values) * seconds, firsts) / lengths
             for name, values in gauge.series.items()
         }
     return replace(gauge, edges=edges, series=series)
@@ -170,15 +173,14 @@ def _kernels(analysis: Analysis) -> tuple[list[Json], int]:
     sizes = np.where(runs.nbytes[rows] > 0, runs.nbytes[rows], of_kind).clip(0)
     steps = np.round(np.log2(sizes + 0.5) * _OCTAVE_STEPS)
     groups = spans.numbered(kernels.name[rows], runs.device[rows], steps)
-    order = np.lexsort((kernels.seconds[rows], groups))
+    order = np.argsort(groups, kind="stable")
     for own in np.split(order, np.flatnonzero(np.diff(groups[order])) + 1) if len(rows) else ():
         run = rows[own[0]]
-        ranks = [round(share * (len(own) - 1)) for share in (0.1, 0.5, 0.9)]
-        low, usual, high = kernels.seconds[rows[own[ranks]]].tolist()
+        low, usual, high = np.quantile(kernels.seconds[rows[own]], (0.1, 0.5, 0.9)).tolist()
         listed[kernels.name[run]]["points"].append(
             {
                 "device": int(runs.device[run]),
-                "nbytes": float(sizes[own].mean()),
+                "nbytes": float(np.median(sizes[own])),
                 "runs": len(own),
                 "low": low,
                 "usual": usual,

@@ -3,12 +3,11 @@
 
 const MOST_STEPS = 300;
 const SERIES_COLOURS = {
-  "this run": "#3f7cbf", others: "#c3cbd4", "by the driver": "#7cc3a5", "running tasks": "#1f5f46",
-  live: "#3f7cbf", held: "#3f7cbf", resident: "#3f7cbf", cached: "#a9c8e8", context: "#9a77c4",
-  outside: "#e8912d",
+  "this run": "used", live: "used", held: "used", resident: "used", "by the driver": "used-light",
+  cached: "used-light", context: "used-dark", others: "unused", outside: "unused",
 };
 
-/** A gauge within a range, in few steps. Memory keeps its peaks, and use its means. */
+/** A gauge within a range, in few steps. Memory keeps its peaks, and use its means. NaN is unknown. */
 function stepsOf(gauge, [from, to]) {
   const { edges } = gauge;
   const columns = Object.values(gauge.series);
@@ -19,13 +18,16 @@ function stepsOf(gauge, [from, to]) {
   for (let row = first; row < last; ) {
     let [next, peak] = [row + 1, row];
     for (; next < last && edges[next + 1] - edges[row] <= cell; next++) {
-      if (total(next) > total(peak)) peak = next;
+      if (total(next) > total(peak) || Number.isNaN(total(peak))) peak = next;
     }
     x.push(edges[row]);
     columns.forEach((column, index) => {
-      let sum = 0;
-      for (let i = row; i < next; i++) sum += column[i] * (edges[i + 1] - edges[i]);
-      values[index].push(gauge.unit === "bytes" ? column[peak] : sum / (edges[next] - edges[row] || 1));
+      let [sum, known] = [0, 0];
+      for (let i = row; i < next; i++) {
+        const seconds = Number.isNaN(column[i]) ? 0 : edges[i + 1] - edges[i];
+        [sum, known] = [sum + (column[i] || 0) * seconds, known + seconds];
+      }
+      values[index].push(gauge.unit === "bytes" ? column[peak] : sum / known);
     });
     row = next;
   }
@@ -48,6 +50,23 @@ function busySteps(spans, lanes, range, steps = MOST_STEPS) {
   return { x: Array.from({ length: steps + 1 }, (_, step) => from + step * cell), values: [...busy] };
 }
 
+/** The outline of what lies between two series of steps, with a gap wherever they are unknown. */
+function band(edges, below, above) {
+  const [x, y] = [[], []];
+  for (let first = 0, last; first < above.length; first = last + 1) {
+    for (last = first; Number.isFinite(above[last]); last++) {
+      x.push(edges[last], edges[last + 1]);
+      y.push(above[last], above[last]);
+    }
+    for (let step = last - 1; step >= first; step--) {
+      x.push(edges[step + 1], edges[step]);
+      y.push(below[step], below[step]);
+    }
+    if (last > first) [x, y].forEach((values) => values.push(null));
+  }
+  return { x, y };
+}
+
 class Panel {
   /** It has a sampled gauge, or lanes of runs, or both. */
   constructor(trace, facts, gauge, lanes = []) {
@@ -57,9 +76,8 @@ class Panel {
     this.top = this.limit;
     if (this.unit === "bytes" || !this.limit) {
       const total = (row) => columns.reduce((sum, column) => sum + column[row], 0);
-      const peak = columns[0]?.reduce((most, _, row) => Math.max(most, total(row)), 0) ?? lanes.length;
-      // A card that was nearly empty is drawn to its own scale.
-      this.top = (peak > this.limit / 4 ? Math.max(peak, this.limit) : peak) || this.limit || 1;
+      const peak = columns[0]?.reduce((most, _, row) => Math.max(most, total(row) || 0), 0) ?? lanes.length;
+      this.top = Math.max(peak, this.limit) || 1;
     } else if (this.unit === "cores") {
       const running = busySteps(trace.spans, lanes, [0, trace.seconds || 1]).values;
       this.top = Math.max(this.limit, ...running.map(Math.round));
@@ -87,13 +105,14 @@ class Panel {
   }
 
   colour(name) {
-    return name === "running tasks" && !this.gauge ? "#7cc3a5" : SERIES_COLOURS[name];
+    return styled(SERIES_COLOURS[name] ?? (this.gauge ? "used-dark" : "used"));
   }
 
   /** In Plotly's markup. Nothing in it comes from a trace. */
   heading() {
     const chips = this.names.map((name) => `<span style="color:${this.colour(name)}">■</span> ${name}`);
-    const of = this.unit === "bytes" && this.limit ? ` of ${formatSize(this.limit)}` : "";
+    const whole = this.gauge?.is_share ? `the ${formatSize(this.limit)} reserved` : `the card's ${formatSize(this.limit)}`;
+    const of = this.unit !== "bytes" ? "" : this.limit ? `, of ${whole}` : ", up to its peak";
     return [`<b>${this.title}</b>${of}`, ...chips].join("   ");
   }
 
@@ -105,24 +124,27 @@ class Panel {
 
   draw(range) {
     this.drawn = [];
-    const line = (x, y, more) => ({ x, y: [...y, y.at(-1)], mode: "lines", ...more });
-    const area = (name, fill) => ({ fill, fillcolor: this.colour(name), line: { shape: "hv", width: 0 } });
+    const area = (name, x, below, above) => ({
+      ...band(x, below, above), mode: "lines", fill: "toself", fillcolor: this.colour(name), line: { width: 0, simplify: false },
+    });
     const plots = [];
     if (this.gauge) {
       const { x, values } = stepsOf(this.gauge, range);
       let below = values[0].map(() => 0);
       values.forEach((own, index) => {
         this.drawn.push({ x, values: own });
-        below = below.map((value, step) => value + own[step]);
-        plots.push(line(x, below, area(this.names[index], index ? "tonexty" : "tozeroy")));
+        const above = below.map((value, step) => value + own[step]);
+        plots.push(area(this.names[index], x, below, above));
+        below = above;
       });
     }
     if (this.lanes.length) {
       const { x, values: busy } = busySteps(this.trace.spans, this.lanes, range);
       const values = this.unit === "%" ? busy.map((share) => Math.min(share, 1) * 100) : busy;
-      const stroke = { line: { shape: "hv", width: 1, color: this.colour("running tasks") } };
+      const line = { shape: "hv", width: 1, color: this.colour("running tasks") };
       this.drawn.push({ x, values });
-      plots.push(line(x, values, this.gauge ? stroke : area("running tasks", "tozeroy")));
+      plots.push(this.gauge ? { x, y: [...values, values.at(-1)], mode: "lines", line }
+        : area("running tasks", x, values.map(() => 0), values));
     }
     return plots;
   }
@@ -130,8 +152,8 @@ class Panel {
   describe(time) {
     const lines = this.drawn.map(({ x, values }, index) => {
       const value = values[bisect(x, time) - 1];
-      return value !== undefined && `${this.names[index]}: ${this.format(value)}`;
+      return Number.isFinite(value) && `${this.names[index]}: ${this.format(value)}`;
     });
-    return lines.some(Boolean) ? [`${this.title}, at ${formatSeconds(time)}`, ...lines] : null;
+    return [`${this.title}, at ${formatSeconds(time)}`, ...(lines.some(Boolean) ? lines : ["No sample"])];
   }
 }

@@ -5,7 +5,8 @@
 /** About how many boxes a view may have, and how many of them may be labelled. */
 const [MOST_BOXES, MOST_LABELS] = [5000, 200];
 const LETTER_PX = 7.5;
-const [COPY, PAUSE] = ["#6b7c8f", "#c9b8e0"];
+const COPY = styled("copies");
+const PAUSES = new Map([["waiting for memory", styled("short")], ["starting CUDA", styled("startup")]]);
 const WHY = new Map([
   ["only", "no other device was allowed"],
   ["fastest", "this device is about as fast at it as any"],
@@ -27,7 +28,7 @@ class Lanes {
   constructor(trace) {
     this.trace = trace;
     const named = trace.kernels.slice(0, PALETTE.length);
-    this.colours = new Map(named.map((kernel, rank) => [kernel.name, PALETTE[rank]]));
+    this.colours = new Map(named.map((kernel, rank) => [kernel.name, taskColour(rank)]));
     this.ok = trace.texts.indexOf("ok");
     /** For each lane, what was last drawn: a row, or a bundle of them. */
     this.boxes = [];
@@ -47,7 +48,7 @@ class Lanes {
   colour(lane, row) {
     const { outcome, name } = this.trace.spans;
     if (lane.kind === "copy") return COPY;
-    if (lane.kind === "pause") return lane.what === "waiting for memory" ? "#f0a3a0" : PAUSE;
+    if (lane.kind === "pause") return PAUSES.get(lane.what) ?? styled("unused");
     return outcome[row] === this.ok ? (this.colours.get(name[row]) ?? OTHER) : ALARM;
   }
 
@@ -117,10 +118,10 @@ class Lanes {
       line: { width: colour === INK ? 1.3 : 0, color: colour, simplify: false },
     });
     const marked = ([what, points]) => {
-      const [symbol, color] = what === "eviction" ? ["line-ns", "#b4420f"]
-        : ["split to fit", "fell back to the CPU"].includes(what) ? ["diamond", "#e8912d"] : ["x", ALARM];
-      const line = { width: +(what === "eviction"), color };
-      return { ...points, mode: "markers", marker: { symbol, color, line, size: Math.min(9, laneHeight) } };
+      const isDetour = ["split to fit", "paged to fit", "fell back to the CPU"].includes(what);
+      const symbol = what === "eviction" ? "line-ns" : isDetour ? "diamond" : "x";
+      const line = { width: +(what === "eviction"), color: ALARM };
+      return { ...points, mode: "markers", marker: { symbol, color: ALARM, line, size: Math.min(9, laneHeight) } };
     };
     const inOrder = [...paths].sort(([a], [b]) => (a === INK) - (b === INK));
     const text = { ...labels, mode: "text", textfont: { color: "#fff", size: 10 } };
@@ -135,27 +136,30 @@ class Lanes {
     return `${counted(runs, "run")} in view. Narrow ones are bundled, and a bundle's height is how busy it was.`;
   }
 
-  /** The lines of the tip for what is nearest to a time, within `reach` of it. */
-  describe(y, time, reach) {
-    const [lane, { spans, texts }] = [this.trace.lanes[y], this.trace];
+  /** The box of a lane that is nearest to a time, if one is within `reach` of it. */
+  nearest(y, time, reach = Infinity) {
     const distance = (box) => Math.max(box.start - time, time - box.end, 0);
     const box = this.boxes[y].reduce((a, b) => (a && distance(a) <= distance(b) ? a : b), null);
-    if (!box || distance(box) > reach) return null;
-    const { row } = box;
-    const at = `at ${box.start.toFixed(clamp(Math.ceil(-Math.log10(reach)) + 1, 3, 9))} s`;
+    return box && distance(box) <= reach ? box : null;
+  }
+
+  /** The lines of a box's tip. `pixel` is in seconds. */
+  describe(y, box, pixel) {
+    const [lane, { spans, texts }, { row }] = [this.trace.lanes[y], this.trace, box];
+    const at = `at ${box.start.toFixed(clamp(Math.ceil(-Math.log10(5 * pixel)) + 1, 3, 9))} s`;
     const when = lane.kind === "mark" ? at : `${formatSeconds(box.end - box.start)}, ${at}`;
     const task = spans.number[row] ? `${taskName(this.trace, spans.name[row])}, task ${spans.number[row]}` : "";
     const size = spans.nbytes[row] > 0 ? formatSize(spans.nbytes[row]) : "";
     if (box.many > 1 && lane.kind !== "pause") {
       const share = lane.kind === "mark" ? "" : `busy for ${formatSeconds(box.busy)}`;
-      const example = lane.kind === "run" ? `such as ${task}` : "";
+      const example = lane.kind === "run" ? `such as ${task}${lane.device < 0 ? ` on ${deviceName(spans.device[row])}` : ""}` : "";
       return [`${lane.what || "run"} × ${box.many.toLocaleString("en")}`, example, `${when}, on ${lane.label}`, share];
     }
     if (lane.kind === "run") {
       const [why, outcome] = [texts[spans.why[row]], texts[spans.outcome[row]]];
       return [
         task,
-        `${when}, on ${lane.label}`,
+        `${when}, on ${lane.device < 0 ? deviceName(spans.device[row]) : lane.label}`,
         `Why there: ${why}${WHY.has(why) ? ` (${WHY.get(why)})` : ""}`,
         size && `Arrays: ${size}`,
         outcome !== "ok" && `Did not finish: ${outcome === "oom" ? "out of memory" : outcome}`,
@@ -167,7 +171,18 @@ class Lanes {
       const datum = spans.number[row] ? `datum ${spans.number[row]}` : "a task's arguments or result";
       return [`${lane.what} of ${size || "0 bytes"}`, `${when}, on ${deviceName(lane.device)}`, datum, rate];
     }
-    const needed = size && `Needed ${size}, with room for ${formatSize(Math.max(0, spans.room_bytes[row]))}`;
-    return [lane.label, when, box.many > 1 && task ? `${task}, and ${box.many - 1} more` : task, needed];
+    const room = formatSize(Math.max(0, spans.room_bytes[row]));
+    const needs = lane.what === "out of memory" ? this.shortage(row) : [size && `Needed ${size}, with room for ${room}`];
+    return [lane.label, when, box.many > 1 && task ? `${task}, and ${box.many - 1} more` : task, ...needs];
+  }
+
+  /** The room of a run that ran out is only what the scheduler had expected, so it is not shown. */
+  shortage(row) {
+    const { nbytes, asked_bytes: asked, free_bytes: free } = this.trace.spans;
+    return [
+      asked[row] > 0 && `Asked for ${formatSize(asked[row])}, with ${formatSize(free[row])} free on the card`,
+      asked[row] > 0 && free[row] > asked[row] && "A limit on its memory kept it from what was free",
+      nbytes[row] > 1.01 * asked[row] && `Needs at least ${formatSize(nbytes[row])} in all`,
+    ];
   }
 }

@@ -25,7 +25,7 @@ async function showOverview() {
   const named = traces.map((_, index) => index).filter((index) => index % Math.ceil(13 / rowHeight) === 0);
   await Plotly.newPlot(plot, [{
     type: "heatmap", z: traces.map((trace) => trace.use), x0: step / 2, dx: step, zmin: 0, zmax: 100,
-    colorscale: [[0, "#edf1f5"], [1, "#2e8b62"]], hoverinfo: "none", ygap: rowHeight > 4 ? 1 : 0,
+    colorscale: [[0, "#edf1f5"], [1, styled("used")]], hoverinfo: "none", ygap: rowHeight > 4 ? 1 : 0,
     colorbar: { thickness: 8, len: 1, ypad: 4, outlinewidth: 0, tickvals: [0, 100], ticksuffix: "%" },
   }], baseLayout({
     height: Math.max(40, traces.length * rowHeight) + 32, margin: { l: 76, r: 16, t: 8, b: 24, pad: 2 }, dragmode: false,
@@ -35,12 +35,24 @@ async function showOverview() {
       tickvals: named, ticktext: named.map((index) => plain(shortened(traces[index].name, 40))),
     },
   }), { ...CONFIG, responsive: true });
+  const [bins, cursor] = [traces[0].use.length, { row: 0, bin: 0 }];
+  const describe = ({ row, bin }) => {
+    const { name, use, seconds } = traces[row];
+    return [name, use[bin] === null ? `ended at ${formatSeconds(seconds)}` : `${use[bin]}% busy at ${formatSeconds((bin + 0.5) * step)}`];
+  };
+  const cellAt = (x, y) => {
+    const [first, last] = [placeOf(plot, 0, -0.5), placeOf(plot, longest, traces.length - 0.5)];
+    const row = Math.floor(((y - first.y) / (last.y - first.y)) * traces.length);
+    const bin = Math.floor(((x - first.x) / (last.x - first.x)) * bins);
+    return traces[row]?.use[bin] === undefined ? null : { row, bin };
+  };
+  addTips(plot, "All traces", (x, y) => cellAt(x, y) && describe(cellAt(x, y)), (across, down) => {
+    cursor.row = clamp(cursor.row + down, 0, traces.length - 1);
+    cursor.bin = clamp(cursor.bin + across * 6, 0, bins - 1);
+    return { ...placeOf(plot, (cursor.bin + 0.5) * step, cursor.row), lines: describe(cursor) };
+  });
   plot.on("plotly_click", ({ points: [{ y }] }) => choose(y));
-  plot.on("plotly_unhover", () => showTip(null));
-  plot.on("plotly_hover", ({ points: [{ x, y, z }], event }) => showTip(
-    [traces[y].name, Number.isFinite(z) ? `${z}% busy at ${formatSeconds(x)}` : `ended at ${formatSeconds(traces[y].seconds)}`],
-    event,
-  ));
+  plot.addEventListener("keydown", (event) => event.key === "Enter" && choose(cursor.row));
 }
 
 byId("trace-choice").append(...traces.map((trace, index) => new Option(shortened(trace.name, 60), index)));

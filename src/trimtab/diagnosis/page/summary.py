@@ -6,13 +6,21 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 from html import escape
 
-from trimtab.diagnosis.breakdown import USES
 from trimtab.diagnosis.checks.finding import seconds
-from trimtab.diagnosis.report import PHASES, Json, caveats, incomplete_tasks, paging_notes, verdict
+from trimtab.diagnosis.report import (
+    FEW,
+    PARTS,
+    Json,
+    by_problem,
+    caveats,
+    incomplete_tasks,
+    paging_notes,
+    shares,
+    use_in_words,
+    verdict,
+)
 from trimtab.units import printable
 
-#: More traces than this are summed up, and listed downwards.
-_FEW = 4
 _CODE = re.compile(r"`([^`<]+)`")
 
 Names = dict[str, str]
@@ -29,14 +37,14 @@ def short_names(paths: Sequence[str]) -> Names:
 def sections(report: Json, names: Names) -> str:
     parts = {
         "verdict": _verdicts(report["traces"], names),
-        "findings": _findings(report["findings"], names),
+        "findings": _findings(report, names),
         "differences": _differences(report, names),
     }
     return "".join(f'<section id="{key}">{part}</section>\n' for key, part in parts.items() if part)
 
 
 def _verdicts(summaries: list[Json], names: Names) -> str:
-    if len(summaries) <= _FEW:
+    if len(summaries) <= FEW:
         return "".join(_verdict(summary, names) for summary in summaries)
     slowest, *rest = sorted(summaries, key=lambda summary: -summary["seconds"])
     headline = (
@@ -63,16 +71,16 @@ def _verdict(summary: Json, names: Names) -> str:
     parts += [
         _text("p", note, "caveat") for note in (*caveats(summary), *incomplete_tasks(summary))
     ]
-    total = sum(summary["time_s"].values())
     bar, legend = [], []
-    for use, spent in sorted(summary["time_s"].items(), key=lambda item: -item[1]):
-        if spent > total / 200:
-            words = f"{spent / total:.0%} {(USES | PHASES)[use]}, {seconds(spent)}"
-            bar.append(f'<i class="use-{use}" style="flex:{spent / total * 100:.2f}"></i>')
-            legend.append(f'<li><i class="use-{use}"></i>{escape(words)}</li>')
+    for part, spent, share in shares(summary):
+        words = f"{share:.0%} {PARTS[part]}, {seconds(spent)}"
+        bar.append(f'<i class="use-{part}" style="flex:{share * 100:.2f}"></i>')
+        legend.append(f'<li><i class="use-{part}"></i>{escape(words)}</li>')
     if bar:
         parts.append(f'<div class="bar">{"".join(bar)}</div><ul class="key">{"".join(legend)}</ul>')
-    facts = [f"{device['device']} {device['use']:.0%} busy" for device in summary["devices"]]
+    facts = [
+        f"{device['device']}: {use_in_words(summary, device)}" for device in summary["devices"]
+    ]
     for what, count in (("out of memory", "out_of_memory"), ("evictions", "evictions")):
         if summary[count]:
             facts.append(f"{what}: {summary[count]:,}")
@@ -81,13 +89,9 @@ def _verdict(summary: Json, names: Names) -> str:
     return f"<article>{''.join(parts)}</article>"
 
 
-def _findings(findings: list[Json], names: Names) -> str:
-    """The ranks of one program tend to share a problem, which is then told once."""
-    by_code: dict[object, list[Json]] = {}
-    for rank, finding in enumerate(findings):
-        by_code.setdefault(finding["code"] if len(names) > _FEW else rank, []).append(finding)
+def _findings(report: Json, names: Names) -> str:
     items = []
-    for worst, *rest in by_code.values():
+    for worst, *rest in by_problem(report):
         more = f"Also in {len(rest)} more" if rest else ""
         items.append(
             f"<li><h3>{_text('code', worst['code'])} {escape(_loss(worst, names))}</h3>"
@@ -111,7 +115,7 @@ def _differences(report: Json, names: Names) -> str:
         return ""
     if not differences:
         return "<h2>What differs</h2><p>The traces differ in nothing that matters.</p>"
-    if len(names) > _FEW:
+    if len(names) > FEW:
         summaries = sorted(summaries, key=lambda summary: -summary["seconds"])
     paths = [s["path"] for s in summaries if any(s["path"] in d["values"] for d in differences)]
     grid = [["<th></th>", *(_text("th", names[path]) for path in paths)]]
@@ -121,7 +125,7 @@ def _differences(report: Json, names: Names) -> str:
         kinds = ("odd" if value != usual and 2 * count > len(values) else "" for value in values)
         cells = (_text("td", value, kind) for value, kind in zip(values, kinds, strict=True))
         grid.append([_text("th", difference["what"]), *cells])
-    rows = zip(*grid, strict=True) if len(names) > _FEW else grid
+    rows = zip(*grid, strict=True) if len(names) > FEW else grid
     table = "".join(f"<tr>{''.join(row)}</tr>" for row in rows)
     return f'<h2>What differs</h2><div class="scrolls"><table>{table}</table></div>'
 

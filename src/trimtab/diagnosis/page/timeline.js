@@ -7,8 +7,7 @@ const [PANEL_PX, HEADING_PX, CARDS_AT_A_TIME, CLOSEST_S] = [44, 26, 4, 1e-7];
 class Timeline {
   constructor(plot) {
     this.plot = plot;
-    plot.addEventListener("mousemove", (event) => showTip(event.buttons ? null : this.describe(event), event));
-    plot.addEventListener("mouseleave", () => showTip(null));
+    addTips(plot, "Timeline", this.describe.bind(this), this.move.bind(this));
     plot.addEventListener("wheel", (event) => this.onWheel(event), { passive: false });
     byId("controls").onclick = (event) => this.onKey(event.target.dataset.key);
     byId("card-choice").onchange = () => this.arrange();
@@ -22,6 +21,8 @@ class Timeline {
   async show(trace) {
     Object.assign(this, { trace, lanes: new Lanes(trace), whole: [0, trace.seconds || 1] });
     this.range = this.whole;
+    /** For the keyboard: a lane, or past those a panel; and a time. */
+    this.cursor = { row: 0, time: 0 };
     this.cards = Object.keys(trace.gpus).map(Number);
     const options = this.cards.flatMap((device, index) => {
       const last = this.cards.slice(index, index + CARDS_AT_A_TIME).at(-1);
@@ -131,22 +132,49 @@ class Timeline {
 
   /** The plain wheel is left to scroll the page. */
   onWheel(event) {
-    if (event.ctrlKey || event.metaKey) this.scale(2 ** clamp(event.deltaY / 100, -1, 1), this.pointer(event).time);
+    if (event.ctrlKey || event.metaKey) this.scale(2 ** clamp(event.deltaY / 100, -1, 1), this.timeAt(event.clientX - this.plot.getBoundingClientRect().left));
     else if (Math.abs(event.deltaX) > Math.abs(event.deltaY)) this.pan(event.deltaX / this.width);
     else return;
     event.preventDefault();
   }
 
-  pointer(event) {
-    const { left, top } = this.plot.getBoundingClientRect();
-    const pixel = (this.range[1] - this.range[0]) / this.width;
-    return { pixel, time: this.range[0] + (event.clientX - left - this.left) * pixel, y: event.clientY - top - MARGIN.t };
+  /** In seconds. */
+  get pixel() {
+    return (this.range[1] - this.range[0]) / this.width;
   }
 
-  describe(event) {
-    const { pixel, time, y } = this.pointer(event);
+  timeAt(x) {
+    return this.range[0] + (x - this.left) * this.pixel;
+  }
+
+  describe(x, fromTop, reach) {
+    const [time, y] = [this.timeAt(x), fromTop - MARGIN.t];
     if (this.drawing || time < this.range[0] || time > this.range[1] || y < 0 || y >= this.height) return null;
-    if (y < this.lanesHeight) return this.lanes.describe(Math.floor(y / this.laneHeight), time, 5 * pixel);
-    return this.panels[Math.floor((y - this.lanesHeight) / this.panelHeight)].describe(time);
+    if (y >= this.lanesHeight) return this.panels[Math.floor((y - this.lanesHeight) / this.panelHeight)].describe(time);
+    const lane = Math.floor(y / this.laneHeight);
+    const box = this.lanes.nearest(lane, time, reach * this.pixel);
+    return box && this.lanes.describe(lane, box, this.pixel);
+  }
+
+  move(across, down) {
+    if (this.drawing) return null;
+    const [{ cursor, range, panels }, { lanes }] = [this, this.trace];
+    const row = (cursor.row = clamp(cursor.row + down, 0, lanes.length + panels.length - 1));
+    const placed = (lines, time, y) => {
+      cursor.time = clamp(time, range[0] + this.pixel, range[1]);
+      return { lines, x: this.left + (cursor.time - range[0]) / this.pixel, y: MARGIN.t + y };
+    };
+    if (row >= lanes.length) {
+      const index = row - lanes.length;
+      const time = clamp(cursor.time + (across * (range[1] - range[0])) / 50, range[0] + this.pixel, range[1]);
+      return placed(panels[index].describe(time), time, this.lanesHeight + (index + 0.65) * this.panelHeight);
+    }
+    const [boxes, y] = [this.lanes.boxes[row], (row + 0.5) * this.laneHeight];
+    if (!boxes.length) return placed([lanes[row].label, "Nothing in view"], cursor.time, y);
+    // Marks may share a time, so the box itself is kept for as long as it is drawn.
+    const from = boxes.indexOf(boxes.includes(cursor.box) ? cursor.box : this.lanes.nearest(row, cursor.time));
+    const box = (cursor.box = boxes[clamp(from + across, 0, boxes.length - 1)]);
+    const middle = (Math.max(box.start, range[0]) + Math.min(box.end, range[1])) / 2;
+    return placed(this.lanes.describe(row, box, this.pixel), middle, y);
   }
 }
