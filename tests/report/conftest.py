@@ -39,9 +39,11 @@ class Made(Recorder):
         super().__init__(path, Header(source="simulation", cores=2, program=program))
         self.count = 0
 
-    def task(self, name, start, end, *, worker=0, device=0, why="only", nbytes=0, after=()):
+    def task(
+        self, name, start, end, *, worker=0, device=0, why="only", nbytes=0, after=(), submitted=0
+    ):
         self.count += 1
-        self.add("tasks", self.count, self.text(name), 0, 0)
+        self.add("tasks", self.count, self.text(name), round(submitted * 1e9), 0)
         for producer in after:
             self.add("inputs", self.count, producer)
         span, texts = (round(start * 1e9), round(end * 1e9)), (self.text("ok"), self.text(why))
@@ -59,6 +61,23 @@ class Made(Recorder):
 @pytest.fixture
 def made(tmp_path):
     return lambda name="made.trace", **more: Made(tmp_path / name, **more)
+
+
+@pytest.fixture
+def sampled(tmp_path):
+    """A job of 10 s that has a quarter of a core, and waits for half of one."""
+
+    def write(setup):
+        trace = Recorder(tmp_path / "sampled.trace", Header(source="job", cores=8, setup=setup), 1)
+        trace.add_gpu(1, "card", 64 << 20)
+        for second in range(11):
+            now, resident = second * 10**9, UNKNOWN if second in (4, 5) else 5 << 20
+            trace.add("cpu_samples", now + 1, now // 4, UNKNOWN, now // 2, now, 0, 1, resident)
+            trace.add("gpu_samples", 1, now + 1, 0, UNKNOWN, UNKNOWN, 2 << 20, 0, UNKNOWN)
+        trace.close(now)
+        return trace.path
+
+    return write
 
 
 @pytest.fixture

@@ -1,5 +1,6 @@
 """The HTML report, in headless Chromium. Any request, error or dialog fails a test."""
 
+import re
 import shutil
 
 import pytest
@@ -8,6 +9,7 @@ from playwright.sync_api import expect, sync_playwright
 from trimtab.diagnosis import page as html
 from trimtab.diagnosis import report
 from trimtab.diagnosis.page import data
+from trimtab.trace.schema import WAIT, Setup
 
 FLAGS = [
     "--disable-gpu",
@@ -36,7 +38,7 @@ def browser():
 
 @pytest.fixture
 def show(browser, tmp_path):
-    page = browser.new_page(viewport={"width": 1280, "height": 1600}, offline=True)
+    page = browser.new_page(viewport={"width": 1280, "height": 1600}, offline=True, has_touch=True)
     path, faults = tmp_path / "report.html", []
     page.on("request", lambda request: request.url == path.as_uri() or faults.append(request.url))
     page.on("pageerror", faults.append)
@@ -120,7 +122,8 @@ def test_hovering_tells_what_ran_and_why_there(show, made):
         "On the critical path",
     ]
     assert "On the critical path" not in tip(page, "cpu worker 1", 0.2)
-    assert tip(page, "critical path", 0.5)[0] == "load, task 1"
+    assert tip(page, "critical path", 0.5)[:2] == ["load, task 1", "1 s, at 0.000 s, on cpu"]
+    assert tip(page, "critical path", 3)[1] == "2 s, at 2.000 s, on cuda:0"
     assert tip(page, "cuda:0", 1) is None
 
 
@@ -182,7 +185,7 @@ def test_names_stay_text(show, made):
     assert set(NASTY) <= set(page.locator("#timeline-plot .textpoint").all_text_contents())
     assert set(NASTY) <= set(page.locator("#timeline-key li").all_text_contents())
     assert set(NASTY) <= set(page.locator("figcaption b").all_text_contents())
-    assert f"cuda:0 {NASTY[2]}" in page.locator("#kernel-key li").all_text_contents()
+    assert f"□cuda:0 {NASTY[2]}" in page.locator("#kernel-key li").all_text_contents()
     assert NASTY[0] in page.locator("#differences td").all_text_contents()
     for where in ("#overview-plot .ytick text", "#trace-choice option"):
         assert page.locator(where).all_text_contents() == [path.name for path in paths]
@@ -196,14 +199,136 @@ def test_names_stay_text(show, made):
 def test_each_kernel_has_its_median_time_by_size_and_device(show, made):
     trace = made()
     for device, nbytes, seconds in ((0, 1024, 1), (0, 4096, 4), (1, 4096, 2)):
-        for factor in (0.5, 1, 3):
+        for factor in (0.5, 0.75, 1.25, 3):
             start = 20 * trace.count
             trace.task("scale", start, start + seconds * factor, device=device, nbytes=nbytes)
     page = show(trace.done())
     plots = page.eval_on_selector("figure div", "plot => plot.data.map((d) => d.y)")
     assert [[round(10**y, 6) for y in plot] for plot in plots] == [[1, 4], [2]]
     page.locator("figure .point").last.hover(force=True)
-    expect(page.locator("#tip")).to_contain_text("2 s on cuda:03 runs of 4 KiB")
+    expect(page.locator("#tip")).to_contain_text("2 s on cuda:04 runs of 4 KiB")
+    sizes = page.eval_on_selector("figure div", "plot => plot.data.map((d) => d.x)")
+    assert sizes == [[10, 12], [12]]
+    titles = page.locator("figure :is(.xtitle, .ytitle)").all_text_contents()
+    assert titles == ["size of its arrays (log scale)", "time of a run (log scale)"]
+
+
+def test_a_functions_colour_is_its_own_throughout(show, simulated):
+    page = show(simulated(tiles=4)[0])
+    chips = """(all) => Object.fromEntries(all.map((chip) => [
+        (chip.nextElementSibling ?? chip.parentNode).textContent,
+        getComputedStyle(chip).backgroundColor]))"""
+    bar, timeline, kernels = (
+        page.locator(f"{where} i").evaluate_all(chips)
+        for where in ("#verdict .key", "#timeline-key", "figcaption")
+    )
+    assert len(set(kernels.values())) == len(kernels) > 2 and kernels.items() <= timeline.items()
+    lines = page.locator("figure").evaluate_all(
+        "(all) => all.map((f) => [...new Set([...f.querySelectorAll('.yerror')].map("
+        "(line) => line.style.stroke))])"
+    )
+    assert lines == [[colour] for colour in kernels.values()]
+    gauges = page.locator(".annotation-text tspan[style*=fill]").evaluate_all(
+        "(all) => all.map((chip) => chip.style.fill)"
+    )
+    assert gauges and {*bar.values(), *gauges}.isdisjoint(kernels.values())
+    assert [c for words, c in bar.items() if "copies" in words] == [timeline["copies"]]
+
+
+def tip_lines(page):
+    return page.locator("#tip:visible div").all_text_contents()
+
+
+@pytest.fixture
+def two_traces(show, made):
+    first, second = made("first.trace"), made("second.trace")
+    first.task("load", 0, 1, nbytes=1024)
+    first.task("load", 2, 4, nbytes=4096)
+    first.task("infer", 2, 3, device=1)
+    second.task("load", 0, 1)
+    return show(first.done(), second.done())
+
+
+def test_every_tip_can_be_reached_by_keyboard(two_traces):
+    page = two_traces
+
+    def press(*keys):
+        for key in keys:
+            page.keyboard.press(key)
+        return tip_lines(page)[:1]
+
+    assert press("Tab") == ["first.trace"] and press("ArrowDown") == ["second.trace"]
+    page.focus("button[data-key='0']")
+    assert press("Tab") == ["load, task 2"] and page.is_visible("#ring")
+    assert press("ArrowDown", "ArrowLeft") == ["load, task 1"]
+    assert press("ArrowRight") == ["load, task 2"] and press("ArrowDown") == ["infer, task 3"]
+    assert press("ArrowDown") == ["CPU use, at 2.5 s"] and press("Escape") == []
+    assert press("Tab") == ["1 s on cpu"] and press("ArrowRight") == ["2 s on cpu"]
+    page.focus("#overview-plot")
+    press("Enter")
+    page.wait_for_selector("body[data-shown='1']")
+
+
+def test_every_tip_can_be_reached_by_touch(two_traces):
+    page = two_traces
+    page.touchscreen.tap(*place(page, 2.5, value=lanes(page).index("cuda:0")))
+    assert tip_lines(page)[0] == "infer, task 3"
+    page.touchscreen.tap(*place(page, 0.5, "y2", 1))
+    assert tip_lines(page)[1] == "running tasks: 1 core"
+    page.locator("figure .point").first.tap(force=True)
+    assert tip_lines(page)[0] == "1 s on cpu"
+    page.locator("#overview-plot .nsewdrag").tap(position={"x": 9, "y": 9}, force=True)
+    assert tip_lines(page)[0] == "first.trace"
+    page.tap("header")
+    assert tip_lines(page) == []
+
+
+def test_the_bar_covers_the_whole_run(show, made):
+    trace = made()
+    trace.event("context", 10**9, 6 * 10**9, device=1)
+    trace.task("quick", 6, 8, device=1, submitted=6)
+    trace.close(10 * 10**9)
+    assert show(trace.path).locator("#verdict li").all_text_contents() == [
+        "50% starting CUDA, 5 s",
+        "20% running tasks, 2 s",
+        "20% after the last task, 2 s",
+        "10% before the first task, 1 s",
+    ]
+
+
+def test_what_differs_has_the_cards_sizes_and_counts_tasks_as_the_verdict_does(show, made):
+    paths = []
+    for count in (2, 3):
+        trace = made(f"{count}.trace")
+        trace.add_gpu(1, "card", count << 30)
+        for start in range(count):
+            trace.task("step", start, start + 1)
+        trace.add("tasks", count + 1, trace.text(WAIT), 0, 0)
+        paths.append(trace.done())
+    page = show(*paths)
+    rows = page.locator("#differences tr").all_inner_texts()
+    assert {"GPU memory\t2 GiB\t3 GiB", "tasks\t2\t3"} <= set(rows)
+    assert "2 tasks took" in page.text_content("#verdict")
+
+
+def test_a_jobs_gauges_and_its_one_figure_of_cpu_use(show, sampled):
+    page = show(sampled(Setup(gpu_memory=16 << 20)))
+    verdict = page.text_content("#verdict")
+    assert "cpu: 0.25 of 8 cores in use" in verdict and verdict.lower().count("cpu") == 1
+    assert "25% computing on the host alone" in verdict and "50% waiting for a core" in verdict
+    headings = page.locator(".annotation-text").all_text_contents()
+    assert headings[2].startswith("cuda:0 memory, of the 16 MiB reserved")
+    assert page.evaluate("timeline.panels[2].top") == 16 << 20
+    assert show(sampled(Setup())).evaluate("timeline.panels[2].top") == 64 << 20
+
+
+def test_an_unknown_sample_is_a_gap(show, sampled):
+    page = show(sampled(Setup()))
+    outline = page.evaluate("timeline.plot.data.at(-1).x")
+    assert outline.count(None) == 2 and not any(4 < x < 6 for x in outline if x)
+    for seconds, words in ((2.5, "resident: 5 MiB"), (5, "No sample")):
+        page.mouse.move(*place(page, seconds, "y5", 1))
+        assert tip_lines(page)[1] == words
 
 
 def test_shortages_of_memory_are_shown(show, short_of_memory):
@@ -211,10 +336,12 @@ def test_shortages_of_memory_are_shown(show, short_of_memory):
     events = page.evaluate("""Object.fromEntries(traces[0].lanes.map(
         ({ label, first }) => [label, traces[0].spans.start[first]]))""")
     wait, oom = "cuda:0 waiting for memory", "cuda:0 out of memory"
-    assert "hungry, task 1" in tip(page, oom, events[oom])
+    lines = tip(page, oom, events[oom])
+    assert "hungry, task 1" in lines and not any("room for" in line for line in lines)
+    assert re.fullmatch(r"Asked for 19\d.* MiB, with [56]\d.* MiB free on the card", lines[3])
     assert tip(page, wait, events[wait] + 0.01)[-1].startswith("Needed 24 MiB")
     heading = page.locator(".annotation-text", has_text="cuda:0 memory").text_content()
-    assert all(word in heading for word in ("of 64 MiB", "live", "cached", "outside"))
+    assert all(word in heading for word in ("of the card's 64 MiB", "live", "cached", "outside"))
     outside = "traces[0].gauges.find((gauge) => gauge.series.outside).series.outside"
     assert page.evaluate(f"Math.max(...{outside})") == 50 << 20
 
@@ -222,7 +349,10 @@ def test_shortages_of_memory_are_shown(show, short_of_memory):
 def test_a_job_has_only_its_sampled_use(show, job):
     page = show(job)
     titles = page.locator(".annotation-text").all_text_contents()
-    assert [title.split("■")[0].strip() for title in titles] == ["CPU use", "host memory"]
+    assert [title.split("■")[0].strip() for title in titles] == [
+        "CPU use",
+        "host memory, up to its peak",
+    ]
     assert "No task ran" in page.text_content("#detail") and not page.is_visible("#kernels")
     drag(page, 0.1, 0.3, "y2")
     page.wait_for_function("() => Math.abs(timeline.range[1] - 0.3) < 0.02")

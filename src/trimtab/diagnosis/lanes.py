@@ -80,10 +80,12 @@ def lanes(analysis: Analysis) -> Iterator[Lane]:
 
 
 def critical_lanes(analysis: Analysis) -> Iterator[Lane]:
-    """The critical path's tasks again, side by side."""
-    rows = last_runs(analysis)[analysis.critical_path[1]]
-    rows = np.sort(rows[rows >= 0])
-    spans = _runs(analysis, rows, np.ones(len(analysis.kernels.task), bool))
+    """The critical path's tasks again, side by side. The longest run of each stands for it."""
+    kernels = analysis.kernels
+    rows = np.flatnonzero(np.isin(kernels.task, analysis.critical_path[1]))
+    rows = rows[np.lexsort((-kernels.seconds[rows], ~kernels.is_ok[rows]))]
+    rows = np.sort(rows[np.unique(kernels.task[rows], return_index=True)[1]])
+    spans = _runs(analysis, rows, np.ones(len(kernels.task), bool))
     return _packed(Lane("critical path", "run", "", -1, spans, rows))
 
 

@@ -116,9 +116,9 @@ def shares(summary: Json) -> list[tuple[str, float, float]]:
 
 
 def use_in_words(summary: Json, device: Json) -> str:
-    """The CPU's is in cores, since a share of all of them would look like a share of the time."""
-    if device["device"] != "cpu":
-        return f"{device['use']:.0%} busy"
+    """Sampled CPU use is in cores, since a share of them would look like a share of the time."""
+    if device["runs"] or device["device"] != "cpu":
+        return f"{device['use']:.0%} busy{' with tasks' * (device['device'] == 'cpu')}"
     cores = max(1, summary["cores"])
     return f"{round(device['use'] * cores, 2):g} of {counted(cores, 'core')} in use"
 

@@ -60,8 +60,7 @@ def oversubscription(analysis: Analysis) -> Iterator[Finding]:
     causes, advice = [], []
     has_neighbours = others > min(usage.mean(usage.queued, crowded), cores) / 3
     # Among neighbours, threads that would have taken turns pile up, as a runtime's own do.
-    is_doubtful = has_neighbours and (analysis.trace.header.source != "job" or own < 3 * cores)
-    if own > _TOO_MANY * cores and not is_doubtful:
+    if own > _TOO_MANY * cores * (2 if has_neighbours else 1):
         causes.append(f"it had {own:.1f} threads ready to run, on {counted(cores, 'core')}")
         advice.append(_against_own_threads(analysis))
     if has_neighbours:
@@ -156,6 +155,8 @@ def alternation(analysis: Analysis) -> Iterator[Finding]:
     usage, is_job = analysis.usage, analysis.trace.header.source == "job"
     if is_job and any(card.neighbours_bytes for card in usage.cards):
         return  # The phases of the card may be another program's.
+    if analysis.driver is not None:
+        return  # The program has no say in the order.
     # A core or so may be only waiting for the card.
     on_gpu = (usage.gpu_use > 0.6) & (usage.cores < 1.5) & (usage.cpu_runs < IDLE)
     on_cpu = (usage.gpu_use < IDLE) & (usage.cores + usage.queued > 0.5)
@@ -169,14 +170,27 @@ def alternation(analysis: Analysis) -> Iterator[Finding]:
     in_gap[:first] = in_gap[last:] = False
     computing = usage.mean(on_cpu, in_gap & (usage.gpu_use < IDLE))
     gpu_s, cpu_s = float(usage.seconds[on_gpu].sum()), float(usage.seconds @ in_gap) * computing
+    advice = (
+        "Prepare the next step before waiting for this one, or in a thread or a loader's workers."
+        " Or let two such programs share the card."
+    )
+    devices = {} if analysis.breakdown is None else analysis.breakdown.devices
+    if cards := [uses for device, uses in devices.items() if device]:
+        # A card that idles with tasks ready is not waiting for the CPU's turn to end.
+        unsubmitted, blocked = (
+            min(u[use] for u in cards) for use in ("submission", "dependencies")
+        )
+        cpu_s = min(cpu_s, unsubmitted + blocked)
+        advice = (
+            "Prepare the next step while the GPU does this one, with `submit` or `map`."
+            if unsubmitted > blocked
+            else "Its tasks wait for each other. Submit a second, independent series beside them."
+        )
     yield Finding(
         "alternating-phases",
         min(gpu_s, cpu_s),
         f"The CPU and the GPU took turns, in {phases} phases: {seconds(cpu_s)} with the GPU idle,"
         f" and {seconds(gpu_s)} with the CPU waiting for it.",
-        "Prepare the next step before waiting for this one, or in a thread or a loader's workers."
-        " Or let two such jobs share the card, with `--gpu-memory` for each."
-        if is_job
-        else "Prepare the next step while the GPU does this one, with `submit` or `map`.",
+        advice,
         explains=("submission-starved", "pool-retention", "critical-path"),
     )

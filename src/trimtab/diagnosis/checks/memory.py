@@ -157,10 +157,7 @@ def churn(analysis: Analysis) -> Iterator[Finding]:
 
 
 def _against_churn(analysis: Analysis, card: CardUsage, *, is_counted: bool) -> str:
-    few_sizes = (
-        "Tensors of a few sizes are easier to reuse, as is any memory with"
-        " `PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True`."
-    )
+    few_sizes = "Tensors of a few sizes are easier to reuse."
     if not (is_counted and analysis.trace.header.setup):  # Then no causes were recorded.
         limit = (analysis.job and analysis.job.gpu_memory) or np.inf
         room = np.minimum(limit, card.memory - card.outside_bytes.clip(0))

@@ -111,9 +111,10 @@ class Panel {
   /** In Plotly's markup. Nothing in it comes from a trace. */
   heading() {
     const chips = this.names.map((name) => `<span style="color:${this.colour(name)}">■</span> ${name}`);
+    const hasGaps = Object.values(this.gauge?.series ?? {})[0]?.some(Number.isNaN);
     const whole = this.gauge?.is_share ? `the ${formatSize(this.limit)} reserved` : `the card's ${formatSize(this.limit)}`;
     const of = this.unit !== "bytes" ? "" : this.limit ? `, of ${whole}` : ", up to its peak";
-    return [`<b>${this.title}</b>${of}`, ...chips].join("   ");
+    return [`<b>${this.title}</b>${of}`, ...chips, ...(hasGaps ? ["(gaps were not sampled)"] : [])].join("   ");
   }
 
   axis() {
