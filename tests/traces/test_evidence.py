@@ -87,8 +87,20 @@ def test_a_card_whose_work_is_often_held_up_is_not_slow(path, seed, any_cost):
         ({"times": [200] * 12}, {"queued": 0.1, "others": 1.9}, True),
         ({"times": [3] * 40, "uploads": [9] * 40}, {}, True),
         ({"times": [3] * 7, "uploads": [9] * 7}, {}, False),
+        ({"times": [3] * 2, "uploads": [80] * 2}, {}, True),
+        ({"times": [3] * 2, "uploads": [200, 1]}, {}, False),
     ],
-    ids=["slow", "few", "host's work", "crowded", "beyond crowding", "link", "few uploads"],
+    ids=[
+        "slow",
+        "few runs",
+        "host's work",
+        "crowded",
+        "beyond crowding",
+        "link",
+        "few",
+        "long",
+        "once",
+    ],
 )
 def test_what_it_takes_to_call_a_card_slow(path, any_cost, slow, samples, is_found):
     trace = Made(path).runs(1, [3] * 200, uploads=[1] * 200).runs(2, **slow)

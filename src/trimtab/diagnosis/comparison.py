@@ -88,7 +88,9 @@ class Comparison:
         if not (_shows_its_card(analysis) and _shows_its_card(peer)):
             return
         took, could = _gpu_seconds(analysis), _gpu_seconds(peer)
-        least = took - float(analysis.usage.queued @ analysis.usage.seconds)
+        least = took - float(
+            analysis.usage.queued * analysis.usage.gpu_use @ analysis.usage.seconds
+        )
         if _is_same_command(analysis, peer) and least > SLOWER * could:
             yield Finding(
                 "slow-device",

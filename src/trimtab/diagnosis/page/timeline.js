@@ -8,6 +8,7 @@ class Timeline {
   constructor(plot) {
     this.plot = plot;
     addTips(plot, "Timeline", this.describe.bind(this), this.move.bind(this));
+    plot.addEventListener("pointerdown", (event) => (this.isTouched = event.pointerType === "touch"), true);
     plot.addEventListener("wheel", (event) => this.onWheel(event), { passive: false });
     byId("controls").onclick = (event) => this.onKey(event.target.dataset.key);
     byId("card-choice").onchange = () => this.arrange();
@@ -92,7 +93,8 @@ class Timeline {
     const isNew = !this.plot.on;
     await Plotly.react(this.plot, plots, layout, CONFIG);
     if (isNew) {
-      this.plot.on("plotly_doubleclick", () => this.zoom(this.whole));
+      // Plotly takes any two quick taps for a double click, even those on different tasks.
+      this.plot.on("plotly_doubleclick", () => this.isTouched || this.zoom(this.whole));
       this.plot.on("plotly_relayout", (changes) => {
         if (!Object.keys(changes).length) return; // One follows each double click.
         const { xaxis, xaxis2 } = this.plot.layout;
