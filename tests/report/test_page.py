@@ -327,7 +327,7 @@ def test_an_unknown_sample_is_a_gap(show, sampled):
     outline = page.evaluate("timeline.plot.data.at(-1).x")
     assert outline.count(None) == 2 and not any(4 < x < 6 for x in outline if x)
     for seconds, words in ((2.5, "resident: 5 MiB"), (5, "No sample")):
-        page.mouse.move(*place(page, seconds, "y5", 1))
+        page.mouse.move(*place(page, seconds, "y5", 1 << 20))
         assert tip_lines(page)[1] == words
 
 

@@ -8,6 +8,7 @@ import os
 import random
 import re
 import sys
+import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 
@@ -18,7 +19,7 @@ import pytest
 import torch
 import trimtab_emulator as emulator
 from dask.callbacks import Callback
-from explaining import BURN, codes, compute, explain, interpret, job, kernel, simulated
+from explaining import BURN, compute, explain, interpret, job, kernel, simulated
 from graphs import Program, mirage, slowed
 from launch import python
 from support import MiB, busy, floats, scratch
@@ -38,6 +39,16 @@ def bandwidth(rate):
         yield
     finally:
         emulator.set_bandwidth(0, "12GB/s")
+
+
+@contextlib.contextmanager
+def leaving(card):
+    """The card's neighbour leaves soon. It does no harm if nothing waits for it by then."""
+    (timer := threading.Timer(0.5, emulator.occupy, (card, 0))).start()
+    try:
+        yield
+    finally:
+        timer.join()
 
 
 def unmodified(source):
@@ -123,8 +134,8 @@ class TestMemory:
 
         def run(path, cap):
             tiles, total = [tt.data(floats(4)) for _ in range(6)], tt.data(torch.zeros(1))
-            with bandwidth("200MB/s"), tt.Runtime(gpus=1, gpu_memory=cap, trace=path):
-                for tile in tiles * 7:
+            with bandwidth("50MB/s"), tt.Runtime(gpus=1, gpu_memory=cap, trace=path):
+                for tile in tiles * 4:
                     add.submit(total, tile)
 
         advice = "Raise `gpu_memory=`, which holds it to 10 MiB of the card's 64 MiB."
@@ -188,6 +199,15 @@ class TestMemory:
         assert re.match(r"relax\(\) ran in .* each with 3\d more as", finding["evidence"])
 
     @gpu
+    def test_room_for_iterate_to_keep_its_arrays(self, follow, any_cost):
+        def run(path, cap):
+            with tt.Runtime(gpus=1, gpu_memory=cap, trace=path):
+                stencil(16).iterate(2, floats(16).view(512, -1))
+
+        finding = follow("halo-overhead", "Raise `gpu_memory=`", run, "4MiB", None)
+        assert "on purpose" in finding["advice"] and "halo=" not in finding["advice"]
+
+    @gpu
     def test_more_room_for_trimtabs_own_pieces(self, follow):
         @tt.task(on="gpu", split="x")
         def widen(x):
@@ -216,6 +236,30 @@ class TestMemory:
 
         finding = follow("cpu-fallback", "without the other programs", run, 40, 0)
         assert "`wait=`" in finding["advice"] and "gpu_memory=" not in finding["advice"]
+
+    @gpu
+    def test_waiting_for_the_neighbour_instead(self, follow, any_cost):
+        def hungry(x):
+            scratch(30, x.device)
+            time.sleep(0.1)
+
+        def run(path, wait):
+            emulator.occupy(0, 40 * MiB)
+            with leaving(0) if wait else contextlib.nullcontext(), tt.Runtime(gpus=1, trace=path):
+                tt.task(wait=wait)(hungry)(torch.zeros(1))
+
+        follow("cpu-fallback", "`wait=`", run, 0, 60)
+
+    @gpu
+    def test_a_job_that_fell_back_waits_longer(self, follow):
+        def run(path, wait):
+            for card in range(2):
+                emulator.occupy(card, 40 * MiB)
+            flags = "--gpu-memory", "32MiB", "--fallback", "cpu", "--wait", wait
+            with leaving(0) if wait else contextlib.nullcontext():
+                job(path, ["sleep", "0.5"], *flags)
+
+        follow("cpu-fallback", "`--wait`", run, 0, 60)
 
     @gpu
     def test_splitting_what_could_never_fit(self, follow, any_cost):
@@ -439,11 +483,11 @@ class TestCores:
     def test_leaving_out_the_tasks_own_pools(self, follow):
         def with_a_pool(threads):
             with ThreadPoolExecutor(threads) as pool:
-                list(pool.map(compute, [0.05] * 4 * len(CORES)))
+                list(pool.map(compute, [0.2] * 4 * len(CORES)))
 
         def run(path, threads):
             with tt.Runtime(cpus=2, trace=path) as runtime:
-                for _ in range(4):
+                for _ in range(2):
                     runtime.submit(with_a_pool, threads)
 
         sign = "threads ready to run"
@@ -588,6 +632,16 @@ class TestDask:
 
         assert "Leave out" not in follow("off-card", "the card takes", run, before, after)["advice"]
 
+    def test_more_chunks_at_once(self, follow):
+        def run(path, computes):
+            graph = {f"sleep-{n}": (time.sleep, 0.1) for n in range(10)}
+            with tt.Runtime(cpus=2, gpus=0, trace=path):
+                for keys in np.array_split(list(graph), computes):
+                    get({str(key): graph[key] for key in keys}, keys.tolist())
+
+        finding = follow("submission-starved", "in one `dask.compute`", run, 10, 1)
+        assert "`submit`" not in finding["advice"]
+
     def test_larger_chunks(self, follow):
         def run(path, chunk):
             graph = {f"sum-{n}": (sum, range(n, n + chunk)) for n in range(0, 10_000, chunk)}
@@ -597,17 +651,34 @@ class TestDask:
         follow("tasks-too-small", "larger chunks", run, 1, 1000)
 
 
-def test_a_sweep_is_given_a_sweeps_advice_once(tmp_path):
+def test_a_card_that_has_been_mended(follow):
+    def run(path, slowness):
+        simulated(path, slowed(graphs.batch(300), {"cuda:1": slowness}), mirage(0, 2))
+
+    follow("slow-device", "`trimtab doctor`", run, 3, 1)
+
+
+def test_giving_each_job_of_a_sweep_several_values(tmp_path):
     source = """
-        import time, trimtab as tt
-        for step in range(5):
-            tt.task(lambda: time.sleep(0.005 if step else 1.5))()
+        import sys, time, trimtab as tt
+        loaded = []
+        @tt.task
+        def step():
+            time.sleep(0.05 if loaded else 0.6)
+            loaded.append(True)
+        for _ in sys.argv[1] * 6:
+            step()
     """
-    flags = "--each", "1-3", "--gpus", 0, "--max-concurrent", 3
-    job(tmp_path / "{}.trace", [*python(source), "{}"], *flags)
-    paths = [tmp_path / f"{value}.trace" for value in (1, 2, 3)]
-    explained = explain(*paths)
-    advice = [f["advice"] for f in explained["findings"] if f["code"] == "first-call-cost"]
-    assert len(advice) == 3 and all("Each job of the sweep" in each for each in advice)
-    assert report.in_words(explained).count("first-call-cost") == 1
-    assert "slow-device" not in codes(*paths)
+
+    def sweep(values):
+        flags = "--each", ",".join(values), "--gpus", 0, "--max-concurrent", 3
+        job(tmp_path / "{}.trace", [*python(source), "{}"], *flags)
+        explained = explain(*(tmp_path / f"{value}.trace" for value in values))
+        found = [f["advice"] for f in explained["findings"] if f["code"] == "first-call-cost"]
+        return found, report.in_words(explained)
+
+    advice, words = sweep(["a", "b", "c"])
+    assert len(advice) == 3 and all("Each job of the sweep" in each for each in advice), words
+    assert words.count("first-call-cost") == 1
+    advice, words = sweep(["abcdefghijklmnopqrst"])
+    assert not advice, words

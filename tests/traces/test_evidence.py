@@ -153,6 +153,7 @@ def test_a_card_whose_use_is_unknown_is_not_idle(path, percent, is_found):
         ({}, {"ran": 2, "queued": 6}, "`--cpus 2` limits", "other programs"),
         ({"cpus": 2, "most_cpus": 8}, {"ran": 2, "queued": 6}, "`--cpus` is 2, of 8", "limits"),
         ({"cpus": 2, "most_cpus": 2}, {"ran": 2, "queued": 6}, "at most 2", "--cpus"),
+        ({}, {"ran": 2, "queued": 0.8}, "at most 2", "other programs"),
         ({}, {"queued": 0.9, "others": 1.9}, "`trimtab run --cpus N`", "at most"),
         ({"cpus": 2}, {"queued": 0.9, "others": 1.9}, "Its cores were reserved", "--cpus N"),
         ({"sweep": "a1"}, {"queued": 0.9, "others": 1.9}, "`--max-concurrent`", "at most"),

@@ -38,7 +38,8 @@ class CardUsage:
     def neighbours_bytes(self) -> int:
         """What other programs held for most of the time, or 0 if there seem to be none."""
         held = int(np.median(self.outside_bytes))
-        return held if held > min(_NEIGHBOURS * self.memory, self.held_bytes.max()) > 0 else 0
+        is_much = held > _NEIGHBOURS * self.memory > 0 or held > self.held_bytes.max() > 0
+        return held if is_much else 0
 
 
 class Usage:

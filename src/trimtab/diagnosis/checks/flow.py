@@ -74,7 +74,7 @@ def copies(analysis: Analysis) -> Iterator[Finding]:
         + (
             "Smaller chunks need less."
             if analysis.driver == "dask"
-            else "It needs less if tasks on the same data follow each other."
+            else "Less is copied if tasks on the same data follow each other."
         ),
     )
     yield Finding(

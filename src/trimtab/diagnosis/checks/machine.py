@@ -60,7 +60,9 @@ def oversubscription(analysis: Analysis) -> Iterator[Finding]:
     causes, advice = [], []
     has_neighbours = others > min(usage.mean(usage.queued, crowded), cores) / 3
     # Among neighbours, threads that would have taken turns pile up, as a runtime's own do.
-    if own > _TOO_MANY * cores * (2 if has_neighbours else 1):
+    # Samples miss the waits of short-lived threads, but not that they filled the cores.
+    fills_cores = usage.mean(usage.cores, crowded) > _FLAT_OUT * cores
+    if fills_cores or own > _TOO_MANY * cores * (2 if has_neighbours else 1):
         causes.append(f"it had {own:.1f} threads ready to run, on {counted(cores, 'core')}")
         advice.append(_against_own_threads(analysis))
     if has_neighbours:

@@ -128,7 +128,7 @@ def churn(analysis: Analysis) -> Iterator[Finding]:
         if (frees := int(card.frees.sum())) < ENOUGH:
             continue
         idle = usage.seconds * (1 - np.nan_to_num(card.driver_use))
-        if is_counted := (card.cached_bytes >= 0).all():
+        if is_counted := bool((card.cached_bytes >= 0).all()):
             losses = np.minimum(idle, card.frees * _MOST_ALLOCATION_S)
         else:  # Samples catch a fall now and then, so those around it count too.
             losses = idle * (np.convolve(card.frees, [1, 1, 1], "same") > 0)
