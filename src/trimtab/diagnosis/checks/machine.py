@@ -22,9 +22,11 @@ _PYTHON = re.compile(r"(\S*[/\\])?python[\d.]*(\.exe)?'? (?!(-\w+ )*-[a-zA-Z]*[I
 
 def gil(analysis: Analysis) -> Iterator[Finding]:
     usage, runs, kernels = analysis.usage, analysis.trace.runs, analysis.kernels
-    contended = (usage.cpu_runs > 1.5) & (usage.cores + usage.queued > 0.7) & (usage.cores < 1.35)
     shares = runs.cpu / 1e9 / np.maximum(runs.end - runs.start, 1e-9)
-    # A task that computes beside one that sleeps has a whole core, and loses nothing.
+    # A task that computes beside one that sleeps has the GIL to itself, even if not a whole core.
+    computes = (runs.device == 0) & ((shares > 0.01) | (runs.cpu < 0))
+    contended = spans.mean_active(runs.start[computes], runs.end[computes], usage.edges) > 1.5
+    contended &= (usage.cores + usage.queued > 0.7) & (usage.cores < 1.35)
     is_held_up = (runs.device == 0) & (shares > 0.01) & (shares < 0.75)
     is_mostly = kernels.seconds[is_held_up].sum() > kernels.seconds[runs.device == 0].sum() / 2
     if not (contended.any() and is_mostly) or usage.mean(usage.queued, contended) > 0.75:
