@@ -546,6 +546,16 @@ class TestCores:
         assert "already sleep" not in finding["advice"]
 
     @gpu
+    def test_intercepting_an_unmodified_program(self, follow, least_cost):
+        least_cost(0.6)
+
+        def run(path, is_intercepted):
+            source = "for _ in range(12): torch.cuda._sleep(250_000_000); x.item()"
+            job(path, unmodified(source), "--gpus", 1, *["--intercept"] * is_intercepted)
+
+        follow("spin-wait", "`--intercept`", run)
+
+    @gpu
     def test_preparing_while_the_gpu_works(self, follow):
         def run(path, call):
             with tt.Runtime(gpus=1, trace=path):

@@ -124,8 +124,10 @@ class Attempt:
             from trimtab.jobs import tracing
 
             variables[reporting.TRACE_VARIABLE] = str(tracing.companion(record))
-            fell_back = self.plan.fell_back
-            self._trace = tracing.JobTrace(record, self.monitor, queued_s, fell_back=fell_back)
+            fell_back, intercept = self.plan.fell_back, self.account is not None
+            self._trace = tracing.JobTrace(
+                record, self.monitor, queued_s, fell_back=fell_back, intercept=intercept
+            )
         self.tree = processes
         self._publish()  # First, so that it is looked for if the launcher is killed at once.
         processes.start(Launch(record.command, variables, self.grant.cores))

@@ -31,7 +31,7 @@ class JobTrace(Recorder):
     """One for each attempt. It has no thread, since the supervisor forks."""
 
     def __init__(
-        self, record: Record, monitor: Monitor, queued_s: float, *, fell_back: bool
+        self, record: Record, monitor: Monitor, queued_s: float, *, fell_back: bool, intercept: bool
     ) -> None:
         assert record.trace is not None
         cores = monitor.grant.cores or system.cores()
@@ -44,6 +44,7 @@ class JobTrace(Recorder):
             memory=record.limits.memory or 0,
             gpu_memory=record.limits.gpu_memory or 0,
             sweep=record.sweep.id if isinstance(record, Member) else "",
+            intercept=intercept,
         )
         super().__init__(Path(record.trace), header, began=clock() - int(queued_s * 1e9))
         self._monitor, self._sampler = monitor, Sampler(self, cores)

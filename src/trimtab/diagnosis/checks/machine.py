@@ -146,7 +146,15 @@ def _against_spinning(analysis: Analysis) -> str:
     header = analysis.trace.header
     if header.source == "runtime":
         return "If it polls, as with a loop on `query()`, wait with `tt.synchronize()` instead."
-    flag = "call `cudaSetDeviceFlags(cudaDeviceScheduleBlockingSync)` at the start"
+    if header.setup is not None and header.setup.intercept:
+        return (
+            "`--intercept` already makes waits sleep, so the program polls or has asked to spin."
+            " Have it wait with a call that synchronises, and leave CUDA's flags alone."
+        )
+    flag = (
+        "run it with `--intercept` on Linux, or call"
+        " `cudaSetDeviceFlags(cudaDeviceScheduleBlockingSync)` at the start"
+    )
     if _PYTHON.match(header.program):
         return (
             "PyTorch's waits already sleep in this job. If it polls, as with a loop on `query()`,"
