@@ -22,9 +22,6 @@ from launch import (
 )
 from support import eventually
 
-from trimtab.jobs.plain_tree import PlainTree
-from trimtab.jobs.tree import Launch
-
 COUNTER = """
     import os, signal, sys, time
     got = []
@@ -168,19 +165,6 @@ def test_cancel_ends_all_of_a_name(start):
     waiter = start.queued("--name twin --max-concurrent 1")
     assert output("cancel", "twin").count("cancelled") == 2
     assert running.wait() == waiter.wait() == -signal.SIGTERM
-
-
-def test_the_way_without_fork_ends_a_tree_too(tmp_path):
-    class NoSignals:
-        take = staticmethod(list)
-
-    script = f"sleep 60 & echo $! > {tmp_path}/pid; wait"
-    tree = PlainTree(tmp_path / "cancel", NoSignals)
-    tree.start(Launch(["sh", "-c", script], os.environ, []))
-    assert tree.wait(0.3) is None
-    (tmp_path / "cancel").touch()
-    assert tree.wait(0).status != 0
-    assert is_gone(int((tmp_path / "pid").read_text()))
 
 
 def test_launching_imports_neither_numpy_nor_torch():

@@ -8,27 +8,22 @@ import sys
 from pathlib import Path
 
 if sys.platform == "win32":
-    import msvcrt
+    import errno
+
+    from trimtab.devices import windows
 
     #: Flags for a file that somebody else may have put there.
     WARY = os.O_BINARY
     #: A lock keeps readers out of its bytes, so it lies beyond the data.
     _LOCKED_AT = 1 << 30
 
-    def _try_lock(fd: int, mode: int) -> None:
-        os.lseek(fd, _LOCKED_AT, os.SEEK_SET)
-        msvcrt.locking(fd, mode, 1)
-
     def hold(fd: int) -> None:
-        _try_lock(fd, msvcrt.LK_NBLCK)
+        if not windows.try_lock(fd, _LOCKED_AT, is_shared=False):
+            raise BlockingIOError(errno.EAGAIN, os.strerror(errno.EAGAIN))
 
     def is_held(fd: int) -> bool:
-        try:
-            _try_lock(fd, msvcrt.LK_NBLCK)
-        except PermissionError:
-            return True
-        _try_lock(fd, msvcrt.LK_UNLCK)
-        return False
+        # Shared, or two readers would take each other for its holder.
+        return not windows.try_lock(fd, _LOCKED_AT, is_shared=True)
 
     def shared_folder() -> Path:
         return Path(os.environ["PROGRAMDATA"])

@@ -5,9 +5,11 @@ import mmap
 import os
 import platform
 import sys
-from collections.abc import Iterable, Iterator
+import time
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path
+from typing import TypeVar
 
 import psutil
 
@@ -15,6 +17,10 @@ from trimtab.devices import slurm
 
 #: Touching a page of a file may map this much around it, also what was taken out before.
 _MAPPED_TOGETHER = 2 << 20
+#: How long a file may be kept open by one who is only looking at it.
+_IN_USE_S = 2.0
+
+T = TypeVar("T")
 
 
 def cores(pid: int | None = None) -> list[int]:
@@ -82,6 +88,20 @@ def sync_folder(folder: Path) -> None:
             os.fsync(descriptor)
         finally:
             os.close(descriptor)
+
+
+def when_not_in_use(action: Callable[..., T], *arguments: object) -> T:
+    """Replace, remove or open a file.
+
+    Windows refuses the first two while a reader or a virus scanner has it open, and the third
+    while it is being replaced.
+    """
+    deadline = time.monotonic() + _IN_USE_S
+    while sys.platform == "win32" and time.monotonic() < deadline:
+        with suppress(PermissionError):
+            return action(*arguments)
+        time.sleep(0.005)
+    return action(*arguments)
 
 
 def unmap_pages(mapping: mmap.mmap, start: int, stop: int) -> None:

@@ -118,4 +118,5 @@ class Launcher(abc.ABC):
     def _say(self, text: str) -> None:
         with suppress(OSError):  # The terminal may have gone.
             line = printable(f"trimtab: {self._record.title}: {text}") + "\n"
-            os.write(2, line.encode(errors="backslashreplace"))
+            code_page = os.device_encoding(2) if os.name == "nt" else None  # Of a console.
+            os.write(2, line.encode(code_page or "utf-8", "backslashreplace"))

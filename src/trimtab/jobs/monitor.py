@@ -1,6 +1,7 @@
 """Samples what a job's processes use, and keeps them on their cores."""
 
 import os
+import sys
 import time
 from collections.abc import Sequence
 from contextlib import suppress
@@ -8,6 +9,7 @@ from contextlib import suppress
 import psutil
 
 from trimtab.devices import nvml, processes
+from trimtab.devices.processes import UNREADABLE
 from trimtab.jobs import tree
 from trimtab.ledger.entries import Grant
 
@@ -91,19 +93,22 @@ class Monitor:
     def move(self, root: int, grant: Grant) -> None:
         """Follow a new grant, which may have other cores."""
         before, self.grant = self.grant, grant
-        if grant.cores and grant.cores != before.cores and hasattr(os, "sched_setaffinity"):
+        if grant.cores and grant.cores != before.cores:
             for member in tree.descendants(root):
-                with suppress(psutil.Error, OSError):
-                    for thread in member.threads():
-                        os.sched_setaffinity(thread.id, grant.cores)
+                with suppress(*UNREADABLE):
+                    if sys.platform == "win32":
+                        member.cpu_affinity(list(grant.cores))
+                    elif hasattr(os, "sched_setaffinity"):
+                        for thread in member.threads():
+                            os.sched_setaffinity(thread.id, grant.cores)
 
     def is_on(self, uuid: str, root: int) -> bool:
-        return any(root in processes.lineage(holder.pid)[1:] for holder in nvml.holders(uuid))
+        return any(processes.descends_from(root, holder.pid) for holder in nvml.holders(uuid))
 
     def held(self, uuid: str, root: int) -> int | None:
         """The memory that the descendants of `root` have on a card; None if they are not on it."""
         holders = nvml.holders(uuid)
-        ours = [holder for holder in holders if root in processes.lineage(holder.pid)[1:]]
+        ours = [holder for holder in holders if processes.descends_from(root, holder.pid)]
         own = sum(holder.nbytes for holder in ours)
         if not own and any(not (h.nbytes and processes.lineage(h.pid)) for h in holders):
             # In a container or on Windows, all that can be seen is the card filling up.
@@ -123,14 +128,14 @@ class Monitor:
     def _sample_host(self, root: int, members: Sequence[psutil.Process], now: float) -> None:
         private = mapped = 0
         for member in members:
-            with suppress(psutil.Error):
+            with suppress(*UNREADABLE):
                 info = member.memory_info()
                 # Mapped files do not count, since the kernel can drop them.
                 mapped = max(mapped, shared := getattr(info, "shared", 0))
                 private += info.rss - shared
         self.cpu_seconds = max(self.cpu_seconds, processes.cpu_seconds(root, members))
         self.peak_mapped = max(self.peak_mapped, mapped)
-        if len(members) > 1 and private > self.peak_memory:
+        if psutil.POSIX and len(members) > 1 and private > self.peak_memory:
             # Forked workers share pages. Counting each page once is slow, so it is done seldom.
             if now < self._exact_due:
                 return
@@ -155,12 +160,18 @@ class Monitor:
 
     def _confine(self, members: Sequence[psutil.Process]) -> None:
         """Affinity is inherited, but a process may widen its own, as mpirun and taskset do."""
+        cores = set(self.grant.cores)
+        if sys.platform == "win32":  # There a thread's affinity lies within its process's.
+            for member in members:
+                with suppress(*UNREADABLE):
+                    if not (has := set(member.cpu_affinity())) <= cores:
+                        member.cpu_affinity(list(has & cores or cores))
+            return
         if not hasattr(os, "sched_setaffinity"):
             return
-        cores = set(self.grant.cores)
         is_over = self.cores > 1.1 * len(cores)
         for member in members:
-            with suppress(psutil.Error, OSError):
+            with suppress(*UNREADABLE):
                 if is_over or not os.sched_getaffinity(member.pid) <= cores:
                     for thread in member.threads():
                         if not (has := os.sched_getaffinity(thread.id)) <= cores:
@@ -169,13 +180,13 @@ class Monitor:
 
 def _wants_a_core(process: psutil.Process) -> bool:
     """On a crowded machine, a process that spins gets only part of one."""
-    with suppress(psutil.Error):
+    with suppress(*UNREADABLE):
         return process.status() == psutil.STATUS_RUNNING
     return False
 
 
 def _proportional_size(process: psutil.Process) -> int:
-    with suppress(psutil.Error):
+    with suppress(*UNREADABLE):
         info = process.memory_full_info()
         return int(getattr(info, "pss", info.rss))
     return 0

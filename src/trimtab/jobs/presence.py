@@ -3,7 +3,6 @@
 import os
 import time
 from collections.abc import Iterable
-from contextlib import suppress
 from pathlib import Path
 
 import psutil
@@ -44,10 +43,7 @@ def is_stopped(entry: Entry) -> bool:
 def end_orphans(own: Iterable[Entry]) -> None:
     """End what killed launchers have left running of these jobs."""
     left = [entry for entry in own if entry.orphaned]
-    known = set()
-    for pid in (pid for entry in left for pid in entry.report.processes):
-        with suppress(psutil.Error):
-            known.add(psutil.Process(pid))
+    known = set(tree.find_all(pid for entry in left for pid in entry.report.processes))
 
     def find() -> list[psutil.Process]:
         known.update(process for entry in left for process in orphans.by_environment(entry.job))

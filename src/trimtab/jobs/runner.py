@@ -1,37 +1,35 @@
-"""Runs a sweep: forks a supervisor for each job in turn, which queues as any other job does.
+"""Runs a sweep: starts a supervisor for each job in turn, which queues as any other job does.
 
 Only the next job waits in the ledger. It is ready by the time that another ends.
 """
 
-import gc
 import os
 import signal
+import sys
 import time
-import traceback
 from collections import deque
-from contextlib import suppress
 from dataclasses import dataclass
-from importlib import import_module
-from pathlib import Path
-from typing import NoReturn
 
 from msgspec.structs import replace
 
 from trimtab.devices import nvml
-from trimtab.errors import TrimtabError, UsageError
-from trimtab.jobs import logs, outcomes, presence, records, sweeps
-from trimtab.jobs.launcher import Launcher, News
+from trimtab.errors import TrimtabError
+from trimtab.jobs import logs, outcomes, sweeps
+from trimtab.jobs.launcher import Launcher
+from trimtab.jobs.members import MemberProcess
 from trimtab.jobs.records import Record, State
-from trimtab.jobs.signals import CUTTING_OFF, FORWARDED, Inbox
+from trimtab.jobs.signals import CANCELLING, CUTTING_OFF, is_broken_pipe
 from trimtab.jobs.supervisor import Supervisor
 from trimtab.jobs.sweeps import Member, Row
 from trimtab.ledger.claim import Claim
 from trimtab.ledger.entries import Report
-from trimtab.units import printable
+
+if sys.platform == "win32":
+    from trimtab.jobs.spawned_member import MOST_AT_ONCE, Process
+else:
+    from trimtab.jobs.forked_member import MOST_AT_ONCE, Process
 
 _POLL_S = 1.0
-#: `select` cannot watch many more descriptors.
-_MOST_AT_ONCE = 900
 #: Counting the table takes at most this share of a core.
 _TALLY_COST = 0.01
 
@@ -39,7 +37,7 @@ _TALLY_COST = 0.01
 @dataclass(slots=True)
 class _Child:
     job: Member
-    pid: int
+    process: MemberProcess
     #: How far its logs had got before this run.
     logs: logs.Logs
     is_waiting: bool = True
@@ -50,8 +48,6 @@ class _Child:
 class Runner(Launcher):
     def __init__(self, record: Record, claim: Claim, *, shows_output: bool) -> None:
         """Raises UsageError if no job could ever start."""
-        if not hasattr(os, "fork"):
-            raise UsageError("--each is not available on Windows")
         super().__init__(record, claim)
         Supervisor(sweeps.member(record, 0, "", Row()), claim, dict(os.environ))
         #: Whether somebody is watching, and gets each job's output as it ends.
@@ -67,7 +63,6 @@ class Runner(Launcher):
         record = self._record
         self._values, self._has_run = sweeps.values(record), True
         nvml.close()
-        import_module("trimtab.jobs.keeper")  # Once, rather than in each child.
         # Without a terminal, Python would keep a job's output from its log until a buffer fills.
         os.environ.setdefault("PYTHONUNBUFFERED", "1")
         self._claim.publish(report=Report(started=time.monotonic()))
@@ -97,7 +92,7 @@ class Runner(Launcher):
         return bool(self._signal) or self._record.is_cancelled
 
     def _step(self) -> None:
-        has_room = len(self._children) < _MOST_AT_ONCE and not any(
+        has_room = len(self._children) < MOST_AT_ONCE and not any(
             child.is_waiting and not child.job.pause_file.exists()
             for child in self._children.values()
         )
@@ -109,7 +104,7 @@ class Runner(Launcher):
             for pipe in self._inbox.wait(_POLL_S, *self._children):
                 self._hear(pipe)
         for number in self._inbox.take():
-            if number in (signal.SIGINT, signal.SIGQUIT):
+            if number in CANCELLING:
                 self._signal, self._record.state = number, "cancelled"
             elif number in CUTTING_OFF:
                 self._signal = self._signal or number
@@ -141,29 +136,20 @@ class Runner(Launcher):
                 return
         if job.state != "open":
             return
-        earlier, (pipe, news), runner = logs.Logs(job, from_end=True), os.pipe(), os.getpid()
-        gc.freeze()  # Or a collection in the child would copy every page.
-        # Until the child has an inbox of its own.
-        mask = signal.pthread_sigmask(signal.SIG_BLOCK, FORWARDED)
+        earlier = logs.Logs(job, from_end=True)
         try:
-            if not (pid := os.fork()):
-                _supervise(job, news, runner, mask)
+            process = Process(job)
         except OSError as error:
-            os.close(pipe)
             raise TrimtabError(f"cannot start job {job.id}: {error.strerror}") from None
-        finally:
-            signal.pthread_sigmask(signal.SIG_SETMASK, mask)
-            os.close(news)
-        self._children[pipe] = _Child(job, pid, earlier)
+        self._children[process.news] = _Child(job, process, earlier)
 
     def _hear(self, pipe: int) -> None:
         child = self._children[pipe]
-        if said := os.read(pipe, 1 << 16):
+        if said := child.process.read():
             child.reason = said.decode(errors="replace").splitlines()[-1]
             child.is_waiting &= bool(child.reason)
             return
-        os.close(pipe)
-        os.waitpid(self._children.pop(pipe).pid, 0)
+        self._children.pop(pipe).process.close()
         self._is_counted = False
         if child.is_wanted_again:
             self._pending.appendleft(child.job.index)
@@ -176,19 +162,16 @@ class Runner(Launcher):
                 child.logs.show()
             except OSError as error:
                 self._shows_output = False
-                if not isinstance(error, BrokenPipeError):  # That is as after `| head`.
+                if not is_broken_pipe(error):  # That is as after `| head`.
                     self._has_lost_output = True
                     logs_of = f"`trimtab logs {self._record.id}`"
                     self._say(f"cannot write its output: {error.strerror}; {logs_of} has it all")
 
     def _pass_on(self, number: int) -> None:
-        """Ctrl-C goes to whole groups, as from a terminal. Others would end a job that waits."""
+        """One that does not end the sweep would end a job that waits."""
         for child in self._children.values():
             if number in CUTTING_OFF or self._signal or not child.is_waiting:
-                with suppress(ProcessLookupError):
-                    is_leader = os.getpgid(child.pid) == child.pid
-                    is_for_all = is_leader and number in (signal.SIGINT, signal.SIGQUIT)
-                    (os.killpg if is_for_all else os.kill)(child.pid, number)
+                child.process.send(number, is_waiting=child.is_waiting)
 
     def _explain_wait(self) -> None:
         """Once, when none of its jobs runs and the next waits for somebody else."""
@@ -197,45 +180,3 @@ class Runner(Launcher):
             if not self._has_told:
                 self._say(f"waiting for {reasons[0]}")
             self._has_told = True
-
-
-def _supervise(job: Member, news: int, runner: int, mask: set[int | signal.Signals]) -> NoReturn:
-    def tell(reason: str) -> None:
-        with suppress(OSError):
-            os.write(news, f"{printable(reason)}\n".encode())
-
-    try:
-        from trimtab.jobs.keeper import end_with_parent
-
-        os.setsid()
-        end_with_parent()
-        inbox = Inbox()
-        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
-        if os.getppid() == runner:
-            _run(job, inbox, tell)
-    except OSError as error:
-        tell(str(records.unwritable(error)))
-    except TrimtabError as error:
-        tell(str(error))
-    except BaseException:
-        traceback.print_exc()
-    finally:
-        os._exit(0)
-
-
-def _run(job: Member, inbox: Inbox, tell: News) -> None:
-    claim = Claim("job", job.name, job=job.id)
-    claim.entry = replace(claim.entry, sweep=job.sweep.id)
-    # A launcher from before the runner was killed may still be ending it.
-    while not presence.take_over(job, claim):
-        if inbox.take() or job.is_cancelled:
-            return
-    job = job.reloaded()
-    if job.state == "open":
-        job.resumes = int(job.folder.exists())
-        job.folder.mkdir(mode=0o700, exist_ok=True)
-        for fd, path in enumerate((Path(os.devnull), job.log, job.error_log)):
-            with open(path, "ab" if fd else "rb", opener=records.private) as file:
-                os.dup2(file.fileno(), fd)
-        Supervisor(job, claim, dict(os.environ)).run(inbox, tell)
-    claim.release()

@@ -1,5 +1,6 @@
 """The signals that a launcher gets, and whether its command got them too."""
 
+import errno
 import os
 import select
 import signal
@@ -11,13 +12,26 @@ from typing import NoReturn
 
 from trimtab.devices import slurm
 
-_NAMES = ("SIGHUP", "SIGINT", "SIGQUIT", "SIGTERM", "SIGUSR1", "SIGUSR2", "SIGALRM")
+
+def _those_of(*names: str) -> list[int]:
+    """Each system lacks some."""
+    return [getattr(signal, name) for name in names if hasattr(signal, name)]
+
+
 #: Those that are passed on. All of them end a process by default.
-FORWARDED = [getattr(signal, name) for name in _NAMES if hasattr(signal, name)]
-#: These come of a shutdown or a lost connection, so the job can be resumed.
-CUTTING_OFF = {signal.SIGTERM, getattr(signal, "SIGHUP", signal.SIGTERM)}
+FORWARDED = _those_of(
+    "SIGHUP", "SIGINT", "SIGQUIT", "SIGTERM", "SIGUSR1", "SIGUSR2", "SIGALRM", "SIGBREAK"
+)
+#: These come of a shutdown, a lost connection or a closed console, so the job can be resumed.
+CUTTING_OFF = set(_those_of("SIGTERM", "SIGHUP", "SIGBREAK"))
 if slurm.job():  # There these warn of the time limit.
-    CUTTING_OFF.update(getattr(signal, n) for n in ("SIGUSR1", "SIGUSR2") if hasattr(signal, n))
+    CUTTING_OFF.update(_those_of("SIGUSR1", "SIGUSR2"))
+#: These come of the user's wish to be rid of it.
+CANCELLING = set(_those_of("SIGINT", "SIGQUIT"))
+#: Windows has no such signal, but its status is the same there.
+BROKEN_PIPE: int = getattr(signal, "SIGPIPE", 13)
+#: On Windows, the status of a process that its console has ended, as for Ctrl-C.
+CONTROL_C_EXIT = 0xC000013A
 #: How long after the launcher the rest of a group, or of a machine that shuts down, may get one.
 SPREAD_S = 0.05
 
@@ -35,6 +49,10 @@ class Inbox:
                 signal.signal(number, lambda number, frame: self._caught.append(number))
         if hasattr(signal, "SIGCHLD"):
             signal.signal(signal.SIGCHLD, lambda number, frame: None)
+        if sys.platform == "win32":
+            from trimtab.jobs.boot import _trimtab_sigterm
+
+            _trimtab_sigterm.listen()
 
     def wait(self, seconds: float, *also: int) -> list[int]:
         """Sleep until a signal comes, a child ends, or some of `also` can be read."""
@@ -99,12 +117,25 @@ class Canary:
 
 def die_of(number: int) -> NoReturn:
     """End as the command did. A shell stops a loop for Ctrl-C only if it sees the signal."""
-    if sys.platform != "win32":
-        _dump_no_core(0)
-        with suppress(OSError, ValueError):  # SIGKILL has no handler to reset.
-            signal.signal(number, signal.SIG_DFL)
-        os.kill(os.getpid(), number)
+    if sys.platform == "win32":
+        os._exit(for_exit(CONTROL_C_EXIT if number == signal.SIGINT else 128 + number))
+    _dump_no_core(0)
+    with suppress(OSError, ValueError):  # SIGKILL has no handler to reset.
+        signal.signal(number, signal.SIG_DFL)
+    os.kill(os.getpid(), number)
     sys.exit(128 + number)
+
+
+def for_exit(status: int) -> int:
+    """Windows' statuses have 32 bits, such as 0xC0000005, and `sys.exit` takes them signed."""
+    return status - (1 << 32) if status >= 1 << 31 else status
+
+
+def is_broken_pipe(error: OSError) -> bool:
+    """On Windows, writing to a pipe whose reader has gone is an invalid argument."""
+    if sys.platform == "win32" and error.errno == errno.EINVAL:
+        return error.filename is None and error.winerror is None
+    return isinstance(error, BrokenPipeError)
 
 
 def name_of(number: int) -> str:

@@ -102,13 +102,13 @@ class Supervisor(Launcher):
             self._say(f"trying again {f'with {format_size(nbytes)}' if nbytes else 'on the CPU'}")
 
     def _new_tree(self) -> Tree:
-        if hasattr(os, "fork"):
-            from trimtab.jobs.keeper import KeptTree
+        if sys.platform == "win32":
+            from trimtab.jobs.windows_tree import WindowsTree
 
-            return KeptTree(self._record.cancel_file, self._inbox, self._claim.file.fd)
-        from trimtab.jobs.plain_tree import PlainTree
+            return WindowsTree(self._inbox)
+        from trimtab.jobs.keeper import KeptTree
 
-        return PlainTree(self._record.cancel_file, self._inbox)
+        return KeptTree(self._record.cancel_file, self._inbox, self._claim.file.fd)
 
     def _rest(self, seconds: float) -> None:
         if time.monotonic() > self._spare_until:
@@ -241,7 +241,11 @@ class _Input:
 
     def _has_data(self) -> bool:
         with suppress(OSError):
-            if sys.platform != "win32" and stat.S_ISFIFO(os.fstat(0).st_mode):
+            if stat.S_ISFIFO(os.fstat(0).st_mode):
+                if sys.platform == "win32":
+                    from trimtab.devices import windows
+
+                    return windows.has_data(0)
                 poll = select.poll()
                 poll.register(0, select.POLLIN)
                 return any(events & select.POLLIN for _, events in poll.poll(0))

@@ -2,14 +2,14 @@
 
 import signal
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from typing import Protocol
 
 import psutil
 from msgspec import Struct
 
-from trimtab.devices.processes import status
+from trimtab.devices.processes import UNREADABLE, groups, status
 
 #: From being asked to end until being killed: for a job that is cancelled, for one whose launcher
 #: has died, and for what a command leaves running.
@@ -55,13 +55,23 @@ class Tree(Protocol):
 
 
 def descendants(pid: int) -> list[psutil.Process]:
-    with suppress(psutil.Error):
+    if pid in groups:
+        return find_all(groups[pid].pids())
+    with suppress(*UNREADABLE):
         return psutil.Process(pid).children(recursive=True)
     return []
 
 
+def find_all(pids: Iterable[int]) -> list[psutil.Process]:
+    found = []
+    for pid in pids:
+        with suppress(*UNREADABLE):
+            found.append(psutil.Process(pid))
+    return found
+
+
 def is_alive(process: psutil.Process) -> bool:
-    with suppress(psutil.Error):
+    with suppress(*UNREADABLE):
         return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
     return False
 
@@ -71,7 +81,7 @@ def stop(pid: int) -> list[psutil.Process]:
     stopped: list[psutil.Process] = []
     while fresh := [process for process in descendants(pid) if process not in stopped]:
         for process in fresh:
-            with suppress(psutil.Error):
+            with suppress(*UNREADABLE):
                 process.suspend()
         stopped += fresh
     return stopped
@@ -80,7 +90,7 @@ def stop(pid: int) -> list[psutil.Process]:
 def let_go_on(stopped: Sequence[psutil.Process]) -> None:
     """Children first, or a shell with job control would see them stopped."""
     for process in reversed(stopped):
-        with suppress(psutil.Error):
+        with suppress(*UNREADABLE):
             process.resume()
 
 
@@ -97,7 +107,7 @@ def wake(processes: Sequence[psutil.Process]) -> None:
 
 
 def _has_running_thread(process: psutil.Process) -> bool:
-    with suppress(psutil.Error):
+    with suppress(*UNREADABLE):
         return any(status(thread.id) == psutil.STATUS_RUNNING for thread in process.threads())
     return False
 
@@ -115,7 +125,7 @@ def end(
     asked = remaining = find()
     wake(asked)
     for process in asked:
-        with suppress(psutil.Error):
+        with suppress(*UNREADABLE):
             if not knows(process):
                 process.send_signal(signal.SIGTERM)
             process.resume()  # A process with a thread that is still stopping shows as running.
@@ -124,6 +134,6 @@ def end(
         remaining = find()
         if time.monotonic() - began > grace():
             for process in remaining:
-                with suppress(psutil.Error):
+                with suppress(*UNREADABLE):
                     process.kill()
     return len(asked)

@@ -7,6 +7,7 @@ checksum. The copies are written in turn, so a reader always finds one whole.
 
 import os
 import stat
+import sys
 import time
 import weakref
 import zlib
@@ -17,7 +18,7 @@ from typing import Final
 import msgspec
 
 from trimtab import documents
-from trimtab.devices import locks, processes
+from trimtab.devices import locks, processes, system
 from trimtab.errors import TrimtabError
 from trimtab.ledger import entries, orphans
 from trimtab.ledger.entries import Entry
@@ -115,7 +116,7 @@ class OwnFile:
         if self.fd is not None:
             self.forget()
             with suppress(OSError):
-                self._path.unlink()
+                system.when_not_in_use(self._path.unlink)
 
     def forget(self) -> None:
         fd, self.fd = self.fd, None
@@ -152,11 +153,14 @@ def read(folder: Path, name: str) -> Entry | None:
         return None
     finally:
         os.close(fd)
+    uid = status.st_uid
+    if sys.platform == "win32":  # There a file's status has no owner, so the entry is believed.
+        uid = (entry.uid if entry else 0) or processes.own_uid()
     if entry is not None:
-        entry = msgspec.structs.replace(entry, file=name, uid=status.st_uid, orphaned=False)
+        entry = msgspec.structs.replace(entry, file=name, uid=uid, orphaned=False)
     if is_held or (entry := entry and orphans.remains(entry, status.st_mtime)):
         return entry
-    if status.st_uid == processes.own_uid():
+    if uid == processes.own_uid():
         with suppress(OSError):
             os.unlink(path)
     return None
