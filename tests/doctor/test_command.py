@@ -1,13 +1,14 @@
 """The doctor's files, a machine with no GPU, and the help of every command."""
 
 import json
+import os
 import re
 import shlex
 import subprocess
 import sys
 
 import pytest
-from launch import TRIMTAB, output, refusal
+from launch import TRIMTAB, output, refusal, trimtab
 from spoiling import SAMPLES
 
 from trimtab.cli import options
@@ -25,6 +26,15 @@ def test_a_machine_with_no_driver():
     assert re.search(r"matrix product on one core +[\d.]+ .FLOP/s", text)
     assert "Compared with node1" in text
     assert re.search(r"host: kernel +\S+ +6\.1\.0", text)
+
+
+def test_an_examination_that_crashes_is_a_finding_and_a_failure(tmp_path):
+    crash = "import os, sys\nif 'trimtab.doctor.examination' in sys.orig_argv: os._exit(9)"
+    (tmp_path / "sitecustomize.py").write_text(crash)
+    path = os.pathsep.join([str(tmp_path), *sys.path])
+    done = trimtab("doctor", env={"PYTHONPATH": path})
+    assert "[crashed]" in done.stdout and "nothing found wrong" not in done.stdout
+    assert done.returncode == 2 and "crashed (status 9)" in done.stderr
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])

@@ -9,7 +9,7 @@ import msgspec
 
 from trimtab.doctor import baseline, files, host, report, supervision, verdict
 from trimtab.doctor.model import FORMAT, Checkup, Finding
-from trimtab.errors import UsageError
+from trimtab.errors import TrimtabError, UsageError
 from trimtab.trace.files import is_trace
 from trimtab.units import parse_path
 
@@ -47,6 +47,8 @@ def run(*, as_json: bool, save: str | None, compare: str | None) -> None:
     finally:
         text = files.as_text(content) if as_json else report.in_words(checkup, outcome, other)
         print(text.rstrip())
+    if checkup.crash:
+        raise TrimtabError(checkup.crash)
 
 
 def _why_not_replace(path: Path) -> str | None:

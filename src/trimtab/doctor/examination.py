@@ -150,8 +150,8 @@ class _Examination:
         self._out.flush()
 
 
-def _end_with_input() -> None:
-    os.read(0, 1)
+def _end_with_input(fd: int) -> None:
+    os.read(fd, 1)
     os._exit(1)
 
 
@@ -159,7 +159,11 @@ def main() -> None:
     out = os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)  # Libraries print.
     order = msgspec.json.decode(sys.stdin.buffer.readline(), type=Order)
-    threading.Thread(target=_end_with_input, daemon=True).start()
+    # On Windows, a library that looks at standard input as it loads would wait for the read.
+    orders = os.dup(0)
+    with open(os.devnull) as nothing:
+        os.dup2(nothing.fileno(), 0)
+    threading.Thread(target=_end_with_input, args=(orders,), daemon=True).start()
     reporting.leases_for_itself()
     _Examination(order, out).run()
     os._exit(0)  # Unloading PyTorch is slow, and a child that hangs in the driver cannot be joined.

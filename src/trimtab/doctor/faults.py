@@ -26,7 +26,20 @@ _THROTTLES = {
 
 def find(checkup: Checkup) -> list[Finding]:
     found = [fault for gpu in checkup.gpus for fault in _of_gpu(gpu, checkup.host)]
-    return [*found, *_of_host(checkup.host)]
+    return [*_of_examination(checkup), *found, *_of_host(checkup.host)]
+
+
+def _of_examination(checkup: Checkup) -> Iterator[Finding]:
+    if checkup.crash:
+        yield Finding(
+            code="crashed",
+            subject=checkup.host.label,
+            summary="it could not be examined in full",
+            evidence=[checkup.crash],
+            causes=["a broken installation of NumPy, PyTorch or the driver", "too little memory"],
+            advice="Programs may crash at the same step. Try it in Python alone, with"
+            " `-X faulthandler`, and install anew what fails.",
+        )
 
 
 def _of_gpu(gpu: Gpu, host: Host) -> Iterator[Finding]:

@@ -8,6 +8,7 @@ from typing import TypeVar
 import msgspec
 
 from trimtab import documents
+from trimtab.devices import system
 from trimtab.doctor.model import FORMAT
 from trimtab.errors import UsageError
 
@@ -50,6 +51,6 @@ def write(path: Path, content: object) -> None:
     draft = path.with_name(f".trimtab-{os.urandom(4).hex()}")
     try:
         draft.write_text(as_text(content))
-        draft.replace(path)
+        system.when_not_in_use(draft.replace, path)
     finally:
         draft.unlink(missing_ok=True)

@@ -15,6 +15,7 @@ from pathlib import Path
 import psutil
 
 from trimtab.devices import system
+from trimtab.devices.processes import UNREADABLE
 from trimtab.devices.system import cgroup_folders, cpu_quota, read_setting
 from trimtab.doctor.model import Host, Node
 
@@ -52,8 +53,10 @@ def node_of(bus_id: str, root: Path = Path("/")) -> int | None:
 
 
 def keep_to(cores: Collection[int]) -> None:
-    if hasattr(os, "sched_setaffinity"):
-        with suppress(OSError):  # A cpuset may have shrunk meanwhile.
+    with suppress(*UNREADABLE):  # A cpuset may have shrunk meanwhile.
+        if sys.platform == "win32":
+            psutil.Process().cpu_affinity(list(cores))
+        elif hasattr(os, "sched_setaffinity"):
             os.sched_setaffinity(0, cores)
 
 

@@ -121,6 +121,8 @@ class Checkup(Struct, kw_only=True):
     host: Host
     gpus: Annotated[list[Gpu], Meta(max_length=256)]
     skipped: list[Skip] = field(default_factory=list)
+    #: How the examination's own process died, if it did.
+    crash: str = ""
 
     @property
     def subjects(self) -> list[Subject]:

@@ -2,7 +2,6 @@
 
 import os
 import subprocess
-import sys
 import threading
 import time
 from collections import deque
@@ -12,6 +11,8 @@ from typing import IO, Final
 import msgspec
 import psutil
 
+from trimtab.devices import programs
+from trimtab.devices.processes import UNREADABLE
 from trimtab.doctor.baseline import Baseline
 from trimtab.doctor.model import Checkup
 
@@ -45,8 +46,8 @@ class Progress(msgspec.Struct):
 def examine(checkup: Checkup, baseline: Baseline, other: Checkup | None, limit: float) -> Checkup:
     """`checkup` with all that can be measured by the time `limit`."""
     environment = {name: value for name, value in os.environ.items() if name not in _ALLOCATOR}
-    process = subprocess.Popen(
-        [sys.executable, "-P", "-m", "trimtab.doctor.examination"],
+    process = programs.start_module(
+        "trimtab.doctor.examination",
         env=environment | dict.fromkeys(_ONE_THREAD, "1"),
         stdin=subprocess.PIPE,
         stdout=subprocess.PIPE,
@@ -56,7 +57,7 @@ def examine(checkup: Checkup, baseline: Baseline, other: Checkup | None, limit: 
     reports, complaints = _Tail(process.stdout), _Tail(process.stderr)
     try:
         # Its input stays open, since it ends itself when that closes.
-        with suppress(BrokenPipeError):
+        with suppress(OSError):  # It has crashed already.
             order = Order(checkup, limit - _MARGIN_S, baseline, other)
             process.stdin.write(msgspec.json.encode(order) + b"\n")
             process.stdin.flush()
@@ -72,7 +73,8 @@ def examine(checkup: Checkup, baseline: Baseline, other: Checkup | None, limit: 
     if progress.doing:
         complaint = complaints.last().decode(errors="replace").strip() or f"status {status}"
         why = "time ran out" if status is None else f"the examination crashed ({complaint})"
-        checkup.skip("the rest", f"{why} while {progress.doing}")
+        checkup.skip("the rest", why := f"{why} while {progress.doing}")
+        checkup.crash = "" if status is None else why
         if progress.doing == ASKING_DRIVER and status is None:
             checkup.host.driver_error = "it did not answer in time"
     return checkup
@@ -99,8 +101,8 @@ class _Tail(threading.Thread):
 
 
 def _kill_all(pid: int) -> None:
-    with suppress(psutil.Error):
+    with suppress(*UNREADABLE):
         top = psutil.Process(pid)
         for process in (top, *top.children(recursive=True)):
-            with suppress(psutil.Error):
+            with suppress(*UNREADABLE):
                 process.kill()

@@ -113,7 +113,7 @@ class Patient:
     def _note_death(self) -> None:
         self._process.join(0.5)
         status = self._process.exitcode
-        if status is not None and status < 0 and -status == signal.SIGKILL:
+        if sys.platform != "win32" and status == -signal.SIGKILL:
             self._give_up("its process was killed, perhaps for lack of host memory")
         else:
             self.gpu.error = f"the process that used it crashed, with status {status}"
