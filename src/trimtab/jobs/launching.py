@@ -12,7 +12,7 @@ from typing import Literal
 from msgspec.structs import replace
 
 from trimtab import ranks, reporting
-from trimtab.devices import slurm
+from trimtab.devices import programs, slurm
 from trimtab.errors import TrimtabError, UsageError
 from trimtab.jobs import batch, each, environment, limits, outcomes, records, sweeps
 from trimtab.jobs.boot._trimtab_paging import PAGE_VARIABLE
@@ -41,7 +41,7 @@ class CannotRun(TrimtabError):
 
 def _check_program(program: str, *, is_sweep: bool) -> None:
     """Now, rather than after hours in the queue."""
-    if not (is_sweep and each.MARK in program) and shutil.which(program) is None:
+    if not (is_sweep and each.MARK in program) and programs.find(program) is None:
         raise CannotRun(program)
 
 
@@ -160,20 +160,26 @@ def hand_over(record: Record, variables: Mapping[str, str], how: How) -> bool:
     """Start a supervisor that has no terminal. False if the job turns out to have one."""
     try:
         with open(record.log, "ab", opener=records.private) as log:
-            process = subprocess.Popen(
-                [sys.executable, "-P", "-m", "trimtab.jobs.unattended", how, record.id],
+            process = programs.start_module(
+                "trimtab.jobs.unattended",
+                how,
+                record.id,
                 cwd=record.cwd,
                 env=variables,
                 stdin=subprocess.DEVNULL,
                 stdout=subprocess.PIPE,
                 stderr=log,
-                start_new_session=True,
+                detached=True,
             )
     except OSError as error:
         raise TrimtabError(f"cannot use {error.filename!r}: {error.strerror}") from None
     assert process.stdout is not None
+    answer = ""
     with process.stdout:
-        answer = process.stdout.read().decode(errors="replace").strip().rpartition("\n")[2]
+        for line in process.stdout:
+            answer = line.decode(errors="replace").strip() or answer
+            if answer in (IN_LINE, TAKEN):
+                break  # On Windows, its console's process may have a copy of the pipe.
     if answer not in (IN_LINE, TAKEN):
         raise TrimtabError(answer or f"its supervisor failed; see {str(record.log)!r}")
     return answer == IN_LINE
