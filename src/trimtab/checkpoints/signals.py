@@ -27,6 +27,8 @@ _QUIET_S = 0.5
 _FINALISER_S = 0.01
 
 _STOPPING = [getattr(signal, n) for n in ("SIGINT", "SIGTERM", "SIGHUP") if hasattr(signal, n)]
+if sys.platform == "win32":
+    _STOPPING.append(signal.SIGBREAK)
 #: A batch system sends these some time before its limit, and SIGTERM at the limit. So they wait for
 #: as long as the iteration takes, and never make another signal the second.
 _WARNINGS = [getattr(signal, n) for n in ("SIGUSR1", "SIGUSR2") if hasattr(signal, n)]
@@ -166,7 +168,7 @@ class Guard:
             return
         if is_interrupt or not any(loop.ending for loop in self._loops):
             log.warning("stopping without waiting longer; the work since the last save is lost")
-            os.kill(os.getpid(), number)
+            _send(number)
 
     def _pass_on(self, number: int, frame: FrameType | None) -> None:
         previous = self._previous[number]
@@ -198,7 +200,14 @@ def _native_handler(number: int) -> int:
 
 def send_soon(number: int) -> None:
     """For a finaliser, where Python would print a handler's exception and then drop it."""
-    threading.Timer(_FINALISER_S, os.kill, (os.getpid(), number)).start()
+    threading.Timer(_FINALISER_S, _send, (number,)).start()
+
+
+def _send(number: int) -> None:
+    if sys.platform == "win32":  # There `os.kill` ends a process outright, whatever the signal.
+        signal.raise_signal(number)
+    else:
+        os.kill(os.getpid(), number)
 
 
 def _on_main_thread() -> bool:
