@@ -19,6 +19,7 @@ _NAME = re.compile(r"checkpoint-([0-9]+)\.trimtab")
 _KEPT = 2
 #: A process that has just been killed may still hold the lock.
 _LOCK_WAIT_S = 0.5
+_IN_USE = (PermissionError,) if os.name == "nt" else ()
 
 
 class Folder:
@@ -90,14 +91,17 @@ class Folder:
                     if len(chunk) == file.CHUNK:
                         _settle(stream)
                 _settle(stream)
-            os.replace(self._partial, self.path / f"checkpoint-{number:06}.trimtab")
+            whole = self.path / f"checkpoint-{number:06}.trimtab"
+            system.when_not_in_use(os.replace, self._partial, whole)
         except OSError:
             with suppress(OSError):
                 self._partial.unlink()  # It may be what fills the disk.
             raise
         system.sync_folder(self.path)
         for _, path in earlier[: 1 - _KEPT]:
-            path.unlink()
+            # Windows keeps a file that is open or mapped. The next save tries again.
+            with suppress(*_IN_USE):
+                path.unlink()
 
     def _numbered(self) -> list[tuple[int, Path]]:
         matches = filter(None, map(_NAME.fullmatch, os.listdir(self.path)))

@@ -41,14 +41,14 @@ def main() -> int:
         return error.status if isinstance(error, launching.CannotRun) else 2
     except KeyboardInterrupt:
         status = -signal.SIGINT
-    except BrokenPipeError:
-        status = -signal.SIGPIPE
     except OSError as error:
+        if signals.is_broken_pipe(error):
+            signals.die_of(signals.BROKEN_PIPE)
         say(str(error))
         os._exit(2)  # Python would try again to write what it could not.
     if status < 0:
         signals.die_of(-status)
-    return status
+    return signals.for_exit(status)
 
 
 def _status(given: Namespace) -> int:

@@ -19,6 +19,12 @@ _LINE = re.compile(r"[^\r\n]+")
 _SHELLS = {"sh", "ash", "bash", "csh", "dash", "fish", "ksh", "tcsh", "zsh"}
 #: A shell reads these as they are, in quotes or not.
 _PLAIN = re.compile(r"[\w@%+=:,./-]+")
+#: These take all the rest of the line as code. Text, since every launch would compile them.
+_WINDOWS_SHELL = (
+    r"(?is)(^|[\s\\/])"
+    r"(cmd(\.exe)?\s(.*?\s)?/[ck]|(powershell|pwsh)(\.exe)?\s(?!(.*\s)?-f(ile)?\s))"
+)
+_PLAIN_ON_WINDOWS = r"[\w+=:./\\-]+"
 
 
 def parse(text: str) -> list[str]:
@@ -51,6 +57,18 @@ def check(command: Sequence[str], trace: str | None, values: Sequence[str]) -> N
             f"the shell would read the value {brief(odd)!r} as code; pass it as an argument,"
             f""" as in: sh -c 'echo "$1"' sh {MARK}"""
         )
+    if os.name == "nt":
+        _check_on_windows(" ".join(command), values)
+
+
+def _check_on_windows(line: str, values: Sequence[str]) -> None:
+    shell = re.search(_WINDOWS_SHELL, line)
+    for value in values if shell and MARK in line[shell.end() :] else ():
+        if not re.fullmatch(_PLAIN_ON_WINDOWS, value):
+            raise UsageError(
+                f"the shell would read the value {brief(value)!r} as code; put the command in a"
+                f" batch file or a script, and give that {MARK} as an argument"
+            )
 
 
 def filled(text: str, value: str) -> str:

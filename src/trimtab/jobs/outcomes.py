@@ -65,6 +65,8 @@ def label(record: Record) -> str:
 def verdict(state: str, status: int | None) -> str:
     if not status or (state == "cancelled" and status < 0):
         return state
+    if status >= 1 << 31:  # Windows' own, which are known by their hexadecimal form.
+        return f"{state} with status 0x{status:X}"
     return f"{state} by {name_of(-status)}" if status < 0 else f"{state} with status {status}"
 
 

@@ -145,7 +145,7 @@ class Record(msgspec.Struct, kw_only=True):
                 json.dump(msgspec.to_builtins(self), file)
                 file.flush()
                 os.fsync(file.fileno())
-            draft.replace(self.folder / _FILE)
+            system.when_not_in_use(draft.replace, self.folder / _FILE)
             system.sync_folder(self.folder)
         except OSError as error:
             if self.state == "open" or not self._overwrite():
@@ -195,7 +195,7 @@ def exists(job: str) -> bool:
 
 def load(job: str) -> Record:
     with explained(path := root() / job / _FILE):
-        data = documents.parse(path, _MAX_BYTES)
+        data = system.when_not_in_use(documents.parse, path, _MAX_BYTES)
         is_older = isinstance(data, dict) and data.get("format") in (1, "1")
         record = documents.convert(data, Record, 1 if is_older else FORMAT)
         if record.id != job:

@@ -60,7 +60,7 @@ def retry(jobs: Sequence[Record]) -> Iterator[Requeued]:
 def missing_secrets(record: Record) -> list[str]:
     """The variables that a job's present launcher has gone without."""
     entry = presence.launcher(record)
-    with suppress(psutil.Error):
+    with suppress(psutil.Error, OSError):
         if entry is not None:
             has = psutil.Process(entry.pid).environ()
             return [name for name in record.withheld if name not in has]

@@ -34,21 +34,17 @@ def by_environment(job: str) -> list[psutil.Process]:
     """This user's processes that have inherited the job's variable, whenever they started."""
     found = []
     for process in psutil.process_iter():
-        with suppress(psutil.Error):
+        with suppress(*processes.UNREADABLE):
             folder = process.environ().get(reporting.JOB_VARIABLE, "")
-            if os.path.basename(folder) == job and _owner(process) == processes.own_uid():
+            if os.path.basename(folder) == job and processes.owner(process) == processes.own_uid():
                 found.append(process)
     return found
 
 
 def _is_listed(pid: int, uid: int, written: float) -> bool:
     """One that has started since the list was written only has the same pid."""
-    with suppress(psutil.Error, OverflowError):
+    with suppress(*processes.UNREADABLE, OverflowError):
         process = psutil.Process(pid)
-        is_same = process.create_time() < written + _CLOCK_S and _owner(process) == uid
+        is_same = process.create_time() < written + _CLOCK_S and processes.owner(process) == uid
         return is_same and process.status() != psutil.STATUS_ZOMBIE
     return False
-
-
-def _owner(process: psutil.Process) -> int:
-    return process.uids().real if hasattr(process, "uids") else 0

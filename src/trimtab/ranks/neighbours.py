@@ -69,7 +69,7 @@ def _alike(rank: Rank, mine: T, view: Callable[[_Binding], T | None]) -> dict[in
 def _survey(rank: Rank) -> _Survey:
     launcher = _Binding(frozenset(range(psutil.cpu_count() or 1)), None, None)
     others: dict[int, list[_Binding]] = {}
-    with suppress(psutil.Error):
+    with suppress(psutil.Error, OSError):
         ancestors = psutil.Process().parents() if rank.local_count > 1 else []
         parent = next((p for p in ancestors if identify(_environment(p)) != rank), None)
         if parent is not None:
@@ -77,7 +77,7 @@ def _survey(rank: Rank) -> _Survey:
             for process in parent.children(recursive=True):
                 other = identify(environment := _environment(process))
                 if other and other.launcher == rank.launcher and other.local != rank.local:
-                    with suppress(psutil.Error):
+                    with suppress(psutil.Error, OSError):
                         binding = _binding(process, environment)
                         others.setdefault(other.local, []).append(binding)
     return _Survey(launcher, others)

@@ -6,7 +6,7 @@ from contextlib import suppress
 
 import psutil
 
-from trimtab.devices import system
+from trimtab.devices import processes, system
 from trimtab.trace.recorder import Recorder, clock
 from trimtab.trace.schema import GIL_WAIT_NS, UNKNOWN
 
@@ -54,7 +54,7 @@ class Sampler:
         before, self._threads = self._threads, {}
         total = resident = busiest = 0
         for member in members:
-            with suppress(psutil.Error):
+            with suppress(*processes.UNREADABLE):
                 self._threads |= system.thread_times(member)
                 resident += member.memory_info().rss
         for thread, (ran, queued) in self._threads.items():
