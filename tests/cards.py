@@ -4,6 +4,8 @@
 """
 
 import os
+import sys
+from types import SimpleNamespace
 
 REAL = os.environ.get("TRIMTAB_TEST_CARDS") == "real"
 
@@ -20,6 +22,8 @@ if REAL:
     from real_cards import RealCards
 
     cards = RealCards(CARD)
+elif sys.platform == "win32":  # The emulator needs Linux.
+    cards = SimpleNamespace(count=lambda: 0)
 else:
     from emulated_cards import EmulatedCards
 

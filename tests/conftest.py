@@ -40,6 +40,7 @@ def pytest_collection_modifyitems(items):
         "two_gpus": count < 2 and "needs two cards",
         "emulator": REAL and "needs the emulator",
         "hardware": not REAL and "needs real hardware; run `make test-gpu`",
+        "posix": sys.platform == "win32" and "needs fork, signals or files that Windows lacks",
     }
     for item in items:
         if item.path.parent in QUIET_FOLDERS:

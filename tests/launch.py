@@ -4,6 +4,7 @@ import json
 import os
 import subprocess
 import sys
+import sysconfig
 import textwrap
 from pathlib import Path
 
@@ -12,6 +13,8 @@ import psutil
 from trimtab.ledger import files
 
 TRIMTAB = str(Path(sys.executable).with_name("trimtab"))
+if sys.platform == "win32":
+    TRIMTAB = os.path.join(sysconfig.get_path("scripts"), "trimtab.exe")
 #: Says that it has started, and runs until its input is closed.
 HOLD = ["sh", "-c", "echo started; cat"]
 

@@ -72,7 +72,7 @@ def full_size(folder, source):
 
 
 def emulate(memory, gpus=1):
-    if REAL:
+    if REAL or sys.platform == "win32":
         pytest.skip("needs an emulated machine of its own")
     launcher = Path(sys.executable).with_name("trimtab-emulate")
     return [str(launcher), "--gpus", str(gpus), "--memory", memory, "--"]

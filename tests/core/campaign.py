@@ -35,8 +35,12 @@ def failure(seed, log=None):
     def stop(*_):
         raise AssertionError("the core is in a loop")
 
-    signal.signal(signal.SIGVTALRM, stop)
-    signal.setitimer(signal.ITIMER_VIRTUAL, _LONGEST_S)
+    def set_timer(seconds):
+        if hasattr(signal, "setitimer"):  # Windows has none.
+            signal.signal(signal.SIGVTALRM, stop)
+            signal.setitimer(signal.ITIMER_VIRTUAL, seconds)
+
+    set_timer(_LONGEST_S)
     try:
         return play(seed, log), ""
     except Exception as error:
@@ -44,7 +48,7 @@ def failure(seed, log=None):
         report = f"Seed {seed}: {error!r}\n{traceback.format_exc()}To see it: {replay}"
         return Counter(seeds=1), report
     finally:
-        signal.setitimer(signal.ITIMER_VIRTUAL, 0)
+        set_timer(0)
 
 
 def play_all(seeds, most_failures=_BATCH):

@@ -53,6 +53,7 @@ def test_a_tasks_name(caplog):
     assert [text for text in caplog.messages if text.startswith(f"{SPELT}() runs on the CPU")]
 
 
+@pytest.mark.posix
 def test_a_folders_name_in_a_program_that_sets_up_no_logging(tmp_path):
     (folder := tmp_path / "\x1b[31m").mkdir()
     source = f"""
@@ -67,6 +68,6 @@ def test_a_folders_name_in_a_program_that_sets_up_no_logging(tmp_path):
 
 
 def test_launching_a_job_does_not_import_it():
-    command = [sys.executable, "-X", "importtime", TRIMTAB, "run", "--", "true"]
+    command = [sys.executable, "-X", "importtime", TRIMTAB, "run", "--", sys.executable, "-c", ""]
     imported = subprocess.run(command, capture_output=True, text=True, check=True).stderr
     assert "trimtab.ledger.files" in imported and "trimtab.logs" not in imported

@@ -32,8 +32,8 @@ def test_importing_loads_nothing_but_the_standard_library(tmp_path):
 
 def test_affinity_caps_the_budget(tmp_path):
     source = """
-        import os, threadpoolctl, numpy, trimtab as tt
-        os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])
+        import psutil, threadpoolctl, numpy, trimtab as tt
+        psutil.Process().cpu_affinity(psutil.Process().cpu_affinity()[:1])
         with tt.Runtime(cpus=8):
             print(tt.task(lambda: threadpoolctl.threadpool_info()[0]["num_threads"])())
     """
@@ -41,6 +41,7 @@ def test_affinity_caps_the_budget(tmp_path):
 
 
 @pytest.mark.quiet
+@pytest.mark.posix
 def test_an_idle_runtime_does_not_wake(tmp_path):
     source = """
         import resource, time, trimtab as tt
@@ -74,6 +75,7 @@ def test_pending_tasks_finish_at_exit(tmp_path):
         "h = tt.data([]); work.submit(h); h.get()",
     ],
 )
+@pytest.mark.posix
 def test_ctrl_c_ends_the_program_promptly(tmp_path, ending):
     source = f"""
         import signal, time, trimtab as tt
@@ -122,6 +124,7 @@ def test_a_running_body_gets_the_ctrl_c_that_ends_the_program(tmp_path, argument
     assert done.stdout == "interrupted\n"
 
 
+@pytest.mark.posix
 def test_a_forked_child_starts_its_own_runtime(tmp_path):
     source = """
         import multiprocessing, trimtab as tt

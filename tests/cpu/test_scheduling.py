@@ -100,7 +100,10 @@ class TestNested:
 
 
 def limits():
-    pools = [pool["num_threads"] for pool in threadpoolctl.threadpool_info()]
+    # On Windows PyTorch also loads a stub of OpenMP, which has no threads.
+    pools = [
+        p["num_threads"] for p in threadpoolctl.threadpool_info() if "stubs" not in p["filepath"]
+    ]
     return max(*pools, torch.get_num_threads()), min(*pools, torch.get_num_threads())
 
 

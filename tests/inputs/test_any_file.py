@@ -78,6 +78,7 @@ def test_a_newer_format(file):
     assert "format 3, from a newer trimtab" in refusal and "delete" not in refusal
 
 
+@pytest.mark.posix  # On Windows, a file that is made longer is filled with zeros.
 def test_a_file_past_its_limit(file):
     file.path.touch()
     os.truncate(file.path, 1 << 40)
@@ -85,6 +86,7 @@ def test_a_file_past_its_limit(file):
 
 
 @pytest.mark.parametrize("file", sorted(READERS.keys() - {"workload"}), indirect=True)
+@pytest.mark.posix
 def test_a_file_with_no_end(file):
     file.path.symlink_to("/dev/zero")
     assert f"bigger than {file.limit}" in file.refusal()
@@ -104,4 +106,5 @@ def test_an_older_encoding(file):
 
 def test_a_folder_in_its_place(file):
     file.path.mkdir()
-    assert re.search("Is a directory|neither a file", file.refusal())
+    cause = "Permission denied" if os.name == "nt" else "Is a directory"
+    assert re.search(f"{cause}|neither a file", file.refusal())

@@ -5,6 +5,7 @@ import math
 import os
 import random
 
+import pytest
 import spoiling
 from launch import output, refusal, trimtab
 from spoiling import SAMPLES, assert_clear, seeded, strict_json
@@ -92,6 +93,7 @@ def test_resume_names_what_it_cannot_start_and_starts_the_rest(folder, start):
     assert damaged["reason"] in refusal("cancel", "a")
 
 
+@pytest.mark.posix
 def test_nothing_that_a_job_leaves_in_its_folder_troubles_its_launcher():
     reports = ['{"peak": -1, "ooms": 0, "error": "", "torch": true}', '{"x":' + "[" * 5000]
     reports.append(reports[0].replace("-1", "9" * 400))

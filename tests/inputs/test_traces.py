@@ -180,6 +180,7 @@ def test_the_many_short_lines_of_a_long_job_take_little_memory(path, monkeypatch
     assert peak < 5 * sum(column.nbytes for column in samples)
 
 
+@pytest.mark.posix  # On Windows, a file that is made longer is filled with zeros.
 def test_a_line_past_the_limit_is_refused(path):
     path.write_bytes(RUNTIME.read_bytes())
     os.truncate(path, 1 << 40)
@@ -209,6 +210,7 @@ def test_a_trace_from_windows_gives_the_same_in_every_form(name, folder):
 
 
 @pytest.mark.parametrize("action", ["explain", "simulate"])
+@pytest.mark.posix
 def test_a_trace_may_come_through_a_pipe(action, path):
     os.mkfifo(path)
     threading.Thread(target=path.write_bytes, args=[RUNTIME.read_bytes()], daemon=True).start()

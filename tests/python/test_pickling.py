@@ -1,5 +1,6 @@
 """Tasks in other processes: by pickle, by cloudpickle, and as Dask's tokens."""
 
+import multiprocessing
 import sys
 import textwrap
 
@@ -54,7 +55,7 @@ CHECK = """
 EXPECTED = "(24, 120, 6, 'Scale')\n"
 
 
-@pytest.mark.parametrize("method", ["fork", "spawn", "forkserver"])
+@pytest.mark.parametrize("method", multiprocessing.get_all_start_methods())
 def test_multiprocessing_takes_tasks_of_the_main_program(tmp_path, method):
     source = f"""{DEFINITIONS}{CHECK}
     if __name__ == "__main__":
@@ -102,6 +103,7 @@ def test_an_importable_task_goes_by_name_unless_it_got_a_variant_elsewhere(tmp_p
     assert run([sys.executable, "-c", load], PYTHONPATH=str(tmp_path)).stdout == "added\n"
 
 
+@pytest.mark.skipif(sys.platform == "win32", reason="Dask is not installed under Wine")
 def test_tokens_depend_on_the_task_alone(tmp_path):
     source = f"""{DEFINITIONS}{CHECK}
     from dask.tokenize import tokenize

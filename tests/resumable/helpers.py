@@ -54,14 +54,14 @@ def program(folder, source, *arguments):
         stderr=subprocess.PIPE,
         text=True,
         start_new_session=True,
-        preexec_fn=_default_signals,
+        preexec_fn=None if sys.platform == "win32" else _default_signals,
     )
     with child:
         try:
             yield child
         finally:
             with suppress(ProcessLookupError):
-                os.killpg(child.pid, signal.SIGKILL)
+                child.kill() if sys.platform == "win32" else os.killpg(child.pid, signal.SIGKILL)
 
 
 def finish(folder, source, *arguments):

@@ -64,6 +64,7 @@ KILLED_AT_EACH_STEP = """
 """
 
 
+@pytest.mark.posix
 def test_a_kill_at_every_step_of_a_save(folder, caplog):
     counted(folder, 2)
     done = finish(folder, KILLED_AT_EACH_STEP)
@@ -79,6 +80,7 @@ def test_a_kill_at_every_step_of_a_save(folder, caplog):
     assert not caplog.records
 
 
+@pytest.mark.posix
 def test_each_step_is_durable_before_the_next(tmp_path, monkeypatch):
     steps = []
 
@@ -179,6 +181,7 @@ def test_the_header_is_where_the_manual_says(folder):
     assert data[:12] == b"trimtab\n\2\0\0\0" and json.loads(data[20 : 20 + length])["position"] == 1
 
 
+@pytest.mark.posix
 def test_a_write_that_runs_out_of_room_loses_nothing(folder):
     counted(folder, 2)
     files = contents(folder)
@@ -208,6 +211,7 @@ def test_saving_goes_on_once_the_disk_has_room(folder, monkeypatch, caplog):
     assert "No space left" in caplog.text
 
 
+@pytest.mark.posix
 def test_one_process_at_a_time_and_a_forked_child_does_not_keep_the_lock(folder):
     source = """
         for step in tt.resumable(range(10), folder, every=0):

@@ -136,6 +136,8 @@ def test_it_saves_on_the_timer(folder, monkeypatch):
 
 
 def test_the_loop_goes_on_while_a_copy_is_written(folder, monkeypatch):
+    # A save is due at each step, which Windows' clock is too coarse to say.
+    monkeypatch.setattr(loop, "time", type("Clock", (), {"monotonic": itertools.count().__next__}))
     go, chunks = threading.Event(), file.chunks
     monkeypatch.setattr(file, "chunks", lambda checkpoint: go.wait(20) and chunks(checkpoint))
     state = {"array": np.zeros(3), "list": []}
