@@ -40,6 +40,17 @@ REHEARSED := $(BIN)/trimtab-emulate --realistic --gpus $(CARDS) --memory 16013Mi
 
 .PHONY: test-slurm test-slurm-short slurm-packages
 .PHONY: soak test-gpu bench-gpu gpu-packages rehearse-gpu test-languages test-languages-short
+
+
+# Windows' Python under Wine, and the tests outside tests/windows that run there.
+WINE := PYTHON=$(PYTHON) tests/windows/wine.sh
+WINE_PYTEST := $(WINE) python -m pytest -q -p no:cacheprovider --timeout 400
+PORTABLE_TESTS := tests/core tests/cpu tests/formats tests/simulator \
+	$(addprefix tests/inputs/test_,any_file.py ledger_entries.py) \
+	$(addprefix tests/python/test_,futures.py pickling.py) \
+	$(addprefix tests/resumable/test_,files.py loop.py state.py)
+
+.PHONY: test-windows test-windows-short
 .PHONY: test test-emulator test-library test-processes test-quiet test-install test-dask lint demo demo-emulated demo-real bench setup
 
 test: setup
@@ -83,6 +94,21 @@ test-languages test-languages-short: setup
 	tests/languages/install.sh $(BIN)/python build/languages
 	TRIMTAB_TEST_LANGUAGES=1 PYTHONPATH="$(CURDIR)/build/languages$${PYTHONPATH:+:$$PYTHONPATH}" \
 		$(EMULATED) $(BIN)/pytest -q $(LEFT_OUT) tests/languages
+
+test-windows-short: .venv-wine/ready
+	$(WINE_PYTEST) --confcutdir tests/windows tests/windows -m short
+
+test-windows: .venv-wine/ready-with-torch
+	$(WINE_PYTEST) --confcutdir tests/windows tests/windows
+	$(WINE_PYTEST) $(NOT_QUIET) $(PORTABLE_TESTS)
+
+.venv-wine/ready: pyproject.toml tests/windows/wine.sh
+	$(WINE) install
+	touch $@
+
+.venv-wine/ready-with-torch: .venv-wine/ready
+	$(WINE) install torch
+	touch $@
 
 test-gpu:
 	@$(ON_GPU) tests/gpu_machine.py check
