@@ -19,7 +19,7 @@ ABOUT_SRUN: Final = (
 
 def has_srun(processes: Iterable[psutil.Process]) -> bool:
     for process in processes:
-        with suppress(psutil.Error):
+        with suppress(psutil.Error, OSError):
             if process.name() == _SRUN:
                 return True
     return False
