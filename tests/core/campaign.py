@@ -14,6 +14,7 @@ from machine import Machine
 
 from trimtab.core.costs import Family, Link
 from trimtab.core.model import HOST, Datum, Run, Task
+from trimtab.devices import system
 
 #: Of CPU time. A seed that takes this long is in a loop within the core.
 _LONGEST_S = 20
@@ -90,7 +91,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--seeds", type=int, default=100_000, help="how many to play")
     parser.add_argument("--first", type=int, default=0, help="the first of them")
-    parser.add_argument("--processes", type=int, default=len(os.sched_getaffinity(0)))
+    parser.add_argument("--processes", type=int, default=len(system.cores()))
     parser.add_argument("--replay", type=int, metavar="SEED", help="play one, and show its events")
     options = parser.parse_args()
     if options.replay is not None:
