@@ -7,7 +7,7 @@ from contextlib import contextmanager
 
 import msgspec
 import spoiling
-from launch import trimtab
+from launch import python, trimtab
 from spoiling import SAMPLES, seeded, strict_json
 
 from trimtab.cli import display
@@ -63,7 +63,7 @@ def test_a_spoilt_entry_stops_neither_a_request_nor_status(seed, capsys):
 
 def test_a_newer_entry_is_reported_once_and_left_alone():
     with held(with_checksum(b'{"format": 2, "all": "different"}')):
-        done = trimtab("run", "echo", "ok")
+        done = trimtab("run", *python("print('ok')"))
         assert len(list(files.location().iterdir())) == 1
     assert (done.returncode, done.stdout) == (0, "ok\n")
     assert done.stderr.count("is not counted, since it has format 2, from a newer trimtab") == 1

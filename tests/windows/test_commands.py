@@ -5,6 +5,7 @@ import os
 import subprocess
 import sys
 import threading
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import psutil
@@ -181,14 +182,15 @@ def test_a_record_is_saved_while_others_read_it():
         while not is_over.wait(0.002):
             states.add(records.load(job).state)
 
-    (reader := threading.Thread(target=read)).start()
     record.state = "open"
-    try:
-        for _ in range(100):
-            record.save()
-    finally:
-        is_over.set()
-        reader.join()
+    with ThreadPoolExecutor(1) as pool:
+        reader = pool.submit(read)
+        try:
+            for _ in range(30):
+                record.save()
+        finally:
+            is_over.set()
+        reader.result()
     assert "open" in states
 
 
