@@ -38,10 +38,6 @@ CARDS ?= 1
 REHEARSED := $(BIN)/trimtab-emulate --realistic --gpus $(CARDS) --memory 16013MiB \
 	--context-memory 600MiB --
 
-.PHONY: test-slurm test-slurm-short slurm-packages
-.PHONY: soak test-gpu bench-gpu gpu-packages rehearse-gpu test-languages test-languages-short
-
-
 # Windows' Python under Wine, and the tests outside tests/windows that run there.
 WINE := PYTHON=$(PYTHON) tests/windows/wine.sh
 WINE_PYTEST := $(WINE) python -m pytest -q -p no:cacheprovider --timeout 400
@@ -50,7 +46,8 @@ PORTABLE_TESTS := tests/core tests/cpu tests/formats tests/simulator \
 	$(addprefix tests/python/test_,futures.py pickling.py) \
 	$(addprefix tests/resumable/test_,files.py loop.py state.py)
 
-.PHONY: test-windows test-windows-short
+.PHONY: soak test-gpu bench-gpu gpu-packages rehearse-gpu test-languages test-languages-short
+.PHONY: test-windows test-windows-short test-slurm test-slurm-short slurm-packages
 .PHONY: test test-emulator test-library test-processes test-quiet test-install test-dask lint demo demo-emulated demo-real bench setup
 
 test: setup

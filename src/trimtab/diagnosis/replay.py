@@ -201,8 +201,8 @@ def _steps(
         guesses.append("Calls that were split keep the pieces that they had.")
     if pauses:
         guesses.append(
-            f"The program is taken to wait for all its tasks at the {len(pauses)} points where"
-            " none was left, and then to pause as long as it did."
+            f"The program is taken to wait for all its tasks wherever none was left"
+            f" ({len(pauses):,} in all), and then to pause as long as it did."
         )
     return sizes, steps, runs, pauses
 

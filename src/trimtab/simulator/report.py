@@ -60,7 +60,8 @@ def in_words(outcome: dict[str, Any]) -> str:
         f"lower bound  {outcome['lower_bound_s']:.4g} s, ignoring copies",
     ]
     lines += [
-        f"{printable(device['device']):12} {device['use']:4.0%} busy, {device['tasks']} tasks,"
+        f"{printable(device['device']):12} {device['use']:4.0%} busy, {device['tasks']}"
+        f" task{'s' * (device['tasks'] != 1)},"
         f" {format_size(device['received_bytes'])} copied in"
         for device in outcome["devices"]
     ]
