@@ -63,6 +63,29 @@ def test_a_process_without_the_driver_is_left_alone():
     assert audited.returncode == 7 and audited.stderr.count("\n") == plain.stderr.count("\n")
 
 
+@pytest.mark.parametrize("model", ["initial-exec", "global-dynamic"])
+def test_a_program_whose_libraries_need_static_tls_starts(build, model, tmp_path):
+    """As jemalloc does, or a Fortran module with `threadprivate` arrays."""
+    options = ["-DLIBRARY", "-shared", "-fPIC", f"-ftls-model={model}"]
+    shared = build("cc", "thread_local.c", *options, name="libstorage.so")
+    program = build("cc", "thread_local.c", shared, *["-DDIRECT"] * (model == "global-dynamic"))
+    (link := tmp_path / "link").symlink_to(program)
+    (script := tmp_path / "script").write_text(f"#!{program} -x\n")
+    script.chmod(0o700)
+    command = ["sh", "-c", f"{link} '' 'a b' ''; echo; {script} c"]
+    for tunables in ("", "glibc.rtld.optional_static_tls=0x400:glibc.malloc.perturb=1"):
+        printed = output("run", "--intercept", *command, env={"GLIBC_TUNABLES": tunables})
+        assert printed == f"link [] [a b] []\nthread_local [-x] [{script}] [c]"
+
+
+def test_a_program_that_has_begun_is_never_started_again(build):
+    options = ["-DLIBRARY", "-shared", "-fPIC", "-ftls-model=initial-exec"]
+    shared = build("cc", "thread_local.c", *options, name="libstorage.so")
+    program = python(f"import ctypes; print('begun', flush=True); ctypes.CDLL({shared!r})")
+    done = trimtab("run", "--intercept", *program)
+    assert done.stdout == "begun\n" and "static TLS" in done.stderr
+
+
 def test_the_users_own_auditor_stays(tmp_path):
     own = str(shutil.copy(library.path(), tmp_path / "own.so"))
     command = ["printenv", "LD_AUDIT"]

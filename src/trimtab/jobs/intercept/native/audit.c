@@ -11,12 +11,14 @@
 #include "driver.h"
 #include "relocations.h"
 #include "symbols.h"
+#include "tls.h"
 
 #define EXPORTED __attribute__((visibility("default")))
 
 struct driver real;
-static struct link_map* driver;
-static bool has_started;
+static struct link_map *program, *driver;
+// The program's first libraries are all loaded; and their constructors have run too.
+static bool has_loaded, has_started;
 
 #define ROW(symbol, name, since, stream, parameters) \
   {#symbol, #name, since, stream##_STREAM, hook_##symbol, (void**)&real.symbol},
@@ -44,6 +46,11 @@ EXPORTED unsigned la_objopen(struct link_map* object, Lmid_t space, uintptr_t* c
   *cookie = (uintptr_t)object;
   if (space == LM_ID_BASE) {
     note_library(object);
+    if (!program) {
+      program = object;
+    } else if (!has_loaded) {
+      make_room_for_tls(program, object);
+    }
   }
   if (driver || !is_named(object->l_name, DRIVER_NAME)) {
     watch_object(object);
@@ -56,6 +63,10 @@ EXPORTED unsigned la_objopen(struct link_map* object, Lmid_t space, uintptr_t* c
 #define FIND(symbol, parameters) real.symbol = find_symbol(driver, #symbol);
   CALLED(FIND)
   return LA_FLG_BINDTO;
+}
+
+EXPORTED void la_activity(uintptr_t* cookie, unsigned kind) {
+  has_loaded |= program && kind == LA_ACT_CONSISTENT;
 }
 
 // A program may try one driver, unload it, and load another.

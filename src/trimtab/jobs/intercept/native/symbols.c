@@ -48,17 +48,22 @@ static uint32_t symbol_count(const struct link_map* object) {
   return last + 1;
 }
 
-void* find_symbol(const struct link_map* object, const char* name) {
+const ElfW(Sym) * find_definition(const struct link_map* object, const char* name, int type) {
   const ElfW(Sym)* symbols = dynamic_address(object, DT_SYMTAB);
   const char* names = dynamic_address(object, DT_STRTAB);
   for (uint32_t i = symbol_count(object); i-- > 0;) {
     const ElfW(Sym)* symbol = &symbols[i];
-    if (symbol->st_shndx != SHN_UNDEF && ELF64_ST_TYPE(symbol->st_info) == STT_FUNC &&
+    if (symbol->st_shndx != SHN_UNDEF && ELF64_ST_TYPE(symbol->st_info) == type &&
         strcmp(names + symbol->st_name, name) == 0) {
-      return (void*)(object->l_addr + symbol->st_value);
+      return symbol;
     }
   }
   return NULL;
+}
+
+void* find_symbol(const struct link_map* object, const char* name) {
+  const ElfW(Sym)* symbol = find_definition(object, name, STT_FUNC);
+  return symbol ? (void*)(object->l_addr + symbol->st_value) : NULL;
 }
 
 void note_library(struct link_map* object) {

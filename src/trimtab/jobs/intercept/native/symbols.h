@@ -13,6 +13,8 @@ bool is_named(const char* path, const char* prefix);
 const ElfW(Dyn) * dynamic_entry(const struct link_map* object, ElfW(Sxword) tag);
 const void* dynamic_address(const struct link_map* object, ElfW(Sxword) tag);
 
+// `type` is one such as STT_FUNC. Null if `object` defines no such thing.
+const ElfW(Sym) * find_definition(const struct link_map* object, const char* name, int type);
 // The address of a function that `object` defines, or null. Unlike dlsym, it works while the
 // object is still being loaded, and never gives a hook.
 void* find_symbol(const struct link_map* object, const char* name);
