@@ -107,6 +107,42 @@ def test_what_a_pool_keeps_counts_until_it_is_needed(check):
     )
 
 
+def test_a_pool_that_is_trimmed_to_make_room_stays_within_the_limit(check):
+    check("primary default-pool threshold=64 pooled=24 free-ordered wait pooled=40:2 pooled=32")
+    assert emulator.stats(0)["peak_bytes"] == 32 * MiB
+
+
+def test_a_refused_allocation_leaves_no_address():
+    program = python("""
+        from ctypes import *
+        cu, address, size = CDLL("libcuda.so.1"), c_void_p(), c_size_t
+        cu.cuInit(0), cu.cuCtxCreate_v2(byref(c_void_p()), 0, 0)
+        pitched = byref(size()), size(600), size(33 << 10), 4
+        print(cu.cuMemAllocPitch_v2(byref(address), *pitched), address.value)
+        cu.cuMemAlloc_v2(byref(c_void_p()), size(31 << 20))
+        print(cu.cuMemAllocAsync(byref(address), size(1), None), address.value)
+    """)
+    assert output("run", *HELD.split(), *program) == "2 None\n2 None"
+
+
+def test_counting_pools_does_not_ruin_a_graph_that_is_being_captured():
+    program = python("""
+        from ctypes import *
+        cu, size = CDLL("libcuda.so.1"), c_size_t
+        stream, pool, unused = c_void_p(), c_void_p(), byref(c_void_p())
+        cu.cuInit(0), cu.cuCtxCreate_v2(unused, 0, 0), cu.cuStreamCreate(byref(stream), 1)
+        cu.cuDeviceGetDefaultMemPool(byref(pool), 0), cu.cuMemAllocAsync(unused, size(1), stream)
+        for call in (
+            lambda: cu.cuMemGetInfo_v2(unused, unused),
+            lambda: cu.cuMemCreate(unused, size(40 << 20), (c_int * 8)(1, 0, 1), size(0)),
+            lambda: cu.cuMemPoolGetAttribute(pool, 5, unused),  # The program's own fault
+        ):
+            cu.cuStreamBeginCapture_v2(stream, 0)
+            print(call(), cu.cuStreamEndCapture(stream, unused))
+    """)
+    assert output("run", *HELD.split(), *program) == "0 0\n2 0\n900 901"
+
+
 def test_mapped_memory_counts_until_its_last_reference_goes(check):
     check(
         "primary handle=8 map=8 release handle=16 map=16 release info:8/32 plain=16:2"

@@ -25,6 +25,8 @@ enum Status {
   kAlreadyRegistered = 712,
   kNotRegistered = 713,
   kUnsupported = 801,
+  kCaptureUnsupported = 900,
+  kCaptureInvalidated = 901,
 };
 
 // The first call reads CUDA_VISIBLE_DEVICES, and later changes to it are ignored.

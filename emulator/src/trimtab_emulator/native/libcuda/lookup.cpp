@@ -57,6 +57,11 @@ const auto& kErrors = *new std::map<int, ErrorText>{
     {kNotReady, {"CUDA_ERROR_NOT_READY", "device not ready"}},
     {kIllegalAccess, {"CUDA_ERROR_ILLEGAL_ADDRESS", "an illegal memory access was encountered"}},
     {kUnsupported, {"CUDA_ERROR_NOT_SUPPORTED", "operation not supported"}},
+    {kCaptureUnsupported,
+     {"CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED", "operation not permitted when stream is capturing"}},
+    {kCaptureInvalidated,
+     {"CUDA_ERROR_STREAM_CAPTURE_INVALIDATED",
+      "operation failed due to a previous error during capture"}},
 };
 
 }  // namespace

@@ -35,7 +35,10 @@ void trim(Pool& pool, uint64_t kept) {
 }
 
 Status on_pool(Pool* pool, auto body) {
-  return when_ready([&] { return state().pools.contains(pool) ? body() : kInvalidValue; });
+  return when_ready([&] {
+    Status error = state().pools.contains(pool) ? check_captures() : kInvalidValue;
+    return error ? error : body();
+  });
 }
 
 }  // namespace

@@ -51,6 +51,7 @@ struct State {
   std::set<Context*> contexts;
   std::map<char*, Allocation> allocations;
   std::set<Pool*> pools;
+  std::map<Stream*, bool> captures;  // and whether each has been invalidated
 };
 State& state();
 
@@ -93,6 +94,8 @@ Status give(Value* output, std::type_identity_t<Value> value) {
   return output ? kSuccess : kInvalidValue;
 }
 
+// For a call that is unsafe while a graph is captured: it fails then, and invalidates the capture.
+Status check_captures();
 // Takes memory on a card, with the faults and counters of an allocation.
 bool charge(int device, size_t bytes);
 void free_allocations_of(const Context& context);

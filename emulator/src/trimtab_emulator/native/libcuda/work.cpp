@@ -80,10 +80,6 @@ Status cuStreamGetDevice(Stream* stream, int* device) {
   return on_stream(stream, [&](Stream& own) { return give(device, own.context->device); });
 }
 
-Status cuStreamIsCapturing(Stream* stream, int* status) {
-  return on_stream(stream, [&](Stream&) { return give(status, 0); });
-}
-
 Status cuStreamQuery(Stream* stream) {
   return on_stream(stream, [](Stream& own) { return now() < own.idle_at ? kNotReady : kSuccess; });
 }

@@ -69,6 +69,7 @@ static CUresult created(struct card* card, CUcontext* context, CUresult error) {
   CUresult result = count_context(card, context, error);
   if (result != error) {
     hook_cuCtxDestroy_v2(*context);
+    *context = NULL;
   }
   return result;
 }
@@ -126,6 +127,7 @@ CUresult hook_cuDevicePrimaryCtxRetain(CUcontext* context, CUdevice device) {
   CUresult result = count_context(card, context, error);
   if (result != error) {
     hook_cuDevicePrimaryCtxRelease(device);
+    *context = NULL;
   }
   return result;
 }

@@ -13,6 +13,7 @@ enum { CTX_SCHED_BLOCKING_SYNC = 4, CTX_SCHED_MASK = 7, CTX_MAP_HOST = 8 };
 enum { EVENT_BLOCKING_SYNC = 1 };
 enum { ALLOCATION_PINNED = 1, LOCATION_DEVICE = 1 };
 enum { POOL_RESERVED_BYTES = 5, POOL_USED_BYTES = 7 };
+enum { CAPTURE_RELAXED = 2 };
 enum { LEGACY_STREAM = 1, PER_THREAD_STREAM = 2 };  // cuGetProcAddress's flags
 #define STREAM_PER_THREAD ((CUstream)2)
 
@@ -78,7 +79,8 @@ typedef struct {
   X(cuDevicePrimaryCtxGetState, (CUdevice, unsigned*, int*)) \
   X(cuMemPoolGetAttribute, (CUpool, int, uint64_t*)) \
   X(cuStreamGetDevice, (CUstream, CUdevice*)) \
-  X(cuStreamIsCapturing, (CUstream, int*))
+  X(cuStreamIsCapturing, (CUstream, int*)) \
+  X(cuThreadExchangeStreamCaptureMode, (int*))
 
 #define POINTER(symbol, parameters) CUresult (*symbol) parameters;
 #define HOOKED_POINTER(symbol, name, since, stream, parameters) POINTER(symbol, parameters)

@@ -51,7 +51,7 @@ static bool begin_allocation(struct card* card, size_t bytes) {
 
 // The driver has taken `bytes`, which may be more than was admitted.
 static CUresult end_allocation(struct card* card, size_t admitted, size_t bytes,
-                               const CUdeviceptr* address, CUresult error) {
+                               CUdeviceptr* address, CUresult error) {
   struct entry entry = {.key = error ? 0 : *address, .bytes = bytes, .card = card};
   real.cuCtxGetCurrent(&entry.context);
   lock();
@@ -62,6 +62,7 @@ static CUresult end_allocation(struct card* card, size_t admitted, size_t bytes,
   unlock();
   if (is_over) {
     hook_cuMemFree_v2(entry.key);
+    *address = 0;  // A program may test that, rather than the result.
   }
   return error;
 }

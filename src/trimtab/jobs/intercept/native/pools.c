@@ -2,9 +2,19 @@
 // what counts is the memory that each pool has reserved, which the driver is asked for.
 #include "process.h"
 
+// Gives the thread's mode before. Unless it is relaxed, to read or trim a pool ruins any graph that
+// the program is capturing, even in another thread.
+static int set_capture_mode(int mode) {
+  real.cuThreadExchangeStreamCaptureMode(&mode);
+  return mode;
+}
+
 static size_t attribute(const struct entry* pool, int which) {
   uint64_t bytes;
-  return real.cuMemPoolGetAttribute((CUpool)pool->key, which, &bytes) ? pool->bytes : bytes;
+  int mode = set_capture_mode(CAPTURE_RELAXED);
+  CUresult error = real.cuMemPoolGetAttribute((CUpool)pool->key, which, &bytes);
+  set_capture_mode(mode);
+  return error ? pool->bytes : bytes;
 }
 
 static void recount(struct entry* pool, size_t admitted) {
@@ -27,7 +37,9 @@ void trim_pools(struct card* card) {
   struct entry* pool;
   for (size_t place = 0; (pool = table_next(&self.pools, &place)); place++) {
     if (pool->card == card) {
+      int mode = set_capture_mode(CAPTURE_RELAXED);
       real.cuMemPoolTrimTo((CUpool)pool->key, 0);
+      set_capture_mode(mode);
       recount(pool, 0);
     }
   }
@@ -105,6 +117,21 @@ static size_t shortfall(struct entry* pool, size_t bytes) {
   return bytes > spare ? bytes - spare : 0;
 }
 
+// Making room may trim this very pool, which must then grow by more.
+static bool admit_growth(struct entry* pool, size_t bytes, size_t* growth) {
+  for (*growth = shortfall(pool, bytes); *growth; *growth = shortfall(pool, bytes)) {
+    size_t before = pool->bytes;
+    if (!admit(pool->card, *growth)) {
+      return false;
+    }
+    if (pool->bytes >= before) {
+      break;
+    }
+    settle(pool->card, *growth, 0);
+  }
+  return true;
+}
+
 // `chosen` is null for the pool of the stream's card.
 static CUresult allocate(CUdeviceptr* address, size_t bytes, CUpool chosen, CUstream stream) {
   CUpool which = !bytes || is_capturing(stream) ? NULL : chosen ? chosen : pool_of(stream);
@@ -119,10 +146,10 @@ static CUresult allocate(CUdeviceptr* address, size_t bytes, CUpool chosen, CUst
     return ask_driver(address, bytes, chosen, stream);
   }
   struct card* card = pool->card;
-  size_t growth = shortfall(pool, bytes);
+  size_t growth;
   CUresult error = CUDA_ERROR_OUT_OF_MEMORY;
   bool is_over = false;
-  if (!growth || admit(card, growth)) {
+  if (admit_growth(pool, bytes, &growth)) {
     size_t expected = pool->bytes + growth;
     error = ask_driver(address, bytes, chosen, stream);
     recount(pool, growth);
@@ -133,6 +160,7 @@ static CUresult allocate(CUdeviceptr* address, size_t bytes, CUpool chosen, CUst
   unlock();
   if (is_over) {
     real.cuMemFreeAsync(*address, stream);
+    *address = 0;
     real.cuStreamSynchronize(stream);  // Only then can the pool give it back.
     hook_cuMemPoolTrimTo(which, 0);
   }
