@@ -83,7 +83,8 @@ static void start_again(const char* tunables, size_t bytes) {
     }
   }
   fclose(file);
-  if (words && asprintf(&setting, "%s%s" TUNABLE "%zu", tunables, *tunables ? ":" : "", bytes) > 0 &&
+  if (words &&
+      asprintf(&setting, "%s%s" TUNABLE "%zu", tunables, *tunables ? ":" : "", bytes) > 0 &&
       setenv(VARIABLE, setting, true) == 0) {
     execv(own_path(), words);
   }
