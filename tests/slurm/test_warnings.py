@@ -86,3 +86,18 @@ def test_it_saves_though_the_warning_kills_a_loaders_workers(tmp_path):
     first, second = finish(tmp_path, source), finish(tmp_path, source)
     assert (first.returncode, first.stdout) == (-signal.SIGUSR1, "0123")
     assert (second.returncode, second.stdout) == (0, "45")
+
+
+def test_under_slurm_forked_workers_live_to_end_the_iteration(tmp_path, variables):
+    variables()
+    source = """
+        from torch.utils.data import DataLoader
+        for epoch in tt.resumable(range(3), folder, every="1h"):
+            for batch in DataLoader(range(6), num_workers=1, multiprocessing_context="fork"):
+                if (epoch, batch) == (1, 0):
+                    os.killpg(0, signal.SIGUSR1)
+            print(epoch, end="")
+    """
+    first = finish(tmp_path, source)
+    assert (first.returncode, first.stdout) == (-signal.SIGUSR1, "01")
+    assert finish(tmp_path, source).stdout == "2"

@@ -104,7 +104,11 @@ class Guard:
     def after_fork(self) -> None:
         self._loops, self._over, self._child_ended = [], threading.Event(), False
         self._take()
+        # Slurm warns all of a step's processes, and the iteration may need this one to end.
+        spared = self._own_warnings() if slurm.allocation() else []
         self._uninstall()
+        for number in spared:
+            signal.signal(number, lambda number, frame: None)  # Unlike SIG_IGN, `exec` resets it.
 
     def _handle(self, number: int, frame: FrameType | None) -> None:
         if not self._loops:
@@ -183,9 +187,12 @@ class Guard:
         for number in _STOPPING:
             if signal.getsignal(number) == self._handle:  # Else the program has set its own since.
                 signal.signal(number, self._previous[number])
-        for number in _WARNINGS:
-            if signal.getsignal(number) == self._handle and _native_handler(number) == self._native:
-                signal.signal(number, signal.SIG_DFL)
+        for number in self._own_warnings():
+            signal.signal(number, signal.SIG_DFL)
+
+    def _own_warnings(self) -> list[int]:
+        handled = (number for number in _WARNINGS if signal.getsignal(number) == self._handle)
+        return [number for number in handled if _native_handler(number) == self._native]
 
 
 def _echo_s(number: int) -> float:
