@@ -23,7 +23,8 @@ def variables(in_a_new_folder, monkeypatch):
     """Sets Slurm's variables, named without their prefix, as on a node with no cgroups."""
     for name in [name for name in os.environ if name.startswith("SLURM")]:
         monkeypatch.delenv(name)
-    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+    for name in ("CUDA_VISIBLE_DEVICES", "ENVIRONMENT"):
+        monkeypatch.delenv(name, raising=False)
     Path("slurm.conf").write_text("GresTypes=gpu\n")
     monkeypatch.setenv("SLURM_CONF", os.path.abspath("slurm.conf"))
     # No real cluster may be asked.

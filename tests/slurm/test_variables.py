@@ -5,6 +5,7 @@ import os
 import signal
 from pathlib import Path
 
+import psutil
 import pytest
 from launch import finish, job_named, output, python, refusal, status, trimtab
 from manual import MANUAL
@@ -47,9 +48,14 @@ def test_a_jobs_name(variables, given, name):
         ({"MEM_PER_GPU": 400, "GPUS_ON_NODE": 2}, "", 800),
         ({"MEM_PER_NODE": 200, "MEM_PER_CPU": 1024}, "", 1024),
         ({"MEM_PER_NODE": 0}, "", None),
+        ({"MEM_PER_NODE": 0, "MEM_PER_CPU": 300}, "", None),
+        ({"MEM_PER_NODE": 1}, "", None),
+        ({"MEM_PER_NODE": 200, "MEM_PER_NODE_HET_GROUP_1": 900}, "", 900),
         ({"MEM_PER_NODE": "lots", "CPUS_ON_NODE": "-1"}, "", None),
         ({"MEM_PER_CPU": "9" * 10, "CPUS_ON_NODE": "9" * 10}, "", None),
         ({"STEP_ID": 0}, "JobId=81 MinMemoryNode=1.50G Features=(null)", 1536),
+        ({"STEP_ID": 0}, "JobId=81 MinMemoryNode=1M Features=(null)", None),
+        ({"STEP_ID": 0, "GPUS_ON_NODE": 1}, "JobId=81 MinMemoryNode=0 MemPerTres=gpu:600", 600),
         ({"STEP_ID": 0}, "slurm_load_jobs error", None),
     ],
 )
@@ -59,6 +65,14 @@ def test_the_allocations_memory(variables, given, answer, mib):
     Path("answer").write_text(answer)
     slurm._ask_for_sizes.cache_clear()
     assert system.memory_limit() == (mib * MiB if mib else whole)
+
+
+def test_the_tasks_of_a_batch_job_do_not_ask_the_controller(variables, monkeypatch):
+    variables(STEP_ID=0)
+    monkeypatch.setenv("ENVIRONMENT", "BATCH")
+    Path("answer").write_text("JobId=81 MinMemoryNode=100M Features=(null)")
+    slurm._ask_for_sizes.cache_clear()
+    assert slurm.memory() == 0
 
 
 def test_a_cgroup_of_slurms_is_trusted_instead(variables, tmp_path):
@@ -94,12 +108,16 @@ def test_memory_that_is_taken_is_no_headroom(variables):
         ({"SHARDS_ON_NODE": 1}, "GresTypes=gpu,shard", 2, None),
         ({}, "#GresTypes=gpu", 2, None),
         ({}, "Include more.conf", 2, set()),
-        ({}, None, 2, set()),
+        ({}, "Include missing.conf", 2, None),
+        ({"CPUS_ON_NODE": 8}, "GresTypes=gpu", 2, None),  # The whole node.
+        ({}, None, 2, None),  # A container.
         ({"CUDA_VISIBLE_DEVICES": "0"}, None, 2, None),
     ],
 )
-def test_the_allocations_cards(variables, given, settings, count, cards):
+def test_the_allocations_cards(variables, monkeypatch, given, settings, count, cards):
     variables(**given)
+    monkeypatch.setattr(psutil, "cpu_count", lambda: 8)
+    Path("more.conf").write_text("GresTypes=gpu")
     Path("slurm.conf").unlink() if settings is None else Path("slurm.conf").write_text(settings)
     assert slurm.cards(count) == cards
 

@@ -20,6 +20,8 @@ import psutil
 NODE_VARIABLE = "SLURMD_NODENAME"
 
 _NUMBER = re.compile(r"[0-9]{1,10}")
+#: Each component of a heterogeneous job has its own, and the plain name may be another's.
+_MEMORY = re.compile(r"SLURM_MEM_PER_(NODE|CPU|GPU)(?:_HET_GROUP_[0-9]+)?")
 _VISIBLE = "CUDA_VISIBLE_DEVICES"
 _ANSWER_S = 10.0
 _MIB = {"": 1, "M": 1, "G": 1 << 10, "T": 1 << 20}
@@ -56,11 +58,16 @@ def memory() -> int:
     if (own := allocation()) is None:
         return 0
     counts = {"NODE": 1, "CPU": own.cpus, "GPU": _number("SLURM_GPUS_ON_NODE")}
-    sizes = {per: int(mib) for per in counts if (mib := _text(f"SLURM_MEM_PER_{per}"))}
-    if not sizes and _text("SLURM_STEP_ID"):
-        sizes = _ask_for_sizes(_text("SLURM_JOB_ID"))
+    names = filter(None, map(_MEMORY.fullmatch, list(os.environ)))
+    sizes = [(name[1], int(mib)) for name in names if (mib := _text(name[0]))]
+    # A batch job has a variable if it has a limit, so its many tasks need not all ask.
+    if not sizes and _text("SLURM_STEP_ID") and os.environ.get("ENVIRONMENT") != "BATCH":
+        sizes = list(_ask_for_sizes(_text("SLURM_JOB_ID")).items())
+    # 0 asks for the whole node, and 1 is all that Slurm counts for a node with no RealMemory.
+    if any(mib <= 1 for _, mib in sizes):
+        return 0
     # All but one are inherited, and too low a guess would refuse what fits.
-    return max((mib * counts[per] for per, mib in sizes.items()), default=0) << 20
+    return max((mib * counts[per] for per, mib in sizes), default=0) << 20
 
 
 @functools.cache
@@ -76,13 +83,14 @@ def _ask_for_sizes(job: str) -> dict[str, int]:
     found = re.findall(r" MinMemory(Node|CPU)=([0-9]+(?:\.[0-9]+)?)([MGT]?)\s", answer)
     sizes = {per.upper(): int(float(number) * _MIB[unit]) for per, number, unit in found}
     if per_card := re.search(r" MemPerTres=\S*gpu[:=]([0-9]+)", answer):
-        sizes["GPU"] = int(per_card[1])
+        # The other size then shows as 0, which here does not mean the whole node.
+        return {per: mib for per, mib in sizes.items() if mib} | {"GPU": int(per_card[1])}
     return sizes
 
 
 def cards(count: int) -> set[int] | None:
     """Which of the `count` cards that the driver lists are the job's. None if all may be used."""
-    if not count or allocation() is None:
+    if not count or (step := allocation()) is None:
         return None
     listed = ",".join(os.environ.get(f"SLURM_{name}_GPUS", "") for name in ("STEP", "JOB"))
     own = {int(item) for item in listed.split(",") if _NUMBER.fullmatch(item)}
@@ -90,21 +98,29 @@ def cards(count: int) -> set[int] | None:
     how_many = _number("SLURM_GPUS_ON_NODE") or len(own) * (_VISIBLE in os.environ)
     if not how_many:
         has_share = any(name in os.environ for name in _SHARES)
-        return set() if not has_share and _allocates_cards() else None
+        # A cluster that gives out whole nodes may not know of their cards.
+        has_node = step.cpus == psutil.cpu_count()
+        return None if has_share or has_node or not _allocates_cards() else set()
     # Under cgroups the driver lists only the job's cards, and numbers them anew.
     return own if own and count > how_many and max(own) < count else None
 
 
 def _allocates_cards() -> bool:
-    """Some clusters leave a node's cards to whoever has the node."""
+    """Some clusters leave a node's cards to whoever has the node.
+
+    False if there is no telling, as in a container, since a wrong guess would refuse a job's own.
+    """
+    path = Path(os.environ.get("SLURM_CONF") or "/etc/slurm/slurm.conf")
+    settings = _read(path)
+    included = (_read(path.parent / n) for n in re.findall(r"(?im)^\s*include\s+(\S+)", settings))
+    pattern = r"(?im)^[^#\n]*\bGresTypes\s*=[^#\n]*\bgpu\b"
+    return any(re.search(pattern, text) for text in (settings, *included))
+
+
+def _read(path: Path) -> str:
     with suppress(OSError):
-        settings = Path(os.environ.get("SLURM_CONF") or "/etc/slurm/slurm.conf").read_bytes()
-        if re.search(rb"(?im)^[^#\n]*\bGresTypes\s*=[^#\n]*\bgpu\b", settings):
-            return True
-        if not re.search(rb"(?im)^\s*include\s", settings):
-            return False
-    # There is no telling, as in a container. Most do, so only cards that are named are used.
-    return _VISIBLE not in os.environ
+        return path.read_text(errors="replace")
+    return ""
 
 
 class _Usage:
@@ -140,10 +156,8 @@ def _members() -> list[int]:
 
 
 def _anonymous(pid: int, file: str, prefix: str) -> int:
-    with suppress(OSError):
-        text = Path(f"/proc/{pid}/{file}").read_text(errors="replace")
-        return sum(map(int, re.findall(rf"(?m)^{prefix}(?:Anon|Shmem):\s*(\d+)", text))) << 10
-    return 0
+    text = _read(Path(f"/proc/{pid}/{file}"))
+    return sum(map(int, re.findall(rf"(?m)^{prefix}(?:Anon|Shmem):\s*(\d+)", text))) << 10
 
 
 def _text(name: str) -> str:
