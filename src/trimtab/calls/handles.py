@@ -140,7 +140,11 @@ class _Registry:
         owner = store.owner
         copy = copying.copy_at_home(obj) if owner is None else owner.copy(store, obj)
         for tile in tiles:
-            copy[tile.index] = copying.copy_of(tile, next(iter(tile.roots.values())))
+            part = self._copy_held(tile, next(iter(tile.roots.values())), [])
+            if (failure := tile.failure or tile.datum.cause) is not None:
+                store.fail(failure)
+            elif copy is not None:
+                copy[tile.index] = part
         return copy
 
     def tiles(self, store: Store, array: Any, shape: int | Iterable[int]) -> grids.Grid:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import weakref
 from collections.abc import KeysView
 from functools import cached_property
@@ -79,8 +80,18 @@ class Store:
     def neighbours(self) -> list[Store]:
         return list(self.overlaps) if self.has_overlapped else []
 
-    def is_view_of(self, other: Store) -> bool:
-        return self.source is None and bool(self.wholes) and self.wholes[0]() is other
+    def newer_neighbours(self, owner: object) -> tuple[list[Store], list[Store]]:
+        """Those that `owner` has updated since it last saw them: its own tiles, and the others."""
+        found = [s for s in self.neighbours() if s.last_write > self.overlaps.get(s, math.inf)]
+        found = sorted((s for s in found if s.owner is owner), key=lambda s: s.last_write)
+        return (
+            [other for other in found if self._has_tile(other)],
+            [other for other in found if not self._has_tile(other)],
+        )
+
+    def _has_tile(self, other: Store) -> bool:
+        is_view = other.source is None and bool(other.wholes) and other.wholes[0]() is self
+        return is_view and len(self.roots) == 1
 
     def note_overlap(self, other: Store) -> None:
         self.has_overlapped = other.has_overlapped = True

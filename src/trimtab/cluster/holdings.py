@@ -91,13 +91,15 @@ class Holdings:
     @contextmanager
     def hold(self, store: Store) -> Iterator[list[Store]]:
         """A version never changes, so nothing has to be held back."""
-        for other in store.neighbours():
-            if other.owner is not None and other.last_write:
-                REGISTRY.reclaim(other)
-        if self.broken is None and (holding := self._held.get(store)) and holding.updated:
-            with self._graph.progress:
-                self._graph.progress.wait_for(lambda: not holding.calls)
-        yield []
+        if self.broken is not None:
+            raise self.broken
+        tiles, others = store.newer_neighbours(self)
+        for other in others:
+            REGISTRY.reclaim(other)
+        held = [h for each in (store, *tiles) if (h := self._held.get(each)) and h.updated]
+        with self._graph.progress:
+            self._graph.progress.wait_for(lambda: not any(holding.calls for holding in held))
+        yield tiles
 
     def copy(self, store: Store, obj: Any) -> Any:
         """The latest version of `obj`, which stays on its worker too."""

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import concurrent.futures
-import math
 import sys
 import threading
 import time
@@ -240,14 +239,12 @@ class Submitter:
         try:
             with self._gate:
                 owned = [each for each in (store, *store.neighbours()) if each.owner is self]
-                newer = [s for s in owned if s.last_write > store.overlaps.get(s, math.inf)]
-                tiles = [each for each in newer if each.is_view_of(store) and len(store.roots) == 1]
-                tiles.sort(key=lambda tile: tile.last_write)
+                tiles, others = store.newer_neighbours(self)
                 if self.engine.broken is None and (outer is not None or not self.closing):
                     if outer is not None and outer.future._owner is self:
-                        for each in {store, *newer}:
+                        for each in (store, *tiles, *others):
                             checks.check_nested_use(outer, each, writes=False)
-                    for other in set(newer).difference(tiles):  # Those are read at home.
+                    for other in others:  # Those are read at home.
                         ownership.hand_over(other, None, is_idle=self._is_idle(other))
                         waits.append(self._fence([other]))
                     # A barrier on a store that has failed would not wait.
@@ -261,7 +258,7 @@ class Submitter:
                 self.reclaim(each)
             for fence in waits:
                 fence.future._await()
-            for other in newer:
+            for other in (*tiles, *others):
                 if (cause := other.failure or other.datum.cause) is not None:
                     store.fail(cause)
             yield tiles
