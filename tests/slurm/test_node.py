@@ -51,7 +51,10 @@ def test_a_job_stays_within_its_allocation():
 
 
 def test_each_task_of_srun_is_a_job_on_its_own_card():
-    show = ["sh", "-c", "echo $SLURM_PROCID $CUDA_VISIBLE_DEVICES $OMP_NUM_THREADS"]
+    # They wait for each other, as ranks do. One that had ended would leave its card to the other.
+    meet = "f=$SLURM_JOB_ID; touch $f.$SLURM_PROCID; "
+    meet += "until [ -e $f.0 -a -e $f.1 ]; do sleep 0.05; done"
+    show = ["sh", "-c", f"{meet}; echo $SLURM_PROCID $CUDA_VISIBLE_DEVICES $OMP_NUM_THREADS"]
     job = ["trimtab", "run", "--cpus=1", "--gpu-memory=8MiB", "--", *show]
     expected = [f"{card.index} {card.uuid} 1" for card in nvml.cards().values()]
     for cards in ("--gres=gpu:2", "--gpus-per-task=1"):
