@@ -481,8 +481,6 @@ class TestXarray:
         expected = labelled.rolling(t=3, center=True).mean() * labelled.t
         xr.testing.assert_identical(tt.task(body, split="x", halo=1)(lazy), expected)
         assert not lazy.variable._in_memory
-        with pytest.raises(tt.TrimtabError, match="not the file; pass the Zarr array"):
-            both(double, halo=1, periodic=True)(lazy)
 
     @pytest.mark.parametrize("on", ["cpu", pytest.param("gpu", marks=gpu)])
     def test_a_memmap_is_updated(self, labelled, on, tmp_path):

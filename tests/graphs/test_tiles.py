@@ -263,8 +263,6 @@ class TestTilesOfAFile:
         lazy = xarray.open_zarr(tmp_path / "a", chunks=chunks, consolidated=False).a
         grid = tt.data(lazy).tiles(3)
         assert total.options(on=where)(grid[1, 0]) == values[3:, :3].sum()
-        with pytest.raises(tt.TrimtabError, match="not the file; pass the Zarr array"):
-            affine.options(on=where)(grid[0, 0])
         assert not lazy.variable._in_memory
 
     def test_may_not_overlap_in_a_call_that_updates_one(self, stored):

@@ -58,9 +58,10 @@ class Window:
 
     def write(self, values: Any) -> None:
         with self._lock, self._explaining("write", " It may be partly written."):
-            self.source[self.index] = values
-            if (file := files.of(self.source)) is not None:
-                file.flush()
+            if (file := files.of(self.source)) is None:
+                self.source[self.index] = values
+            else:
+                file.store(self.index, values)
 
     def __str__(self) -> str:
         where = ", ".join(f"{cut.start}:{cut.stop}" for cut in self.index)

@@ -74,8 +74,8 @@ def why_not(call: Call, arguments: Sequence[Argument], *, aliased: bool) -> str 
 
 def why_not_written(file: files.FileArray, usage: Usage, options: Options) -> str | None:
     """Why its pieces could not be written back to it, as words that follow its name."""
-    if files.is_lazy(file):
-        return files.LAZY
+    if files.is_lazy(file) and file.node.chunks and not (options.halo or options.on == "gpu"):
+        return "is backed by Dask, which updates it lazily"
     # Most stencils only read these, as for the grid's spacing. A run refuses any change.
     if not options.halo and (used := sorted(_METADATA & usage.names)):
         return f"has `{used[0]}`, through which the body may change more than its rows"

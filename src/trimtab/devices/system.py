@@ -9,7 +9,7 @@ import time
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path
-from typing import TypeVar
+from typing import BinaryIO, TypeVar
 
 import psutil
 
@@ -127,6 +127,14 @@ def disk_shortfall(path: str | Path, nbytes: int) -> int:
         return 0
     # Some file systems give no size.
     return max(0, unstored - disk.f_bfree * disk.f_frsize) if has_holes and disk.f_blocks else 0
+
+
+def allocate(file: BinaryIO, nbytes: int) -> None:
+    """Give a file its space now. A write through a map that finds none kills the process."""
+    if hasattr(os, "posix_fallocate"):
+        os.posix_fallocate(file.fileno(), 0, nbytes)
+    else:
+        file.truncate(nbytes)
 
 
 def cpu_name() -> str:

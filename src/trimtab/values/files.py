@@ -15,15 +15,10 @@ import numpy as np
 
 from trimtab.errors import TrimtabError
 from trimtab.units import brief
-from trimtab.values import tree
+from trimtab.values import lazy, tree
 
 #: HDF5's links between a dataset and its dimension scales, as in every netCDF-4 file.
 SCALES = frozenset({"DIMENSION_LIST", "REFERENCE_LIST"})
-#: Why a `DataArray` that is not in memory cannot be updated in parts, as words after its name.
-LAZY = (
-    "is loaded lazily, and xarray would update a copy in memory and not the file; pass the"
-    " Zarr array or HDF5 dataset, or .load() it"
-)
 #: Methods of NumPy's arrays that change nothing.
 _READING = frozenset(
     {"all", "any", "argmax", "argmin", "clip", "copy", "cumsum", "max", "mean", "min", "prod"}
@@ -79,7 +74,10 @@ class FileArray:
         return self.node[index(axis, rows)]
 
     def write(self, axis: int, rows: slice, block: Any) -> None:
-        self.node[index(axis, rows)] = block
+        self.store(index(axis, rows), block)
+
+    def store(self, key: Any, values: Any) -> None:
+        self.node[key] = values
         self.flush()
 
     def flush(self) -> None:
@@ -190,7 +188,10 @@ class _Labelled(FileArray):
     def __init__(self, node: Any) -> None:
         super().__init__(node)
         self._data = node.variable._data  # Its public `data` would load it.
-        self.memory = self._data if type(self._data) in (np.ndarray, np.memmap) else None
+        self.memory = lazy.memory_of(node.variable)
+
+    def overlaps(self, other: FileArray) -> bool:
+        return (type(other) is _Labelled and self._data is other._data) or super().overlaps(other)
 
     @property
     def can_stream(self) -> bool:
@@ -205,15 +206,21 @@ class _Labelled(FileArray):
         return int(preferred.get(self.node.dims[axis], 1))
 
     def why_read_only(self) -> str | None:
-        if self.memory is None:
-            return f"it {LAZY}" if self.can_stream else None
-        return None if self.memory.flags.writeable else "its array is read-only"
+        is_writable = self.memory is None or self.memory.flags.writeable
+        return None if is_writable else "its array is read-only"
 
     def read(self, axis: int, rows: slice) -> Any:
-        return self.node.variable[index(axis, rows)].to_numpy()
+        block = self.node.variable[index(axis, rows)].to_numpy()
+        is_view = self.memory is None and lazy.memory_of(self.node.variable) is not None
+        return np.array(block) if is_view else block
 
-    def write(self, axis: int, rows: slice, block: Any) -> None:
-        self.memory[index(axis, rows)] = block
+    def store(self, key: Any, values: Any) -> None:
+        if self.can_stream:
+            lazy.make_writable(self.node.variable, list(map(self.chunk_rows, range(self.ndim))))
+        super().store(key, values)
+
+    def flush(self) -> None:
+        lazy.forget_pages(lazy.memory_of(self.node.variable))
 
     def piece(self, block: Any, axis: int, rows: Any, *, writable: bool) -> Any:
         node, dimension = self.node, self.node.dims[axis]
@@ -267,7 +274,6 @@ def is_labelled(file: FileArray) -> bool:
 
 
 def is_lazy(file: FileArray) -> bool:
-    """A write to it would load it, and change only that copy."""
     return is_labelled(file) and file.memory is None
 
 

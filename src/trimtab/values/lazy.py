@@ -1,0 +1,86 @@
+"""Updates an xarray `Variable` that was opened lazily, without loading it whole.
+
+xarray never writes to the file that it has opened: the first write gives the variable a copy of
+its own, in memory. Other objects rely on that, such as a `.copy()` that still reads the file. So a
+copy is made here too, but a large one is a temporary file that is mapped into memory.
+"""
+
+import itertools
+import math
+import mmap
+import sys
+import tempfile
+import threading
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from trimtab.devices import system
+from trimtab.units import format_size
+
+#: A copy of up to this many bytes is kept in memory. A larger one is made in parts of this size.
+PART_BYTES = 64 << 20
+#: xarray's wrappers through which a write reaches the array inside.
+_WRAPPERS = ("MemoryCachedArray", "NumpyIndexingAdapter")
+
+_copying = threading.Lock()
+
+
+def memory_of(variable: Any) -> Any:
+    """The NumPy array that holds its elements, or None while it has not been loaded."""
+    data = variable._data  # Its public `data` would load it.
+    while type(data).__name__ in _WRAPPERS or getattr(data, "_copied", False) is True:
+        data = data.array
+    return data if type(data) in (np.ndarray, np.memmap) else None
+
+
+def make_writable(variable: Any, chunks: Sequence[int]) -> None:
+    """If it must be copied, it is read in whole `chunks`."""
+    with _copying:
+        if memory_of(variable) is None:
+            _replace_data(variable, _copy(variable, chunks))
+
+
+def _copy(variable: Any, chunks: Sequence[int]) -> Any:
+    if variable.nbytes <= PART_BYTES:
+        return np.array(variable[...].to_numpy())
+    # The file goes with the last view of it, even if the process is killed.
+    with tempfile.TemporaryFile() as file:
+        try:
+            system.allocate(file, variable.nbytes)
+        except OSError as error:
+            raise OSError(
+                f"its copy needs {format_size(variable.nbytes)} in {tempfile.gettempdir()}, and"
+                f" TMPDIR can name another folder: {error.strerror}"
+            ) from error
+        copy = np.memmap(file, variable.dtype, "r+", shape=variable.shape)
+    for part in _parts(variable.shape, chunks, PART_BYTES // variable.dtype.itemsize):
+        copy[part] = variable[part].to_numpy()
+        forget_pages(copy)
+    return copy
+
+
+def _parts(shape: Sequence[int], chunks: Sequence[int], most: int) -> Iterator[tuple[slice, ...]]:
+    """Blocks of whole chunks, each of at most `most` elements unless one chunk has more."""
+    steps = list(map(min, chunks, shape))
+    for axis in reversed(range(len(shape))):
+        steps[axis] = min(shape[axis], steps[axis] * max(1, most // math.prod(steps)))
+    pairs = zip(shape, steps, strict=True)
+    return itertools.product(*([slice(a, a + n) for a in range(0, end, n)] for end, n in pairs))
+
+
+def _replace_data(variable: Any, copy: Any) -> None:
+    """Shallow copies, such as those of `rename`, share its wrapper and so see the update."""
+    wrapper = variable._data
+    if type(wrapper).__name__ in ("MemoryCachedArray", "CopyOnWriteArray"):
+        wrapper.array = sys.modules["xarray"].core.indexing.as_indexable(copy)
+        if hasattr(wrapper, "_copied"):
+            wrapper._copied = True
+    variable.data = copy
+
+
+def forget_pages(memory: Any) -> None:
+    """Or they would add up in this process's memory. The file keeps them."""
+    if isinstance(memory, np.memmap) and isinstance(memory.base, mmap.mmap) and memory.mode != "c":
+        system.unmap_pages(memory.base, 0, len(memory.base))

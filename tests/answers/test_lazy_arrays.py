@@ -1,0 +1,162 @@
+"""A `DataArray` that xarray has opened lazily is updated in parts, with xarray's own answer."""
+
+import errno
+import itertools
+import os
+import tracemalloc
+
+import numpy as np
+import pytest
+import xarray as xr
+from support import MiB
+
+import trimtab as tt
+from trimtab.calls import streaming
+from trimtab.devices import system
+from trimtab.values import lazy
+
+VALUES = np.arange(600.0).reshape(60, 10)
+anywhere = pytest.mark.parametrize("on", ["cpu", pytest.param("gpu", marks=pytest.mark.gpu)])
+ZARR = {"engine": "zarr", "consolidated": False}
+PACKED = {"dtype": "i2", "scale_factor": 0.5, "_FillValue": -1}
+#: How the file is encoded, and how it is opened.
+FILES = {
+    "zarr": ({"chunks": (4, 5)}, ZARR),
+    "uncached": ({"chunks": (16, 1024)}, {**ZARR, "cache": False}),
+    "dask": ({"chunks": (4, 5)}, {**ZARR, "chunks": {}}),
+    "packed netCDF": (PACKED, {"engine": "scipy"}),
+}
+
+
+@pytest.fixture(autouse=True, params=[7 * 80, MiB], ids=["on disk", "in memory"])
+def part_bytes(request, monkeypatch):
+    monkeypatch.setattr(streaming, "PIECE_BYTES", 7 * 80)
+    monkeypatch.setattr(lazy, "PART_BYTES", request.param)
+    return request.param
+
+
+def opener(path, kind, values=VALUES):
+    encoding, options = FILES[kind]
+    whole = xr.Dataset({"u": (("t", "c"), values)}, {"t": np.arange(len(values))})
+    if options["engine"] == "zarr":
+        whole.to_zarr(path, encoding={"u": encoding}, consolidated=False)
+    else:
+        whole.to_netcdf(path, encoding={"u": encoding}, engine="scipy")
+    return lambda: xr.open_dataset(path, **options)
+
+
+@pytest.fixture(params=FILES)
+def reopen(request, tmp_path):
+    return opener(tmp_path / "u", request.param)
+
+
+def shifting(on):
+    @tt.task(split="u", updates="u", halo=1, periodic=True, on=on)
+    def shift(u):
+        u.values = np.roll(u.values, 1, 0) + 0.25
+
+    @shift.variant("cuda")
+    def _(u):
+        u.copy_(u.roll(1, 0) + 0.25)
+
+    return shift
+
+
+@anywhere
+def test_steps_change_it_and_neither_its_file_nor_its_copies(reopen, on):
+    whole = reopen()
+    before = whole.u.copy()
+    shifting(on)(whole.u)
+    shifting(on).iterate(3, whole.u)
+    xr.testing.assert_identical(whole.u, before.copy(data=np.roll(VALUES, 4, 0) + 1))
+    assert np.array_equal(before, VALUES) and np.array_equal(reopen().u, VALUES)
+
+
+@anywhere
+def test_its_tiles_are_updated(reopen, on):
+    @tt.task(updates="tile", on=on)
+    def add(tile, number):
+        tile += number
+
+    add.variant("cuda")(add.__wrapped__)
+    u = reopen().u
+    grid = (handle := tt.data(u)).tiles((30, 5))
+    for _, (row, column) in itertools.product(range(2), np.ndindex(2, 2)):
+        add.submit(grid[row, column], 2 * row + column)
+    handle.get()
+    assert np.array_equal(u, VALUES + 2 * np.kron([[0, 1], [2, 3]], np.ones((30, 5))))
+    assert np.array_equal(reopen().u, VALUES)
+
+
+@pytest.mark.parametrize("is_cached", [False, True])
+def test_its_relatives_see_what_they_would_without_trimtab(reopen, is_cached):
+    def double(u):
+        u[...] = 2 * u
+
+    def relatives(update):
+        u = reopen().u
+        assert not is_cached or u.values.any()
+        found = [u, u.rename("v"), u[:5], u.T]
+        update(u)
+        update(found[1])
+        return found
+
+    pairs = zip(relatives(tt.task(double, split="u", updates="u")), relatives(double), strict=True)
+    for ours, plain in pairs:
+        xr.testing.assert_identical(ours, plain)
+        assert ours.chunks == plain.chunks
+
+
+def test_a_call_that_also_reads_it_whole_is_not_cut(reopen):
+    @tt.task(split="u", updates="u")
+    def centre(u, all_of_it):
+        u += 1
+        u -= all_of_it.values.mean()
+
+    whole = reopen()
+    centre(whole.u, whole.u)
+    assert np.array_equal(whole.u, VALUES - VALUES.mean())
+
+
+def test_a_loop_that_updates_it_resumes(reopen, tmp_path):
+    def run(stop):
+        u = reopen().u
+        for step in tt.resumable(range(4), tmp_path / "saved", 0, {"u": u}):
+            if step == stop:
+                raise KeyError
+            steps.append(step)
+            shifting("cpu")(u)
+        return u
+
+    steps = []
+    with pytest.raises(KeyError):
+        run(2)
+    assert np.array_equal(run(None), np.roll(VALUES, 4, 0) + 1)
+    assert steps == [0, 1, 2, 3]
+
+
+@pytest.mark.parametrize("part_bytes", [MiB], indirect=True)
+@pytest.mark.parametrize("kind", ["uncached", "packed netCDF"])
+def test_it_is_never_in_memory_whole(kind, tmp_path, monkeypatch):
+    monkeypatch.setattr(streaming, "PIECE_BYTES", MiB // 2)
+    u, shift = opener(tmp_path / "u", kind, np.ones((8192, 1024)))().u, shifting("cpu")
+    tracemalloc.start()
+    try:
+        with tt.Runtime(cpus=2):
+            shift(u)
+        peak = tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+    assert peak < u.nbytes / 2 and (u == 1.25).all()
+
+
+@pytest.mark.parametrize("part_bytes", [80], indirect=True)
+def test_no_room_for_its_copy(reopen, monkeypatch):
+    def full(file, nbytes):
+        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+    monkeypatch.setattr(system, "allocate", full)
+    u = reopen().u
+    with pytest.raises(tt.TrimtabError, match=r"could not write rows .*TMPDIR.*No space left"):
+        shifting("cpu")(u)
+    assert np.array_equal(u, VALUES)
