@@ -1,8 +1,10 @@
 """Helpers for the tests of traces."""
 
+import contextlib
 import hashlib
 import time
 
+import trimtab_emulator as emulator
 from launch import trimtab
 from support import busy
 
@@ -40,6 +42,15 @@ def simulated(path, workload, machine, **options):
     simulation.run()
     recording.write(path, simulation)
     return path
+
+
+@contextlib.contextmanager
+def bandwidth(rate):
+    emulator.set_bandwidth(0, rate)
+    try:
+        yield
+    finally:
+        emulator.set_bandwidth(0, "12GB/s")
 
 
 def job(path, command, *flags):

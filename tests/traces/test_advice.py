@@ -19,7 +19,7 @@ import pytest
 import torch
 import trimtab_emulator as emulator
 from dask.callbacks import Callback
-from explaining import BURN, compute, explain, interpret, job, kernel, simulated
+from explaining import BURN, bandwidth, compute, explain, interpret, job, kernel, simulated
 from graphs import Program, mirage, slowed
 from launch import python
 from support import MiB, busy, floats, scratch
@@ -30,15 +30,6 @@ from trimtab.diagnosis import report
 
 gpu = pytest.mark.gpu
 CORES = os.sched_getaffinity(0)
-
-
-@contextlib.contextmanager
-def bandwidth(rate):
-    emulator.set_bandwidth(0, rate)
-    try:
-        yield
-    finally:
-        emulator.set_bandwidth(0, "12GB/s")
 
 
 @contextlib.contextmanager

@@ -15,7 +15,7 @@ import numpy as np
 import pytest
 import torch
 import trimtab_emulator as emulator
-from explaining import compute, explain
+from explaining import bandwidth, compute, explain
 from launch import output, python, refusal
 from support import Counters, MiB, busy, eventually, floats, run, scratch, script
 
@@ -132,6 +132,21 @@ def test_samples_tell_the_cpu_time(path):
     samples = read(path).cpu_samples
     assert np.ptp(samples.ran) / 1e9 == pytest.approx(0.3, abs=0.1) and len(samples.time) > 5
     assert samples.resident_bytes.max() > 10 * MiB
+
+
+@gpu
+def test_work_that_was_queued_early_starts_after_what_it_waited_for(path):
+    @tt.task(on="gpu")
+    def launch(x):
+        busy(0.05)
+        return x + 1
+
+    with bandwidth("100MB/s"), tt.Runtime(gpus=1, trace=path):
+        for _ in range(5):
+            launch(floats(4))
+    runs, copies = (trace := read(path)).runs, trace.copies
+    assert (copies.end[copies.target == 1] <= runs.start + 1e-6).all()
+    assert (runs.end <= copies.start[copies.target == 0] + 1e-6).all()
 
 
 @gpu

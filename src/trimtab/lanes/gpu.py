@@ -400,10 +400,12 @@ class GpuLane:
             with suppress(RuntimeError):
                 if download is not None:
                     download.ended = self.card.mark()
+                uploaded = clocks.span("arguments", upload) if run.plan.upload_bytes else None
+                computed = clocks.span("kernels", kernels, after=uploaded)
                 finished.timing = Timing(
-                    clocks.span("arguments", upload) if run.plan.upload_bytes else None,
-                    clocks.span("kernels", kernels),
-                    clocks.span("results", download)
+                    uploaded,
+                    computed,
+                    clocks.span("results", download, after=computed)
                     if download and flight.download_bytes
                     else None,
                     flight.download_bytes,

@@ -28,6 +28,8 @@ class Clocks:
         sorts = ("kernels", "arguments", "results", "uploads", "downloads")
         self._clocks = {sort: card.clock() for sort in sorts}
 
-    def span(self, sort: str, interval: Interval) -> Span:
+    def span(self, sort: str, interval: Interval, after: Span | None = None) -> Span:
+        """`after` is work on another stream that it waited for, however early it was queued."""
         interval.ended.synchronize()
-        return self._clocks[sort].span((interval.began, interval.ended), interval.queued)
+        earliest = max(interval.queued, after[1] if after else 0)
+        return self._clocks[sort].span((interval.began, interval.ended), earliest)
