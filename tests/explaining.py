@@ -2,6 +2,7 @@
 
 import contextlib
 import hashlib
+import sys
 import time
 
 import trimtab_emulator as emulator
@@ -61,6 +62,21 @@ def job(path, command, *flags):
 @tt.task(on="gpu")
 def kernel(x, seconds):
     busy(seconds)
+
+
+def unmodified(source):
+    """An isolated Python goes without the launcher's help, as other languages do."""
+    start = "import time, torch\nx = torch.zeros(1, device='cuda')\n"
+    return [sys.executable, "-I", "-c", start + source]
+
+
+def stencil(halo, seconds=0.0):
+    @tt.task(on="gpu", split="u", updates="u", halo=halo)
+    def relax(u):
+        busy(seconds)
+        u[halo:-halo] += u[: -2 * halo] / 100
+
+    return relax
 
 
 def compute(seconds, *ignored):

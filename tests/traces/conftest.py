@@ -1,4 +1,7 @@
-"""These tests judge live runs, so `make test` gives them the machine to themselves."""
+"""These tests judge live runs, so `make test` gives them the machine to themselves.
+
+Most programs here sleep rather than compute, so that the speed of the cores matters little.
+"""
 
 import pytest
 from explaining import explain

@@ -1,4 +1,4 @@
-"""Problems that look alike are told apart, and their costs estimated. test_advice.py has more."""
+"""Problems that look alike are told apart, and their costs estimated."""
 
 import os
 import threading
