@@ -23,6 +23,8 @@ class Analysis:
         self.job = trace.header.setup if trace.header.source == "job" else None
         #: How many tasks ran. The graph also has waits, such as a handle's `get()`.
         self.tasks = len(np.unique(trace.runs.task))
+        self.job_failed = trace.number("job-failed") in trace.events.kind
+        self.times_out_of_memory = int((trace.events.kind == trace.number("oom")).sum())
         self.graph = Graph(trace)
         self.kernels = Kernels(trace, self.graph)
         self.usage = Usage(trace)

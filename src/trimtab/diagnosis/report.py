@@ -98,6 +98,9 @@ def explain(analyses: Sequence[Analysis]) -> Json:
 def verdict(summary: Json) -> str:
     """One trace's time, and how far that is from its bound."""
     run, whole = f"The {'simulated ' * (summary['source'] == 'simulation')}run", summary["seconds"]
+    if summary["job_failed"]:
+        cause = "ran out of GPU memory, and " if summary["out_of_memory"] else ""
+        return f"The job {cause}failed after {seconds(whole)}."
     if not (bound := summary["lower_bound_s"]):
         return f"{run} took {seconds(whole)}."
     tasks, took = counted(summary["tasks"], "task"), summary["tasks_s"]
@@ -179,7 +182,7 @@ def in_words(report: Json) -> str:
 
 def _summary(analysis: Analysis) -> Json:
     trace, breakdown, usage = analysis.trace, analysis.breakdown, analysis.usage
-    events, copies, runs = trace.events, trace.copies, trace.runs
+    copies, runs = trace.copies, trace.runs
     use = {card.device: usage.mean(card.use) for card in usage.cards}
     use[0] = usage.mean(usage.cores) / max(1, trace.header.cores)
     if breakdown is not None:
@@ -210,9 +213,10 @@ def _summary(analysis: Analysis) -> Json:
             }
             for device in (0, *trace.gpus)
         ],
-        "out_of_memory": int((events.kind == trace.number("oom")).sum()),
+        "out_of_memory": analysis.times_out_of_memory,
         "evictions": int(np.count_nonzero(trace.drops.evicted)),
         "paging": msgspec.to_builtins(paging.total(trace)),
+        "job_failed": analysis.job_failed,
         "failed": _counts(analysis, trace.tasks.name[failed]),
         "unfinished": _counts(analysis, trace.tasks.name[unfinished]),
         "complete": trace.is_closed,
