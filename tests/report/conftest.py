@@ -67,13 +67,19 @@ def made(tmp_path):
 def sampled(tmp_path):
     """A job of 10 s that has a quarter of a core, and waits for half of one."""
 
-    def write(setup):
-        trace = Recorder(tmp_path / "sampled.trace", Header(source="job", cores=8, setup=setup), 1)
+    def write(setup, name="sampled.trace", *, card_from=0, percent=0, outside=0, paged=0, ends=()):
+        trace = Recorder(tmp_path / name, Header(source="job", cores=8, setup=setup), 1)
         trace.add_gpu(1, "card", 64 << 20)
         for second in range(11):
             now, resident = second * 10**9, UNKNOWN if second in (4, 5) else 5 << 20
             trace.add("cpu_samples", now + 1, now // 4, UNKNOWN, now // 2, now, 0, 1, resident)
-            trace.add("gpu_samples", 1, now + 1, 0, UNKNOWN, UNKNOWN, 2 << 20, 0, UNKNOWN)
+            if second >= card_from:
+                sizes = UNKNOWN, UNKNOWN, 2 << 20, outside
+                trace.add("gpu_samples", 1, now + 1, percent, *sizes, UNKNOWN)
+        if paged:
+            trace.add("paging", 0, 0, 1, now, paged, paged, 0, paged, 72 << 20, 0)
+        for kind in ends:
+            trace.event(kind, now, now)
         trace.close(now)
         return trace.path
 

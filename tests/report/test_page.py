@@ -9,7 +9,7 @@ from playwright.sync_api import expect, sync_playwright
 from trimtab.diagnosis import page as html
 from trimtab.diagnosis import report
 from trimtab.diagnosis.page import data
-from trimtab.trace.schema import WAIT, Setup
+from trimtab.trace.schema import UNKNOWN, WAIT, Setup
 
 FLAGS = [
     "--disable-gpu",
@@ -326,9 +326,56 @@ def test_an_unknown_sample_is_a_gap(show, sampled):
     page = show(sampled(Setup()))
     outline = page.evaluate("timeline.plot.data.at(-1).x")
     assert outline.count(None) == 2 and not any(4 < x < 6 for x in outline if x)
-    for seconds, words in ((2.5, "resident: 5 MiB"), (5, "No sample")):
+    for seconds, words in ((2.5, "resident, with libraries: 5 MiB"), (5, "No sample")):
         page.mouse.move(*place(page, seconds, "y5", 1 << 20))
         assert tip_lines(page)[1] == words
+
+
+def test_a_cards_memory_is_not_drawn_as_zero_where_it_is_unknown(show, sampled):
+    page = show(sampled(Setup(), card_from=3))
+    for seconds, words in (
+        (2.5, ["No sample"]),
+        (3.5, ["this job: 2 MiB", "other programs: 0 bytes"]),
+    ):
+        page.mouse.move(*place(page, seconds, "y4", 1 << 20))
+        assert tip_lines(page)[1:] == words
+    page = show(sampled(Setup(), outside=UNKNOWN))
+    page.mouse.move(*place(page, 3.5, "y4", 1 << 20))
+    assert tip_lines(page)[1:] == ["this job: 2 MiB"]
+
+
+def test_a_jobs_bar_has_the_colours_of_its_gauges(show, sampled):
+    page = show(sampled(Setup(), percent=50))
+    for part, title in (("cpu", "CPU use"), ("gpu", "cuda:0 use")):
+        chip = page.locator(".annotation-text", has_text=title).locator("tspan[style*=fill]").first
+        colour = chip.evaluate("(chip) => chip.style.fill")
+        expect(page.locator(f".bar .use-{part}")).to_have_css("background-color", colour)
+
+
+def test_on_a_phone_each_gauge_still_says_what_it_is_scaled_to(show, sampled):
+    page = show(sampled(Setup(gpu_memory=16 << 20), ends=["oom"]))
+    page.set_viewport_size({"width": 390, "height": 800})
+    page.wait_for_function("() => timeline.plot._fullLayout.width < 390")
+    chart = page.locator("#timeline-plot").bounding_box()
+    boxes = [heading.bounding_box() for heading in page.locator(".annotation-text").all()]
+    assert len(boxes) == 4
+    assert all(0 <= box["x"] - chart["x"] <= chart["width"] - box["width"] for box in boxes)
+
+
+def test_a_job_that_crashed_does_not_look_healthy(show, sampled):
+    crashed = sampled(Setup(), "crashed.trace", ends=["job-failed", "oom"])
+    page = show(crashed)
+    assert page.text_content("h1") == "The job ran out of GPU memory, and failed after 10 s."
+    assert page.locator(".healthy").count() == 0
+    assert "when the job ended" in tip(page, "out of memory", 9.99)[-1]
+    page = show(sampled(Setup(), ends=["job-failed"]))
+    assert page.text_content("h1") == "The job failed after 10 s."
+    page = show(crashed, sampled(Setup(), paged=8 << 20))
+    assert page.locator("#differences tr").all_inner_texts()[1:] == [
+        "failed\tyes\tno",
+        "out of memory\t1 time\t0 times",
+        "paged in\t0 bytes\t8 MiB",
+    ]
 
 
 def test_shortages_of_memory_are_shown(show, short_of_memory):
@@ -341,9 +388,9 @@ def test_shortages_of_memory_are_shown(show, short_of_memory):
     assert re.fullmatch(r"Asked for 19\d.* MiB, with [56]\d.* MiB free on the card", lines[3])
     assert tip(page, wait, events[wait] + 0.01)[-1].startswith("Needed 24 MiB")
     heading = page.locator(".annotation-text", has_text="cuda:0 memory").text_content()
-    assert all(word in heading for word in ("of the card's 64 MiB", "live", "cached", "outside"))
+    assert all(word in heading for word in ("card's 64 MiB", "tensors", "cached", "other programs"))
     outside = "traces[0].gauges.find((gauge) => gauge.series.outside).series.outside"
-    assert page.evaluate(f"Math.max(...{outside})") == 50 << 20
+    assert page.evaluate(f"Math.max(...{outside}.filter(Number.isFinite))") == 50 << 20
 
 
 def test_a_job_has_only_its_sampled_use(show, job):

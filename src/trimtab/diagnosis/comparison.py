@@ -11,7 +11,7 @@ from trimtab.diagnosis.breakdown import USES
 from trimtab.diagnosis.checks import evidence
 from trimtab.diagnosis.checks.advice import check_the_device
 from trimtab.diagnosis.checks.evidence import ENOUGH, SLOWER, SLOWER_COPIES
-from trimtab.diagnosis.checks.finding import Finding, seconds
+from trimtab.diagnosis.checks.finding import Finding, counted, seconds
 from trimtab.trace.reading import device_name
 from trimtab.units import format_size
 
@@ -140,6 +140,7 @@ class Comparison:
                 format_size(limit) if (limit := h.setup and h.setup.gpu_memory) else "none"
                 for h in headers
             ],
+            "failed": ["yes" if analysis.job_failed else "no" for analysis in self._studies],
             "tasks": [f"{analysis.tasks:,}" for analysis in self._studies],
         }
         return ((what, values) for what, values in settings.items() if len(set(values)) > 1)
@@ -160,9 +161,13 @@ class Comparison:
         rates = [None if uploads is None else uploads.rate for uploads in self._uploads]
         if _differ(rates, 0):
             yield "slowest upload rate", [rate and f"{rate / 1e9:.2g} GB/s" for rate in rates]
+        shortages = [analysis.times_out_of_memory for analysis in analyses]
+        if _differ(shortages, 0):
+            yield "out of memory", [counted(count, "time") for count in shortages]
         traces = [analysis.trace for analysis in analyses]
         sizes = {
             "copied": [trace.copies.nbytes.sum() for trace in traces],
+            "paged in": [trace.paging.upload_bytes.sum(dtype=float) for trace in traces],
             "most GPU memory": [t.gpu_samples.held_bytes.max(initial=0) for t in traces],
             "most held by others": [t.gpu_samples.outside_bytes.max(initial=0) for t in traces],
             "most host memory": [t.cpu_samples.resident_bytes.max(initial=0) for t in traces],
@@ -229,7 +234,7 @@ def _is_same_command(analysis: Analysis, peer: Analysis) -> bool:
 def _shows_its_card(analysis: Analysis) -> bool:
     """Whether it is of a job whose time on the GPU was all its own, and that of all its work."""
     trace, usage = analysis.trace, analysis.usage
-    is_cut_short = not trace.is_closed or trace.number("job-failed") in trace.events.kind
+    is_cut_short = not trace.is_closed or analysis.job_failed
     return (
         trace.header.source == "job"
         and not (is_cut_short or len(trace.paging.task))

@@ -47,9 +47,13 @@ def gauges(analysis: Analysis) -> Iterator[Gauge]:
         if not np.isnan(card.driver_use).all():
             use = {"by the driver": card.driver_use * 100}
             yield Gauge(f"{device_name(card.device)} use", "%", card.device, usage.edges, use, 100)
-        title, parts = f"{device_name(card.device)} memory", _memory(card)
+        # A runtime does not sample a card until it uses it, though others may hold memory there.
+        first = trace.gpu_samples.time[trace.gpu_samples.device == card.device][0]
+        is_sampled = np.append(after[1:-1], np.inf) > first
+        title = f"{device_name(card.device)} memory"
+        parts = {name: np.where(is_sampled, part, np.nan) for name, part in _memory(card).items()}
         if analysis.job and 0 < (share := analysis.job.gpu_memory) < card.memory:
-            del parts["outside"]  # They have the rest of the card.
+            parts.pop("outside", None)  # They have the rest of the card.
             yield Gauge(title, "bytes", card.device, after, parts, share, is_share=True)
         else:
             yield Gauge(title, "bytes", card.device, after, parts, card.memory)
@@ -65,6 +69,8 @@ def _memory(card: CardUsage) -> dict[str, Array]:
     parts = {"live": live, "cached": cached, "context": (held - live - cached).clip(0)}
     if (card.live_bytes < 0).any():  # From outside a process, only the sum can be seen.
         parts = {"held": held}
+    if (card.outside_bytes < 0).all():  # The driver does not say.
+        return parts
     return parts | {"outside": card.outside_bytes.clip(0)}
 
 

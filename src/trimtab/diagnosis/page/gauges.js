@@ -6,6 +6,12 @@ const SERIES_COLOURS = {
   "this run": "used", live: "used", held: "used", resident: "used", "by the driver": "used-light",
   cached: "used-light", context: "used-dark", others: "unused", outside: "unused",
 };
+/** For series whose names, which the export keeps, do not explain themselves. */
+const SERIES_WORDS = {
+  live: "tensors", held: "this job", resident: "resident, with libraries", "by the driver": "as the driver reports",
+  others: "other programs", outside: "other programs",
+};
+const seriesWords = (name) => SERIES_WORDS[name] ?? name;
 
 /** A gauge within a range, in few steps. Memory keeps its peaks, and use its means. NaN is unknown. */
 function stepsOf(gauge, [from, to]) {
@@ -109,12 +115,13 @@ class Panel {
   }
 
   /** In Plotly's markup. Nothing in it comes from a trace. */
-  heading() {
-    const chips = this.names.map((name) => `<span style="color:${this.colour(name)}">■</span> ${name}`);
+  heading(isNarrow) {
+    const chips = this.names.map((name) => `<span style="color:${this.colour(name)}">■</span> ${seriesWords(name)}`);
     const hasGaps = Object.values(this.gauge?.series ?? {})[0]?.some(Number.isNaN);
     const whole = this.gauge?.is_share ? `the ${formatSize(this.limit)} reserved` : `the card's ${formatSize(this.limit)}`;
     const of = this.unit !== "bytes" ? "" : this.limit ? `, of ${whole}` : ", up to its peak";
-    return [`<b>${this.title}</b>${of}`, ...chips, ...(hasGaps ? ["(gaps were not sampled)"] : [])].join("   ");
+    const key = [...chips, ...(hasGaps ? ["(gaps were not sampled)"] : [])].join("   ");
+    return `<b>${this.title}</b>${of}${isNarrow ? "<br>" : "   "}${key}`;
   }
 
   axis() {
@@ -153,7 +160,7 @@ class Panel {
   describe(time) {
     const lines = this.drawn.map(({ x, values }, index) => {
       const value = values[bisect(x, time) - 1];
-      return Number.isFinite(value) && `${this.names[index]}: ${this.format(value)}`;
+      return Number.isFinite(value) && `${seriesWords(this.names[index])}: ${this.format(value)}`;
     });
     return [`${this.title}, at ${formatSeconds(time)}`, ...(lines.some(Boolean) ? lines : ["No sample"])];
   }

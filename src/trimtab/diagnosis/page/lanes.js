@@ -121,7 +121,8 @@ class Lanes {
       const isDetour = ["split to fit", "paged to fit", "fell back to the CPU"].includes(what);
       const symbol = what === "eviction" ? "line-ns" : isDetour ? "diamond" : "x";
       const line = { width: +(what === "eviction"), color: ALARM };
-      return { ...points, mode: "markers", marker: { symbol, color: ALARM, line, size: Math.min(9, laneHeight) } };
+      // A job's crash is at the very end of its run, where half of the mark would be cut off.
+      return { ...points, mode: "markers", cliponaxis: false, marker: { symbol, color: ALARM, line, size: Math.min(9, laneHeight) } };
     };
     const inOrder = [...paths].sort(([a], [b]) => (a === INK) - (b === INK));
     const text = { ...labels, mode: "text", textfont: { color: "#fff", size: 10 } };
@@ -168,7 +169,7 @@ class Lanes {
     }
     if (lane.kind === "copy" || lane.what === "eviction") {
       const rate = box.busy > 0 && size && `${+(spans.nbytes[row] / box.busy / 1e9).toPrecision(3)} GB/s`;
-      const datum = spans.number[row] ? `datum ${spans.number[row]}` : "a task's arguments or result";
+      const datum = spans.number[row] ? `data item ${spans.number[row]}` : "a task's arguments or result";
       return [`${lane.what} of ${size || "0 bytes"}`, `${when}, on ${deviceName(lane.device)}`, datum, rate];
     }
     const room = formatSize(Math.max(0, spans.room_bytes[row]));
@@ -178,7 +179,8 @@ class Lanes {
 
   /** The room of a run that ran out is only what the scheduler had expected, so it is not shown. */
   shortage(row) {
-    const { nbytes, asked_bytes: asked, free_bytes: free } = this.trace.spans;
+    const { nbytes, number, asked_bytes: asked, free_bytes: free } = this.trace.spans;
+    if (!number[row]) return ["Recorded when the job ended. The card's memory gauge shows what led up to it."];
     return [
       asked[row] > 0 && `Asked for ${formatSize(asked[row])}, with ${formatSize(free[row])} free on the card`,
       asked[row] > 0 && free[row] > asked[row] && "A limit on its memory kept it from what was free",

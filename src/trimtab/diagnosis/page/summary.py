@@ -100,7 +100,9 @@ def _findings(report: Json, names: Names) -> str:
             + _folded(more, (_text("p", f"{_loss(f, names)}. {f['evidence']}") for f in rest))
             + "</li>"
         )
-    listed = f"<ol>{''.join(items)}</ol>" if items else _text("p", "No findings.", "healthy")
+    has_failed = any(summary["job_failed"] for summary in report["traces"])
+    nothing = _text("p", "No findings.", "quiet" if has_failed else "healthy")
+    listed = f"<ol>{''.join(items)}</ol>" if items else nothing
     return f"<h2>Findings</h2>{listed}"
 
 

@@ -3,6 +3,8 @@
 
 const MARGIN = { t: 24, r: 16, b: 24, pad: 2, autoexpand: false };
 const [PANEL_PX, HEADING_PX, CARDS_AT_A_TIME, CLOSEST_S] = [44, 26, 4, 1e-7];
+/** Panels narrower than this have their headings on two lines, from the page's edge. */
+const [NARROW_PX, NARROW_HEADING_PX] = [660, 48];
 
 class Timeline {
   constructor(plot) {
@@ -12,7 +14,10 @@ class Timeline {
     plot.addEventListener("wheel", (event) => this.onWheel(event), { passive: false });
     byId("controls").onclick = (event) => this.onKey(event.target.dataset.key);
     byId("card-choice").onchange = () => this.arrange();
-    addEventListener("resize", () => this.zoom(this.range));
+    addEventListener("resize", () => {
+      showTip(null);
+      if (this.trace) this.arrange();
+    });
     addEventListener("keydown", (event) => {
       const isOurs = !(event.ctrlKey || event.metaKey || event.altKey || event.target.closest("select"));
       if (isOurs) this.onKey(event.key.toLowerCase());
@@ -44,10 +49,12 @@ class Timeline {
     this.panels = Panel.all(this.trace, this.cards.slice(first, first + CARDS_AT_A_TIME));
     this.laneHeight = clamp(Math.floor(640 / lanes.length), 11, lanes.length > 12 ? 17 : 22);
     this.lanesHeight = lanes.length * this.laneHeight;
-    this.panelHeight = HEADING_PX + PANEL_PX * (lanes.length > 3 ? 1 : 2);
-    this.height = this.lanesHeight + this.panels.length * this.panelHeight;
     this.left = Math.max(76, ...lanes.map((lane) => 14 + 5.8 * lane.label.length));
-    this.plot.hidden = !this.height;
+    this.plot.hidden = !(lanes.length || this.panels.length);
+    this.isNarrow = this.width < NARROW_PX;
+    this.headingHeight = this.isNarrow ? NARROW_HEADING_PX : HEADING_PX;
+    this.panelHeight = this.headingHeight + PANEL_PX * (lanes.length > 3 ? 1 : 2);
+    this.height = this.lanesHeight + this.panels.length * this.panelHeight;
     await this.draw();
   }
 
@@ -81,11 +88,12 @@ class Timeline {
     }
     panels.forEach((panel, index) => {
       const [top, number] = [this.lanesHeight + index * this.panelHeight, index + 2];
-      const own = domain(top + HEADING_PX, top + this.panelHeight);
+      const own = domain(top + this.headingHeight, top + this.panelHeight);
       layout[`yaxis${number}`] = { ...panel.axis(), domain: own, anchor: "x2" };
       layout.xaxis2 = timeAxis(range, { anchor: `y${number}`, ...(lanes.length && { matches: "x" }) });
       layout.annotations.push({
-        text: panel.heading(), showarrow: false, font: { color: INK },
+        text: panel.heading(this.isNarrow), showarrow: false, font: { color: INK }, align: "left",
+        ...(this.isNarrow && { xshift: -this.left, yshift: 4 }),
         xref: "paper", yref: "paper", x: 0, y: own[1], xanchor: "left", yanchor: "bottom",
       });
       plots.push(...panel.draw(range).map((plot) => ({ ...plot, xaxis: "x2", yaxis: `y${number}` })));
