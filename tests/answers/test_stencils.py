@@ -226,6 +226,13 @@ class TestIterate:
         assert all(each.kernels for each in counters) and bus(counters) < 4 * u.nbytes
 
     @gpu
+    def test_a_lone_slab_sends_no_edges_home(self):
+        u, counters = field(2), Counters(0)
+        on_cards(on="cuda:0").iterate(100, u)
+        assert np.allclose(u, after(100, field(2)), atol=1e-5)
+        assert counters.d2h_bytes == u.nbytes
+
+    @gpu
     @pytest.mark.emulator
     @pytest.mark.parametrize("rate", [2e9, 1e6], ids=["slow copies", "slow steps"])
     def test_steps_for_a_visit_follow_the_costs(self, rate, monkeypatch):

@@ -192,7 +192,8 @@ def test_more_cores_for_a_job_that_has_too_few(follow):
     follow("cpu-oversubscribed", "give it more cores", run, 1, 2, "threads ready to run")
 
 
-def test_fewer_of_a_sweeps_jobs_at_once(tmp_path):
+def test_fewer_of_a_sweeps_jobs_at_once(tmp_path, least_cost):
+    least_cost(0.3)
     values = [str(value) for value in range(3 * len(CORES))]
 
     def advice(at_once):

@@ -211,7 +211,7 @@ def test_a_job_that_fell_back_asks_for_less(follow):
 @gpu
 def test_a_job_that_fell_back_is_paged_instead(follow):
     source = """
-        import time, torch
+        import torch
         device = "cuda" if torch.cuda.is_available() else "cpu"
         kept = [torch.ones(1 << 20, device=device) for _ in range(20)]
     """

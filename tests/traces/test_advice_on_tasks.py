@@ -171,10 +171,13 @@ def test_a_cluster_against_the_gil(path):
     with tt.Runtime(cpus=2, trace=path) as runtime:
         list(runtime.map(interpret, [0.05] * 16))
     assert "`tt.Cluster`" in ranked_first("gil-bound", path)["advice"]
-    options = {"host": "127.0.0.1", "dashboard_address": None, "threads_per_worker": 1}
+    no_web = {"dashboard": False, "dashboard_address": "127.0.0.1:0"}
+    options = {"host": "127.0.0.1", "dashboard_address": None, "scheduler_kwargs": no_web}
+    folder = {"local_directory": str(path.parent)}
     with (
-        distributed.LocalCluster(n_workers=2, **options) as workers,
-        tt.Cluster(workers, trace=path.with_name("worker.trace")) as cluster,
+        distributed.LocalCluster(n_workers=2, threads_per_worker=1, **options, **folder) as workers,
+        distributed.Client(workers, set_as_default=False) as client,
+        tt.Cluster(client, trace=path.with_name("worker.trace")) as cluster,
     ):
         list(cluster.map(interpret, [0.05] * 16))
     traces = list(path.parent.glob("worker.*.trace"))

@@ -80,6 +80,10 @@ class Breakdown:
             "submission": times < self._last_submitted,
             "tail": np.ones(len(times), bool),
         }
+        # Tasks that are ready then are a GPU's, however little of the work it does.
+        on_gpu = runs.device > 0
+        gpus_stalled = any_of(copies.start, copies.end)
+        gpus_stalled &= ~any_of(runs.start[on_gpu], runs.end[on_gpu])
         for device, uses in self.devices.items():
             own = (runs.device == device)[kernels.of_run]
             widths = kernels.width[kernels.of_run[own]]
@@ -90,7 +94,7 @@ class Breakdown:
                 its = (copies.target == device) & (copies.datum > 0)
             reasons["copies"] = any_of(copies.start[its], copies.end[its])
             if not device:
-                reasons["copies"] &= reasons["scheduling"]
+                reasons["copies"] = (reasons["copies"] | gpus_stalled) & reasons["scheduling"]
             uses["work"] += float((busy * lengths).sum())
             idle = (1 - busy) * lengths
             for use, holds in reasons.items():

@@ -111,7 +111,7 @@ def plan(
         except UsageError as error:
             if limits.fallback is None:
                 raise
-            made.hides_cards = True
+            made.hides_cards = made.fell_back = True
             made.notes.append(f"running on the CPU: {error}")
             return made
         if limits.fallback and (had := _too_little(made, limits, runs)):

@@ -66,7 +66,7 @@ def run(submitter: Submitter, job: Job, call: Call, costs: Costs, most: int) -> 
     options, shortest = job.definition.options, min(own.stop - own.start for own, _ in places)
     has_edges = len(places) > 1 or options.periodic
     depth = min(most, job.steps, costs.steps_for_a_round(shortest, has_edges=has_edges))
-    halo = Halo(depth * options.halo, costs.rows, options.periodic)
+    halo = Halo(depth * options.halo if has_edges else 0, costs.rows, options.periodic)
     values = [a.unwrapped() if a.role.axis is not None else a.value for a in call.arguments]
     blocks = Blocks(job.definition.code.name, halo, job.roles, values)
     try:
