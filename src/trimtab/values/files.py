@@ -62,6 +62,10 @@ class FileArray:
             return self.identity() == other.identity()
         return bool(np.may_share_memory(self.memory, other.memory))
 
+    def is_held_by(self, node: Any) -> bool:
+        """Whether `node`, which is no such array itself, has its elements."""
+        return False
+
     def chunk_rows(self, axis: int) -> int:
         """The rows that are stored together, and so are best read and written together."""
         raise NotImplementedError
@@ -193,6 +197,15 @@ class _Labelled(FileArray):
     def overlaps(self, other: FileArray) -> bool:
         return (type(other) is _Labelled and self._data is other._data) or super().overlaps(other)
 
+    def is_held_by(self, node: Any) -> bool:
+        # A `Dataset` keeps its arrays as `Variable` objects.
+        if not isinstance(node, type(self.node.variable)):
+            return False
+        mine, theirs = self.memory, lazy.memory_of(node)
+        if mine is None or theirs is None:
+            return node._data is self._data
+        return bool(np.may_share_memory(mine, theirs))
+
     @property
     def can_stream(self) -> bool:
         # Other arrays inside it, such as those with units, would lose something in NumPy's.
@@ -211,7 +224,7 @@ class _Labelled(FileArray):
 
     def read(self, axis: int, rows: slice) -> Any:
         block = self.node.variable[index(axis, rows)].to_numpy()
-        is_view = self.memory is None and lazy.memory_of(self.node.variable) is not None
+        is_view = self.memory is None and lazy.is_loaded(self.node.variable)
         return np.array(block) if is_view else block
 
     def store(self, key: Any, values: Any) -> None:
@@ -257,6 +270,13 @@ def memory_of(node: Any) -> Any:
     """The NumPy array inside a `DataArray`, or None."""
     file = of(node)
     return None if file is None else file.memory
+
+
+def unshared(node: Any) -> Any:
+    """A true copy of a `DataArray` whose `deepcopy` would share its memory, or else `node`."""
+    if isinstance(of(node), _Labelled) and lazy.has_false_copies(node.variable):
+        return node.copy(data=np.array(node.variable[...].to_numpy()))
+    return node
 
 
 def is_closed(node: Any) -> bool:

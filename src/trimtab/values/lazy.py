@@ -21,25 +21,46 @@ from trimtab.units import format_size
 
 #: A copy of up to this many bytes is kept in memory. A larger one is made in parts of this size.
 PART_BYTES = 64 << 20
-#: xarray's wrappers through which a write reaches the array inside.
-_WRAPPERS = ("MemoryCachedArray", "NumpyIndexingAdapter")
+#: xarray's wrappers that leave the elements inside them as they are.
+_WRAPPERS = ("MemoryCachedArray", "CopyOnWriteArray", "NumpyIndexingAdapter")
 
 _copying = threading.Lock()
 
 
 def memory_of(variable: Any) -> Any:
-    """The NumPy array that holds its elements, or None while it has not been loaded."""
-    data = variable._data  # Its public `data` would load it.
-    while type(data).__name__ in _WRAPPERS or getattr(data, "_copied", False) is True:
-        data = data.array
-    return data if type(data) in (np.ndarray, np.memmap) else None
+    """The NumPy array that an update of it changes, or None if it needs a copy first."""
+    *wrappers, data = _layers(variable)
+    if type(data) not in (np.ndarray, np.memmap):
+        return None
+    # A slice of a variable that has been written is cached as a view, once anything reads it.
+    is_slice = data.base is not None and type(variable._data).__name__ == "MemoryCachedArray"
+    return data if is_slice or all(getattr(each, "_copied", True) for each in wrappers) else None
+
+
+def is_loaded(variable: Any) -> bool:
+    """Whether reading it gives views of a NumPy array, which need not be its own."""
+    return type(_layers(variable)[-1]) in (np.ndarray, np.memmap)
+
+
+def has_false_copies(variable: Any) -> bool:
+    """Once a lazily opened variable has been written, even its deep copies share its memory."""
+    return is_loaded(variable) and any(hasattr(each, "_copied") for each in _layers(variable))
+
+
+def _layers(variable: Any) -> list[Any]:
+    layers = [variable._data]  # Its public `data` would load it.
+    while type(layers[-1]).__name__ in _WRAPPERS:
+        layers.append(layers[-1].array)
+    return layers
 
 
 def make_writable(variable: Any, chunks: Sequence[int]) -> None:
     """If it must be copied, it is read in whole `chunks`."""
     with _copying:
-        if memory_of(variable) is None:
+        if (memory := memory_of(variable)) is None:
             _replace_data(variable, _copy(variable, chunks))
+        elif memory is not variable._data:
+            _replace_data(variable, memory)
 
 
 def _copy(variable: Any, chunks: Sequence[int]) -> Any:
