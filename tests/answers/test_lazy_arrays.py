@@ -118,6 +118,63 @@ def test_a_call_that_also_reads_it_whole_is_not_cut(reopen):
     assert np.array_equal(whole.u, VALUES - VALUES.mean())
 
 
+@pytest.mark.parametrize("is_captured", [False, True])
+def test_nor_is_one_that_reads_it_through_its_dataset(reopen, is_captured):
+    def given(u, dataset):
+        u -= dataset.u.values.mean()
+
+    def captured(u, _):
+        u -= whole.u.values.mean()
+
+    whole = reopen()
+    task = tt.task(captured if is_captured else given, split="u", updates="u")
+    task(whole.u, None if is_captured else whole)
+    assert np.array_equal(whole.u, VALUES - VALUES.mean())
+
+
+@pytest.fixture
+def edited(tmp_path):
+    """xarray has loaded it for a boundary condition, and keeps it inside its wrappers."""
+    u = opener(tmp_path / "u", "zarr")().u
+    u[0] = 0
+    return u, np.vstack([np.zeros(10), VALUES[1:]])
+
+
+@pytest.mark.parametrize("way", ["whole", "stencil", "tiles"])
+def test_an_update_of_a_slice_reaches_one_that_was_edited(edited, way):
+    @tt.task(split="u", updates="u", halo=int(way == "stencil"))
+    def double(u):
+        u[...] = 2 * u
+
+    u, expected = edited
+    if way == "tiles":
+        double(tt.data(u[1:-1]).tiles((58, 10))[0, 0])
+    else:
+        double(u[1:-1])
+    expected[1:-1] *= 2
+    assert np.array_equal(u, expected)
+
+
+def test_a_stencil_on_a_copy_leaves_one_that_was_edited(edited):
+    u, expected = edited
+    shifting("cpu")(other := u.copy())
+    assert np.array_equal(u, expected) and np.array_equal(other, np.roll(expected, 1, 0) + 0.25)
+
+
+def test_a_snapshot_of_one_that_was_edited_stays_as_it_was(edited):
+    u, expected = edited
+    snapshot = tt.data(u).get(keep=True)
+    u += 1
+    assert np.array_equal(snapshot, expected)
+
+
+def test_a_tile_of_one_that_was_edited_is_a_copy(edited):
+    u, expected = edited
+    row = tt.task(lambda tile: tile[1])(tt.data(u).tiles((30, 10))[0, 0])
+    u += 1
+    assert np.array_equal(row, expected[1])
+
+
 def test_a_loop_that_updates_it_resumes(reopen, tmp_path):
     def run(stop):
         u = reopen().u

@@ -108,7 +108,7 @@ def has_views(array: Any) -> bool:
 
 def loaded(obj: Any) -> Any:
     """An array's elements, if a copy of the object might not hold them, as with one in a file."""
-    found = obj.read() if type(obj) is Window else obj
+    found = files.unshared(obj.read() if type(obj) is Window else obj)
     if (file := files.of(found)) is not None and files.is_labelled(file):
         return found.compute() if files.is_lazy(file) else found
     is_array = hasattr(obj, "dtype") and getattr(obj, "shape", None)

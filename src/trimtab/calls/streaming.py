@@ -12,7 +12,7 @@ from trimtab.devices import system
 from trimtab.errors import UsageError
 from trimtab.logs import log
 from trimtab.units import format_size
-from trimtab.values import columns, files, reachable
+from trimtab.values import columns, files, introspect, reachable
 from trimtab.values.files import FileArray, FileError
 from trimtab.values.halos import Halo
 from trimtab.values.usage import Usage
@@ -139,7 +139,11 @@ def _is_reached_otherwise(call: Call, arguments: Sequence[Argument]) -> bool:
     """Whether the body could read a file that it updates, and so miss what its block holds."""
     written = [a.value for a in arguments if a.role.updates and isinstance(a.value, FileArray)]
     others: list[Any] = [a.unwrapped() for a in arguments if not isinstance(a.value, FileArray)]
-    reached = reachable.reach(others) if written else ()
+    if not call.definition.options.halo:  # Stencils often capture a `Dataset` for its grid.
+        others += [value for _, value in introspect.captured(call.function)]
+    reached = list(reachable.reach(others)) if written else []
+    if any(each.is_held_by(node) for each in written for node in reached):
+        return True
     found = [file for file in map(files.of, reached) if file is not None]
     found += [a.value for a in arguments if isinstance(a.value, FileArray)]
     return any(file is not each and file.overlaps(each) for file in found for each in written)
