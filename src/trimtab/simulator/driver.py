@@ -57,19 +57,21 @@ class Simulation:
         warm: bool = True,
         actual_time: ActualTime | None = None,
         factors: Sequence[float] = (),
+        extras: Sequence[float] = (),
         pauses: Mapping[int, float] | None = None,
     ) -> None:
         """With `warm`, the core has a history of the kernels' and copies' times.
 
-        `factors` are how much longer than its kind each task takes. Before a task that is in
-        `pauses`, the program waits for all earlier ones, and then for that many seconds.
+        `factors` are how much longer than its kind each task takes, and `extras` are seconds that
+        it takes besides, on any device. Before a task that is in `pauses`, the program waits for
+        all earlier ones, and then for that many seconds.
         """
         self.schedule = Schedule()
         #: For a trace: when each task came, the reason for each run, and which drops made room.
         self.submitted: list[float] = []
         self.whys: list[str] = []
         self.evictions: list[bool] = []
-        self.factors, self._pauses = factors, dict(pauses or {})
+        self.factors, self._extras, self._pauses = factors, extras, dict(pauses or {})
         #: The real time that has gone on the core.
         self.core_seconds = 0.0
         self.workload, self.machine, self._warm, self._actual_time = (
@@ -217,6 +219,8 @@ class Simulation:
         seconds = self.workload.time(self.workload.tasks[index].kind, name) or 0.0
         if self.factors:
             seconds *= self.factors[index]
+        if self._extras:
+            seconds += self._extras[index]
         if self._actual_time is not None:
             seconds = self._actual_time(name, start, seconds)
         end = self._busy_until[run.device] = start + seconds
