@@ -9,6 +9,8 @@ import pytest
 from explaining import codes, explain
 from support import MiB
 
+from trimtab.diagnosis import replay, report
+from trimtab.simulator.report import simulate
 from trimtab.trace.recorder import Recorder
 from trimtab.trace.schema import UNKNOWN, Header, Setup
 
@@ -25,15 +27,16 @@ class Made(Recorder):
         for device in (1, 2):
             self.add_gpu(device, "card", 64 * MiB)
 
-    def runs(self, device, times, cpu=0.0, uploads=None):
+    def runs(self, device, times, cpu=0.0, uploads=None, outcome="ok", pause=0):
         """One after another. With `uploads`, each follows one of that length."""
         now = 0.0
         for index, length in enumerate(times):
             self.tasks += 1
-            self.add("tasks", self.tasks, self.text("step"), 1, 0)
+            [submitted] = ns(now := now + pause) if pause else [1]
+            self.add("tasks", self.tasks, self.text("step"), submitted, 0)
             if uploads:
                 self.add("copies", 0, 0, device, *ns(now, now := now + uploads[index]), MiB)
-            span, words = ns(now, now := now + length), (self.text("ok"), self.text("fastest"))
+            span, words = ns(now, now := now + length), (self.text(outcome), self.text("fastest"))
             rest = (1, 1, round(cpu * MS), self.text("shape"), 1, MiB, 0, 0, 0)
             self.add("runs", self.tasks, 0, *span, device, *words, *rest)
         self.end = max(self.end, now)
@@ -223,3 +226,26 @@ def test_a_neighbours_kernels_are_not_the_jobs_phases(path, outside):
     trace = Made(path, "job").lasting(4000)
     trace.done(ran=1, percent=lambda time: time // 400 % 2 * 100, outside=outside)
     assert codes(path) == ["alternating-phases"] * (not outside)
+
+
+@pytest.mark.parametrize(
+    ("uploads", "is_found"), [([1, 3000, 1], False), ([300] * 8, True), ([100] * 3, True)]
+)
+def test_one_stalled_copy_does_not_make_a_run_transfer_bound(path, uploads, is_found):
+    trace = Made(path).runs(1, [20] * len(uploads), uploads=uploads)
+    assert ("transfer-bound" in codes(trace.done())) == is_found
+
+
+@pytest.mark.parametrize("outcome", ["ok", "error"])
+def test_tasks_that_all_failed_are_not_said_to_come_too_slowly(path, outcome):
+    trace = Made(path).runs(1, [5] * 20, outcome=outcome, pause=50)
+    assert codes(trace.done()) == ["submission-starved"] * (outcome == "ok")
+
+
+@pytest.mark.parametrize(("first", "second"), [([400] + [2] * 20, []), ([2] * 20, [400])])
+def test_a_replay_takes_a_first_call_for_a_delay_and_not_for_work(path, first, second):
+    Made(path).runs(0, [20] * 10).runs(1, first).runs(2, second).done()
+    [analysis] = report.analyse_all([str(path)])
+    more, none = (simulate(replay.replay(analysis, n, None, None)[0], None, None) for n in (3, 0))
+    assert more["lower_bound_s"] < analysis.lower_bound and 0.39 < more["makespan_s"] < 0.45
+    assert none["makespan_s"] == pytest.approx(31 * 0.02 / 2, rel=0.05)

@@ -37,7 +37,7 @@ def replay(
         needs = [sum(sizes[name] for name in step.uses) for step in steps]
         gpu_memory = _room(analysis, runs, needs, guesses) if count else 0
     machine = _machine(trace, count, cpus, gpu_memory, guesses)
-    seconds, factors = _times(analysis, machine, guesses)
+    seconds, factors, warm_ups = _times(analysis, machine, guesses)
     workload = Workload(sizes, seconds, steps)
     for step in {(step.kind, sum(sizes[n] for n in step.uses)): step for step in steps}.values():
         if not files.places(workload, machine, step):
@@ -55,8 +55,8 @@ def replay(
         guesses.append(
             "Starting a task is taken to cost nothing, and devices not to slow each other."
         )
-    own = factors[runs].tolist()
-    return Simulation(workload, machine, factors=own, pauses=pauses), guesses
+    own, extras = factors[runs].tolist(), warm_ups[runs].tolist()
+    return Simulation(workload, machine, factors=own, extras=extras, pauses=pauses), guesses
 
 
 def _room(analysis: Analysis, runs: list[int], needs: list[int], guesses: list[str]) -> int:
@@ -105,8 +105,8 @@ def _machine(
 
 def _times(
     analysis: Analysis, machine: Machine, guesses: list[str]
-) -> tuple[dict[str, dict[str, float | None]], Any]:
-    """Each kind's times, and how each run's time compared with its kind's."""
+) -> tuple[dict[str, dict[str, float | None]], Any, Any]:
+    """Each kind's times; how each run's compared with that; and what a first call added to it."""
     trace, kernels, runs = analysis.trace, analysis.kernels, analysis.trace.runs
     on_gpu, count = runs.device > 0, int(kernels.kind.max()) + 1
     sides = 2 * kernels.kind + on_gpu
@@ -141,7 +141,11 @@ def _times(
             )
     if (kernels.width[kernels.is_ok] > 1.2).any():
         guesses.append("Tasks that used several cores are taken to be as fast on one.")
-    return seconds, kernels.seconds / usual
+    # Loading or compiling is no larger a task, which would take still longer on a slower device.
+    work = np.minimum(kernels.seconds, usual * kernels.warm / (kernels.usual + 1e-12))
+    work = np.where(kernels.is_first, work, kernels.seconds)
+    is_paid = ~on_gpu | bool(machine.gpu_memory_bytes)
+    return seconds, work / usual, (kernels.seconds - work) * is_paid
 
 
 def _kind(analysis: Analysis, run: int) -> str:

@@ -24,6 +24,8 @@ _MANY_TASKS, _SEVERAL_TASKS = 50, 8
 
 #: In bytes a second. PCIe 3.0 with four lanes, a quarter of the usual, gives more.
 _SLOW_LINK = 2e9
+#: A copy has stalled if it takes this much longer than at this rate, far below any link's.
+_STALL_S, _STALL_RATE = 0.1, 1e7
 
 _ENOUGH_WORK = "at least a millisecond on the CPU, and 20 on a GPU"
 #: By what made the tasks.
@@ -50,6 +52,10 @@ def copies(analysis: Analysis) -> Iterator[Finding]:
     ):
         return
     lengths, nbytes = analysis.copy_seconds, trace.copies.nbytes
+    # A few stalls, as while a library is loaded, say nothing of how much is copied.
+    has_stalled = lengths > _STALL_S + nbytes / _STALL_RATE
+    if has_stalled.sum() < evidence.ENOUGH and trace.header.source != "simulation":
+        lengths = np.where(has_stalled, 0.0, lengths)
     # A copy that waited for a core lasted longer, for which the link is not to blame.
     lost *= float(lengths.sum() / (trace.copies.end - trace.copies.start).sum())
     if lost <= _USUAL_IDLING * breakdown.seconds:
@@ -209,7 +215,9 @@ def idle_between_tasks(analysis: Analysis) -> Iterator[Finding]:
             advice,
             explains=tuple(symptoms),
         )
-    if analysis.tasks >= _SEVERAL_TASKS and starved > _USUAL_IDLING * breakdown.seconds:
+    # Tasks that failed early do not show how busy they would have kept the devices.
+    finished = len(np.unique(runs.task[kernels.is_ok]))
+    if finished >= _SEVERAL_TASKS and starved > _USUAL_IDLING * breakdown.seconds:
         times = analysis.trace.tasks.time[analysis.graph.last_start >= 0]
         advice = _SUBMIT_AHEAD[analysis.driver]
         if 2 * (paused := float(_pauses(analysis).sum())) > starved:
