@@ -139,7 +139,8 @@ def _is_reached_otherwise(call: Call, arguments: Sequence[Argument]) -> bool:
     """Whether the body could read a file that it updates, and so miss what its block holds."""
     written = [a.value for a in arguments if a.role.updates and isinstance(a.value, FileArray)]
     others: list[Any] = [a.unwrapped() for a in arguments if not isinstance(a.value, FileArray)]
-    if not call.definition.options.halo:  # Stencils often capture a `Dataset` for its grid.
+    # Not for stencils, which often capture a `Dataset` only for its grid.
+    if any(map(files.is_labelled, written)) and not call.definition.options.halo:
         others += [value for _, value in introspect.captured(call.function)]
     reached = list(reachable.reach(others)) if written else []
     if any(each.is_held_by(node) for each in written for node in reached):
