@@ -220,7 +220,11 @@ def idle_between_tasks(analysis: Analysis) -> Iterator[Finding]:
     if finished >= _SEVERAL_TASKS and starved > _USUAL_IDLING * breakdown.seconds:
         times = analysis.trace.tasks.time[analysis.graph.last_start >= 0]
         advice = _SUBMIT_AHEAD[analysis.driver]
-        if 2 * (paused := float(_pauses(analysis).sum())) > starved:
+        # Between the tasks of `iterate`, the work is trimtab's own.
+        if (
+            2 * (paused := float(_pauses(analysis).sum())) > starved
+            and analysis.driver != "iterate"
+        ):
             advice = (
                 f"The program spent {seconds(paused)} on its own work, with no task unfinished."
                 " Make that work tasks too, such as preparing inputs and handling results."
