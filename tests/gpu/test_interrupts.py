@@ -12,6 +12,7 @@ from support import eventually
 import trimtab as tt
 from trimtab.api import current
 from trimtab.calls import handles
+from trimtab.ledger import claim, files
 from trimtab.runtime import engine, ownership, submission
 
 pytestmark = pytest.mark.gpu
@@ -70,6 +71,18 @@ def test_a_block_that_ctrl_c_has_left_is_no_longer_current():
         sys.setprofile(None)
         assert current.target() is not runtime._submitter
     assert len(tried) > 4
+
+
+def test_a_reservation_ends_wherever_ctrl_c_lands():
+    tried, rounds = set(), 0
+    modules = {sys.modules[tt.reserve.__module__].__file__, claim.__file__, files.__file__}
+    while (rounds := rounds + 1) <= len(tried) + 1:
+        interrupt_somewhere_new(tried, modules)
+        with contextlib.suppress(KeyboardInterrupt), tt.reserve("8MiB"):
+            pass
+        sys.setprofile(None)
+        assert not files.read_all(files.location())
+    assert len(tried) > 40
 
 
 @pytest.mark.parametrize("started", [1, 2, 3, 4])

@@ -58,9 +58,13 @@ def reserve(
             _say_once(nbytes, "cpu", f"reserve() falls back to the CPU: {error}")
         yield Lease(device)
     finally:
-        if claim.entry.grant.cards:
-            _empty_cache()  # Or the next holder would find the memory still taken.
-        claim.release()
+        try:
+            if claim.entry.grant.cards:
+                _empty_cache()  # Or the next holder would find the memory still taken.
+            claim.release()
+        except BaseException:  # A program that catches Ctrl-C would hold the memory for good.
+            claim.release()
+            raise
 
 
 def _take(claim: Claim, nbytes: int, seconds: float | None) -> str:
