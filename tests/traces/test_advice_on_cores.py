@@ -173,8 +173,9 @@ def test_a_python_job_that_stops_polling(follow, least_cost):
     follow("spin-wait", advice, run, "while not event.query(): pass", "torch.cuda.synchronize()")
 
 
-def test_cpus_against_a_librarys_pool(follow):
+def test_cpus_against_a_librarys_pool(follow, least_cost):
     """As OpenMP does, the pool takes its size from the environment."""
+    least_cost(0.5)
     count = f"${{OMP_NUM_THREADS:-{4 * len(CORES)}}}"
     pool = ["sh", "-c", f'for n in $(seq {count}); do "$@" & done; wait', "sh", *python(BURN)]
 
@@ -185,7 +186,9 @@ def test_cpus_against_a_librarys_pool(follow):
     follow("cpu-oversubscribed", "` limits those", run, (), after, "threads ready to run")
 
 
-def test_more_cores_for_a_job_that_has_too_few(follow):
+def test_more_cores_for_a_job_that_has_too_few(follow, least_cost):
+    least_cost(0.25)
+
     def run(path, cpus):
         job(path, ["sh", "-c", '"$@" & "$@"; wait', "sh", *python(BURN)], "--cpus", cpus)
 
