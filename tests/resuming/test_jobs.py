@@ -27,7 +27,7 @@ from support import eventually
 import trimtab as tt
 from trimtab.devices import nvml
 from trimtab.history import History, home
-from trimtab.jobs import monitor, records
+from trimtab.jobs import monitor, records, requeueing
 from trimtab.ledger.entries import Grant
 
 #: Notes each start. The first time it waits; after that it shows what it was given.
@@ -63,6 +63,16 @@ def test_a_job_that_was_cut_off_goes_on_as_it_was_started(start, tmp_path):
     lines = log_of("long").splitlines()
     assert {"1", str(work), "SEED=a b", "TOKENIZERS_PARALLELISM=0"} <= set(lines)
     assert output("resume") == "nothing to resume"
+
+
+def test_resuming_waits_for_a_job_that_is_still_being_ended(start, tmp_path):
+    stubborn = ["sh", "-c", f"trap '' TERM; {TWICE[-1]}"]
+    job = start.running("--name long", stubborn, cwd=tmp_path)
+    job.kill()
+    job.wait()
+    assert [problem for _, _, problem in requeueing.resume()] == [""]
+    log_of("long")
+    assert (tmp_path / "starts").read_text() == "x\nx\n"
 
 
 def test_only_jobs_that_were_cut_off_are_resumed(start, tmp_path):

@@ -15,6 +15,8 @@ from trimtab.ledger.claim import Claim
 from trimtab.ledger.entries import Entry
 
 _MOST_COLLISIONS = 10
+#: The longest that a keeper may take to end a job, as when a big process is slow to die.
+_KEEPER_S = 15.0
 
 
 def entries(jobs: Iterable[Record]) -> dict[str, list[Entry]]:
@@ -32,6 +34,16 @@ def launcher(record: Record, live: dict[str, list[Entry]] | None = None) -> Entr
     """The entry of the job's launcher, or of the sweep's runner."""
     own = (entries([record]) if live is None else live).get(record.id, ())
     return next((e for e in own if e.job == record.id and not e.orphaned), None)
+
+
+def await_keeper(record: Record) -> None:
+    """A launcher that has just been killed keeps its entry until its keeper has ended the job."""
+    deadline = time.monotonic() + _KEEPER_S
+    while (entry := launcher(record)) and time.monotonic() < deadline:
+        has_died = processes.status(entry.pid) in (None, psutil.STATUS_ZOMBIE)
+        if not has_died or entry.pid_space != processes.pid_space():
+            return
+        time.sleep(0.02)
 
 
 def is_stopped(entry: Entry) -> bool:
