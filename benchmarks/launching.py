@@ -4,6 +4,7 @@ import compileall
 import os
 import subprocess
 import sys
+import threading
 import time
 from pathlib import Path
 
@@ -13,6 +14,8 @@ from harness import TRIMTAB, WORKERS, Result, alternate
 import trimtab
 
 SUPERVISED_S = 20
+#: Thread pools that spin against each other can take many minutes, so jobs are ended after this.
+LONGEST_S = 45
 TRAINING = """
 import torch
 layers = (torch.nn.Linear(256, 256), torch.nn.ReLU(), torch.nn.Linear(256, 256))
@@ -27,8 +30,14 @@ for _ in range(1500):
 
 def together(*commands: list[str]) -> float:
     start = time.perf_counter()
-    for process in [subprocess.Popen(command, stderr=subprocess.DEVNULL) for command in commands]:
-        if process.wait():
+    processes = [subprocess.Popen(command, stderr=subprocess.DEVNULL) for command in commands]
+    timers = [threading.Timer(LONGEST_S, process.kill) for process in processes]
+    for timer in timers:
+        timer.start()
+    for process, timer in zip(processes, timers, strict=True):
+        status = process.wait()
+        timer.cancel()
+        if status and time.perf_counter() - start < LONGEST_S:
             raise SystemExit(f"{process.args} failed")
     return time.perf_counter() - start
 
@@ -88,7 +97,10 @@ def pair() -> Result:
     ours, alone = alternate(
         lambda: together(capped, capped), lambda: together(plain, plain), rounds=3
     )
-    times = f"--cpus 1: {ours:.1f} s", f"left alone: {alone:.1f} s"
+    times = (
+        f"--cpus 1: {ours:.1f} s",
+        f"left alone: {alone:.1f} s" + " or more" * (alone >= LONGEST_S),
+    )
     return Result("two PyTorch jobs, times as fast (real)", *times, alone / ours, at_least=2)
 
 
