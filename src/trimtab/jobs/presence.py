@@ -36,14 +36,15 @@ def launcher(record: Record, live: dict[str, list[Entry]] | None = None) -> Entr
     return next((e for e in own if e.job == record.id and not e.orphaned), None)
 
 
-def await_keeper(record: Record) -> None:
-    """A launcher that has just been killed keeps its entry until its keeper has ended the job."""
+def lasting_launcher(record: Record) -> Entry | None:
+    """One that has just been killed keeps its entry until its keeper has ended the job, so wait."""
     deadline = time.monotonic() + _KEEPER_S
     while (entry := launcher(record)) and time.monotonic() < deadline:
         has_died = processes.status(entry.pid) in (None, psutil.STATUS_ZOMBIE)
         if not has_died or entry.pid_space != processes.pid_space():
-            return
+            break
         time.sleep(0.02)
+    return entry
 
 
 def is_stopped(entry: Entry) -> bool:

@@ -31,8 +31,7 @@ def resume(jobs: Sequence[Record] | None = None) -> Iterator[Requeued]:
             # One of Slurm's is passed over, unless it was asked for and so needs an answer.
             if not (record.is_resumable or (record.slurm_job and jobs is not None)):
                 continue
-            presence.await_keeper(record)
-            if not presence.launcher(record) and _start(record, "resume"):
+            if not presence.lasting_launcher(record) and _start(record, "resume"):
                 yield record.id, record, ""
         except TrimtabError as error:
             yield record.id, record, str(error)

@@ -54,8 +54,8 @@ class Windows:
 
 def tile_for(definition: Definition, window: Window) -> Any:
     """A variant takes no labels, so a `DataArray` loses them if no other body could run."""
-    tile, source = files.unshared(window.read()), files.of(window.source)
-    if source is None or source.memory is not None:
+    tile, source = files.unshared(read := window.read()), files.of(window.source)
+    if tile is read and (source is None or source.memory is not None):
         tile = copy.deepcopy(tile)  # It may be a view, of which the body may return a part.
     if definition.code.cuda is None or definition.options.on in ("any", "cpu"):
         return tile

@@ -15,7 +15,7 @@ import numpy as np
 
 from trimtab.errors import TrimtabError
 from trimtab.units import brief
-from trimtab.values import lazy, tree
+from trimtab.values import lazy, mapping, tree
 
 #: HDF5's links between a dataset and its dimension scales, as in every netCDF-4 file.
 SCALES = frozenset({"DIMENSION_LIST", "REFERENCE_LIST"})
@@ -58,9 +58,7 @@ class FileArray:
         return id(self.node)
 
     def overlaps(self, other: "FileArray") -> bool:
-        if self.memory is None or other.memory is None:
-            return self.identity() == other.identity()
-        return bool(np.may_share_memory(self.memory, other.memory))
+        return self.identity() == other.identity()
 
     def is_held_by(self, node: Any) -> bool:
         """Whether `node`, which is no such array itself, has its elements."""
@@ -195,16 +193,18 @@ class _Labelled(FileArray):
         self.memory = lazy.memory_of(node.variable)
 
     def overlaps(self, other: FileArray) -> bool:
-        return (type(other) is _Labelled and self._data is other._data) or super().overlaps(other)
+        is_alike = type(other) is _Labelled and self._shares(other._data, other.memory)
+        return is_alike or super().overlaps(other)
 
     def is_held_by(self, node: Any) -> bool:
         # A `Dataset` keeps its arrays as `Variable` objects.
-        if not isinstance(node, type(self.node.variable)):
-            return False
-        mine, theirs = self.memory, lazy.memory_of(node)
-        if mine is None or theirs is None:
-            return node._data is self._data
-        return bool(np.may_share_memory(mine, theirs))
+        is_variable = isinstance(node, type(self.node.variable))
+        return is_variable and self._shares(node._data, lazy.memory_of(node))
+
+    def _shares(self, data: Any, memory: Any) -> bool:
+        if self.memory is None or memory is None:
+            return data is self._data
+        return bool(np.may_share_memory(self.memory, memory))
 
     @property
     def can_stream(self) -> bool:
@@ -233,7 +233,7 @@ class _Labelled(FileArray):
         super().store(key, values)
 
     def flush(self) -> None:
-        lazy.forget_pages(lazy.memory_of(self.node.variable))
+        mapping.forget_pages(lazy.memory_of(self.node.variable))
 
     def piece(self, block: Any, axis: int, rows: Any, *, writable: bool) -> Any:
         node, dimension = self.node, self.node.dims[axis]

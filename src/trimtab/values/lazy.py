@@ -7,7 +7,6 @@ copy is made here too, but a large one is a temporary file that is mapped into m
 
 import itertools
 import math
-import mmap
 import sys
 import tempfile
 import threading
@@ -18,6 +17,7 @@ import numpy as np
 
 from trimtab.devices import system
 from trimtab.units import format_size
+from trimtab.values import mapping
 
 #: A copy of up to this many bytes is kept in memory. A larger one is made in parts of this size.
 PART_BYTES = 64 << 20
@@ -78,7 +78,7 @@ def _copy(variable: Any, chunks: Sequence[int]) -> Any:
         copy = np.memmap(file, variable.dtype, "r+", shape=variable.shape)
     for part in _parts(variable.shape, chunks, PART_BYTES // variable.dtype.itemsize):
         copy[part] = variable[part].to_numpy()
-        forget_pages(copy)
+        mapping.forget_pages(copy[part])
     return copy
 
 
@@ -99,9 +99,3 @@ def _replace_data(variable: Any, copy: Any) -> None:
         if hasattr(wrapper, "_copied"):
             wrapper._copied = True
     variable.data = copy
-
-
-def forget_pages(memory: Any) -> None:
-    """Or they would add up in this process's memory. The file keeps them."""
-    if isinstance(memory, np.memmap) and isinstance(memory.base, mmap.mmap) and memory.mode != "c":
-        system.unmap_pages(memory.base, 0, len(memory.base))

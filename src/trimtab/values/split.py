@@ -1,6 +1,5 @@
 """Cuts split arguments into rows, and checks that results have them."""
 
-import mmap
 import re
 import sys
 from collections.abc import Iterable
@@ -8,11 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from trimtab.devices import system
 from trimtab.errors import UsageError
-from trimtab.values import arrays, columns, survey, tree
+from trimtab.values import arrays, columns, mapping, survey, tree
 from trimtab.values.contents import Contents
-from trimtab.values.overlap import extent
 from trimtab.values.tree import CONTAINERS, LIST
 
 #: The rows of a call whose arguments do not tell how many it has. It is never cut.
@@ -188,11 +185,4 @@ def mapped(values: Any) -> list[Any]:
 def forget_pages(piece: Any) -> None:
     """Keep the finished rows of a memory-mapped file from adding up in this process's memory."""
     for array in mapped(piece):
-        # Copy-on-write pages are the only place where their changes are kept.
-        if array.mode != "c" and (where := extent(array)):
-            mapping: Any = array
-            while isinstance(mapping, np.ndarray):
-                mapping = mapping.base
-            if isinstance(mapping, mmap.mmap):
-                origin = np.frombuffer(mapping, np.uint8).ctypes.data
-                system.unmap_pages(mapping, where.low - origin, where.high - origin)
+        mapping.forget_pages(array)
