@@ -22,6 +22,7 @@ from support import Counters, MiB, busy, eventually, floats, run, scratch, scrip
 import trimtab as tt
 import trimtab.dask
 from trimtab.diagnosis.graph import Graph
+from trimtab.lanes.paging import Paging
 from trimtab.runtime import recording
 from trimtab.trace import reading, recorder
 
@@ -383,3 +384,22 @@ def test_loading_torch_between_two_submits_is_not_blamed_on_the_program(tmp_path
     run(script(tmp_path, source, card="8MiB"))
     [summary] = json.loads(output("explain", tmp_path / "run.trace", "--json"))["traces"]
     assert summary["time_s"]["startup"] > summary["time_s"]["submission"]
+
+
+@gpu
+@pytest.mark.parametrize("wrap", [lambda x: x, tt.data], ids=["argument", "handle"])
+def test_the_pagers_start_is_not_timed_as_an_upload(path, monkeypatch, wrap):
+    def slow(around):
+        def start_slowly(*args, **kwargs):
+            if "-in-" in threading.current_thread().name:
+                time.sleep(1)
+            return around(*args, **kwargs)
+
+        return start_slowly
+
+    for name in ("around", "around_upload"):
+        monkeypatch.setattr(Paging, name, slow(getattr(Paging, name)))
+    with tt.Runtime(gpus=1, trace=path) as runtime:
+        runtime.submit(tt.task(lambda x: None, on="gpu"), wrap(floats(1))).result()
+    trace = read(path)
+    assert trace.seconds > 1 > (trace.copies.end - trace.copies.start).max()

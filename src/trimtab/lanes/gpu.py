@@ -212,15 +212,16 @@ class GpuLane:
         is_upload, span = copy.target != HOST, None
         try:
             self._enter("upload" if is_upload else "download")
-            resident, start = store.on_gpus(), time.perf_counter()
-            interval = self._begin() if self._clocks else None
-            if is_upload:
-                with self._paging.around_upload(paged=copy.paged):
+            with self._paging.around_upload(paged=is_upload and copy.paged):
+                resident, start = store.on_gpus(), time.perf_counter()
+                interval = self._begin() if self._clocks else None
+                if is_upload:
                     resident.upload(self._device)
+                else:
+                    has_tasks = copy.datum.pending > len(copy.datum.fences)
+                    resident.download(self._device, has_tasks=has_tasks)
+            if is_upload:
                 self._report_size(store)
-            else:
-                has_tasks = copy.datum.pending > len(copy.datum.fences)
-                resident.download(self._device, has_tasks=has_tasks)
             if self._clocks and interval:
                 interval.ended = self.card.mark()
                 span = self._clocks.span("uploads" if is_upload else "downloads", interval)
@@ -288,8 +289,9 @@ class GpuLane:
 
     def _upload(self, flight: Flight) -> None:
         self._enter("upload")
-        attempt, upload = flight.attempt, self._begin()
+        attempt = flight.attempt
         with self._paging.around(attempt.run):
+            upload = self._begin()  # Not sooner, or the link would be blamed for the pager's start.
             attempt.stage()
         if attempt.run.whole and attempt.call.definition.options.updates:
             for buffers in attempt.buffers:
