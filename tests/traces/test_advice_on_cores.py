@@ -8,6 +8,7 @@ import pytest
 import torch
 from explaining import (
     BURN,
+    codes,
     compute,
     explain,
     job,
@@ -153,6 +154,35 @@ def test_the_same_in_an_unmodified_program(follow, least_cost):
     before, after = "torch.cuda.synchronize(); prepare()", "prepare(); torch.cuda.synchronize()"
     finding = follow("alternating-phases", "before waiting for this one", run, before, after)
     assert "`submit`" not in finding["advice"]
+
+
+@gpu
+def test_two_such_jobs_on_one_card(follow, least_cost, monkeypatch, tmp_path):
+    least_cost(1)
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "0")
+
+    def run(path, count):
+        (started := tmp_path / f"of {count}").mkdir()
+        source = f"""
+            import fcntl, os, time, torch
+            torch.zeros(1, device="cuda")
+            os.mkdir(os.path.join({str(started)!r}, str(os.getpid())))
+            while len(os.listdir({str(started)!r})) < {count}:
+                time.sleep(0.01)
+            for _ in range(7):
+                with open({str(tmp_path / "card")!r}, "w") as card:
+                    fcntl.flock(card, fcntl.LOCK_EX)  # Emulated kernels would not take turns.
+                    torch.cuda._sleep(400_000_000)
+                    torch.cuda.synchronize()
+                end = time.time() + 0.4
+                while time.time() < end: pass
+        """
+        paths = [path, path.with_name("other.trace")][:count]
+        with ThreadPoolExecutor(count) as pool:
+            list(pool.map(lambda each: job(each, python(source), "--gpu-memory", "30MiB"), paths))
+
+    follow("alternating-phases", "run two such jobs at once", run, 1, 2)
+    assert "spin-wait" not in codes(tmp_path / "after.trace")
 
 
 @gpu

@@ -1,6 +1,7 @@
 """Each kind of advice on Dask's graphs is followed, and its finding must then go away."""
 
 import contextlib
+import itertools
 import time
 from concurrent.futures import ThreadPoolExecutor
 
@@ -122,3 +123,16 @@ def test_light_work_on_the_cpu_against_its_copies(follow, monkeypatch):
             graph.compute(scheduler=get)
 
     follow("transfer-bound", "`tt.Runtime(gpus=0)`", run, 1, 0)
+
+
+@gpu
+def test_smaller_chunks_against_thrashing(follow, monkeypatch):
+    monkeypatch.setattr(worth, "prefers_card", True)
+
+    def run(path, rows):
+        x = da.from_array(np.ones((512, 512)), (rows, 512))
+        pairs = itertools.combinations([x + shift for shift in range(8)], 2)
+        with bandwidth("25MB/s"), tt.Runtime(gpus=1, gpu_memory="12MiB", trace=path):
+            sum((a * b).sum(axis=1) for a, b in pairs).compute(scheduler=get)
+
+    follow("eviction-thrash", "Smaller chunks", run, 512, 128)

@@ -18,7 +18,7 @@ from explaining import (
     stencil,
 )
 from graphs import Program, mirage, slowed
-from launch import python
+from launch import python, trimtab
 from support import MiB, busy, floats, scratch, script
 
 import trimtab as tt
@@ -239,3 +239,24 @@ def test_a_new_process_after_a_card_has_failed(follow, any_cost, tmp_path):
         subprocess.run([*script(tmp_path, source, card="8MiB"), path, fate], check=True)
 
     follow("cpu-fallback", "A new process can use the card", run, "fails", "works")
+
+
+@gpu
+@pytest.mark.parametrize(
+    ("advice", "after"),
+    [
+        ("Run it with `--page`", (16, "--gpu-memory", "24MiB", "--page")),
+        ("Raise `--gpu-memory`", (16, "--gpu-memory", "60MiB")),
+        ("Smaller batches", (2, "--gpu-memory", "24MiB")),
+    ],
+)
+def test_against_a_jobs_crash(follow, advice, after):
+    def run(path, settings):
+        count, *flags = settings
+        source = (
+            f"import torch; kept = [torch.ones(1 << 19, device='cuda') for _ in range({count})]"
+        )
+        done = trimtab("run", "--trace", path, *flags, "--", *python(source))
+        assert (done.returncode == 0) == (settings is after), done.stderr
+
+    follow("out-of-memory", advice, run, (16, "--gpu-memory", "24MiB"), after)

@@ -195,3 +195,16 @@ def test_more_steps_in_each_iterate_of_a_small_array(follow):
                 relax.iterate(counts[1], u)
 
     follow("tasks-too-small", "Do more steps in each `iterate`", run, (200, 1), (2, 100))
+
+
+@gpu
+def test_more_steps_in_each_iterate_against_idle_devices(follow):
+    relax, u = stencil(1, 0.05), torch.zeros(64, 8)
+
+    def run(path, counts):
+        with tt.Runtime(gpus=1, trace=path):
+            for _ in range(counts[0]):
+                relax.iterate(counts[1], u)
+                time.sleep(0.035)
+
+    follow("submission-starved", "while each `iterate` starts and ends", run, (20, 1), (2, 10))

@@ -3,6 +3,7 @@
 The traces are made up, so that the delays of a busy host are the same in every run of the tests.
 """
 
+import itertools
 import random
 
 import pytest
@@ -221,10 +222,10 @@ def test_what_it_takes_to_call_a_jobs_card_slow(tmp_path, why):
     assert ("slow-device" in codes(quick.done(percent=100), slow)) == (not why)
 
 
-@pytest.mark.parametrize("outside", [0, 30])
-def test_a_neighbours_kernels_are_not_the_jobs_phases(path, outside):
+@pytest.mark.parametrize(("held", "outside"), [(8, 0), (8, 30), (2, 2)])
+def test_a_neighbours_kernels_are_not_the_jobs_phases(path, held, outside):
     trace = Made(path, "job").lasting(4000)
-    trace.done(ran=1, percent=lambda time: time // 400 % 2 * 100, outside=outside)
+    trace.done(ran=1, percent=lambda time: time // 400 % 2 * 100, held=held, outside=outside)
     assert codes(path) == ["alternating-phases"] * (not outside)
 
 
@@ -249,3 +250,50 @@ def test_a_replay_takes_a_first_call_for_a_delay_and_not_for_work(path, first, s
     more, none = (simulate(replay.replay(analysis, n, None, None)[0], None, None) for n in (3, 0))
     assert more["lower_bound_s"] < analysis.lower_bound and 0.39 < more["makespan_s"] < 0.45
     assert none["makespan_s"] == pytest.approx(31 * 0.02 / 2, rel=0.05)
+
+
+@pytest.mark.parametrize(("held", "is_advised"), [(8, True), (40, False)])
+def test_sharing_the_card_is_advised_only_if_two_would_fit(path, held, is_advised):
+    Made(path, "job").lasting(4000).done(ran=1, percent=lambda t: t // 400 % 2 * 100, held=held)
+    [finding] = found("alternating-phases", path)
+    assert ("two such jobs" in finding["advice"]) == is_advised
+
+
+@pytest.mark.parametrize(
+    ("frees", "causes", "advice"),
+    [
+        ([0] * 12 + [35], {12: "cache-returned"}, None),
+        ([0] * 6 + [35] + [0] * 6, {}, None),
+        (
+            [2] * 12 + [35],
+            dict.fromkeys(range(12), "cache-flushed") | {12: "cache-returned"},
+            "room",
+        ),
+    ],
+    ids=["as the runtime closes", "once by the program", "after a shortage"],
+)
+def test_a_last_clean_up_is_neither_churn_nor_its_cause(path, any_cost, frees, causes, advice):
+    trace = Made(path)
+    for sample, total in enumerate(itertools.accumulate(frees, initial=0)):
+        if cause := causes.get(sample):
+            trace.event(cause, *ns(40 * sample + 20, 40 * sample + 20), device=1)
+        trace.add("cpu_samples", *ns(40 * sample), 0, 0, 0, 0, 0, 1, MiB)
+        trace.add("gpu_samples", 1, *ns(40 * sample), 0, MiB, MiB, 2 * MiB, 0, total)
+    trace.close(*ns(40 * len(frees)))
+    given = [finding["advice"] for finding in found("allocation-churn", path)]
+    assert [f"for lack of {advice}" in each for each in given] == [True] * bool(advice)
+
+
+@pytest.mark.parametrize(
+    ("events", "advice"),
+    [
+        (["job-failed", "oom", "could-page"], ["Run it with `--page`"]),
+        (["job-failed", "oom"], ["Smaller batches or types need less."]),
+        (["job-failed"], []),
+    ],
+)
+def test_paging_is_advised_only_to_a_crashed_job_that_could_use_it(path, events, advice):
+    trace = Made(path, "job").lasting(1000)
+    for kind in events:
+        trace.event(kind, *ns(1000, 1000))
+    assert [f["advice"].split(",")[0] for f in explain(trace.done())["findings"]] == advice

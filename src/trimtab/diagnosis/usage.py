@@ -38,7 +38,8 @@ class CardUsage:
     def neighbours_bytes(self) -> int:
         """What other programs held for most of the time, or 0 if there seem to be none."""
         held = int(np.median(self.outside_bytes))
-        is_much = held > _NEIGHBOURS * self.memory > 0 or held > self.held_bytes.max() > 0
+        # Another job of the same program holds as much as this one, however little that is.
+        is_much = held > _NEIGHBOURS * self.memory > 0 or held >= self.held_bytes.max() > 0
         return held if is_much else 0
 
 

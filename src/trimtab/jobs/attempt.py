@@ -161,7 +161,9 @@ class Attempt:
         self._hear_of_paging()
         self._warn_of_cards()
         if trace is not None:
-            trace.finish(ran_out=self.ran_out, failed=ending.status != 0)
+            trace.finish(
+                ran_out=self.ran_out, failed=ending.status != 0, could_page=self.could_page
+            )
 
     @property
     def errors(self) -> list[str]:
@@ -190,6 +192,11 @@ class Attempt:
         is_torch = not told or any(map(tells_of_torch_memory, told))
         can_page = not self.unpaged and any(words.pageable for words in self.last_words)
         return self.ran_out and is_torch and can_page and not self.lacked_memory
+
+    @property
+    def could_page(self) -> bool:
+        """Whether `--page` is worth suggesting."""
+        return self.is_pageable and self.record.limits.page is None and not self.is_paged
 
     @property
     def room(self) -> int:

@@ -120,8 +120,7 @@ def _advice(attempt: Attempt, usage: Usage) -> str:
         return f"; {_PAGED_NEXT}" + ", unless you raise --gpu-memory" * bool(can_raise)
     if can_grow:
         return "; it gets more next time" if is_learned else "; raise --gpu-memory"
-    could_page = usage.pageable and limits.page is None and not attempt.is_paged
-    return "; --page would let it use host memory" * could_page
+    return "; --page would let it use host memory" * attempt.could_page
 
 
 def _is_paged_next(attempt: Attempt, usage: Usage) -> bool:

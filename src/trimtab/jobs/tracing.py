@@ -93,9 +93,8 @@ class JobTrace(Recorder):
                 on_cpu=total.cpu_operators,
             )
 
-    def finish(self, *, ran_out: bool, failed: bool) -> None:
-        if failed:
-            self.event("job-failed", now := clock(), now)
-        if ran_out:
-            self.event("oom", now := clock(), now)
+    def finish(self, *, ran_out: bool, failed: bool, could_page: bool) -> None:
+        kinds = {"job-failed": failed, "oom": ran_out, "could-page": ran_out and could_page}
+        for kind in filter(kinds.get, kinds):
+            self.event(kind, now := clock(), now)
         self.close()

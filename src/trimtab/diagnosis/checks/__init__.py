@@ -8,6 +8,7 @@ from trimtab.diagnosis.checks import flow, machine, memory, off_card, speed
 from trimtab.diagnosis.checks.finding import Finding
 
 CHECKS: Final[tuple[Callable[[Analysis], Iterable[Finding]], ...]] = (
+    memory.crashed,
     flow.copies,
     memory.paged,
     memory.halos,

@@ -11,22 +11,13 @@ _WHOLE_CARD = 0.7
 
 def more_room(analysis: Analysis, needed: int = 0) -> str:
     """Names what kept the run from more GPU memory. `needed` is how much it takes, if known."""
-    trace, job = analysis.trace, analysis.job
+    trace = analysis.trace
     if trace.header.source == "simulation":
         return "`trimtab simulate` with `--gpu-memory` shows what a bigger card would gain."
-    memory = max((gpu.memory for gpu in trace.gpus.values()), default=0)
-    card = f"the card's {format_size(memory)}" if memory else "the card"
+    memory, card = _largest_card(analysis)
     if needed > memory > 0:
         return f"It needs more than {card}, so no setting gives it enough."
-    setup = trace.header.setup if trace.header.source == "runtime" else None
-    steps = [
-        f"Raise `{name}`, which holds it to {format_size(given.gpu_memory)} of {card}."
-        for name, given in (("gpu_memory=", setup), ("--gpu-memory", job))
-        if given and 0 < given.gpu_memory < max(needed, _WHOLE_CARD * memory or np.inf)
-    ]
-    if held := max((each.neighbours_bytes for each in analysis.usage.cards), default=0):
-        steps.append(f"Run it without the other programs, which held {format_size(held)} there.")
-    if steps:
+    if steps := lifting_limits(analysis, needed):
         return " ".join(steps)
     rooms = trace.events.room_bytes[trace.events.kind == trace.number("room")]
     had = max(rooms.max(initial=0), trace.gpu_samples.held_bytes.max(initial=0))
@@ -36,6 +27,26 @@ def more_room(analysis: Analysis, needed: int = 0) -> str:
         f"It did not get all of {card}. Look for a limit, such as `gpu_memory=` or `--gpu-memory`,"
         " and for others' reservations in `trimtab status`."
     )
+
+
+def lifting_limits(analysis: Analysis, needed: int = 0) -> list[str]:
+    """A step for each limit or neighbour that is known to have kept GPU memory from the run."""
+    trace, job = analysis.trace, analysis.job
+    memory, card = _largest_card(analysis)
+    setup = trace.header.setup if trace.header.source == "runtime" else None
+    steps = [
+        f"Raise `{name}`, which holds it to {format_size(given.gpu_memory)} of {card}."
+        for name, given in (("gpu_memory=", setup), ("--gpu-memory", job))
+        if given and 0 < given.gpu_memory < max(needed, _WHOLE_CARD * memory or np.inf)
+    ]
+    if held := max((each.neighbours_bytes for each in analysis.usage.cards), default=0):
+        steps.append(f"Run it without the other programs, which held {format_size(held)} there.")
+    return steps
+
+
+def _largest_card(analysis: Analysis) -> tuple[int, str]:
+    memory = max((gpu.memory for gpu in analysis.trace.gpus.values()), default=0)
+    return memory, f"the card's {format_size(memory)}" if memory else "the card"
 
 
 def check_the_device(analysis: Analysis, device: int) -> str:

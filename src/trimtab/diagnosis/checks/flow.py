@@ -39,8 +39,7 @@ _SUBMIT_AHEAD = {
     " the results afterwards.",
     "dask": "Too few of the graph's chunks could be worked on at once. Use more chunks, compute"
     " several results in one `dask.compute`, and leave out any `num_workers=`.",
-    "iterate": "Each step waits for the one before. Do more steps in each `iterate`, or run other"
-    " work beside it.",
+    "iterate": "Devices wait while each `iterate` starts and ends. Do more steps in each.",
 }
 
 
@@ -78,7 +77,7 @@ def copies(analysis: Analysis) -> Iterator[Finding]:
         f" {int(trace.drops.evicted.sum())} evictions in all.",
         f"{more_room(analysis)} "
         + (
-            "Smaller chunks need less."
+            "Smaller chunks help too, if each result needs only a few of them."
             if analysis.driver == "dask"
             else "Less is copied if tasks on the same data follow each other."
         ),

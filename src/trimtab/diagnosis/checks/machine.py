@@ -184,8 +184,9 @@ def alternation(analysis: Analysis) -> Iterator[Finding]:
     gpu_s, cpu_s = float(usage.seconds[on_gpu].sum()), float(usage.seconds @ in_gap) * computing
     advice = (
         "Prepare the next step before waiting for this one, or in a thread or a loader's workers."
-        " Or let two such programs share the card."
     )
+    if all(2 * card.held_bytes.max(initial=0) < card.memory for card in usage.cards):
+        advice += " Or run two such jobs at once, each with half of the card as its `--gpu-memory`."
     devices = {} if analysis.breakdown is None else analysis.breakdown.devices
     if cards := [uses for device, uses in devices.items() if device]:
         # A card that idles with tasks ready is not waiting for the CPU's turn to end.

@@ -1,13 +1,14 @@
 """Checks for what a card's memory costs: too little of it, or its being kept or freed in vain."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 
 import numpy as np
 
 from trimtab.devices.nvml import context_bytes
 from trimtab.diagnosis import paging, spans
 from trimtab.diagnosis.analysis import Analysis
-from trimtab.diagnosis.checks.advice import more_room
+from trimtab.diagnosis.checks.advice import lifting_limits, more_room
 from trimtab.diagnosis.checks.evidence import ENOUGH
 from trimtab.diagnosis.checks.finding import Finding, counted, listed, seconds
 from trimtab.diagnosis.checks.speed import are_copies_small
@@ -24,6 +25,23 @@ _MOST_ALLOCATION_S = 0.02
 _LONG_GAP_S = 0.25
 #: A halo is worth a finding from this share of a piece's rows.
 _WIDE_HALO = 0.25
+
+
+def crashed(analysis: Analysis) -> Iterator[Finding]:
+    trace = analysis.trace
+    if not (analysis.job_failed and analysis.times_out_of_memory):
+        return
+    steps = [*lifting_limits(analysis), "Smaller batches or types need less."]
+    if trace.number("could-page") in trace.events.kind:
+        steps.insert(0, "Run it with `--page`, which keeps what does not fit in host memory.")
+    lasted = trace.seconds - analysis.lasted("queued")
+    yield Finding(
+        "out-of-memory",
+        lasted,
+        f"The job ran for {seconds(lasted)}, and failed when it could get no more GPU memory.",
+        " ".join(steps),
+        explains=("pool-retention",),
+    )
 
 
 def paged(analysis: Analysis) -> Iterator[Finding]:
@@ -125,10 +143,14 @@ def churn(analysis: Analysis) -> Iterator[Finding]:
     if len(analysis.trace.paging.task):
         return  # The pager frees memory all the time, and counts what that costs.
     for card in usage.cards:
+        if is_counted := bool((card.cached_bytes >= 0).all()):
+            # The last may be a single clean-up of many segments, as when a runtime closes.
+            has_later = np.cumsum(card.frees) < card.frees.sum()
+            card = replace(card, frees=card.frees * has_later)
         if (frees := int(card.frees.sum())) < ENOUGH:
             continue
         idle = usage.seconds * (1 - np.nan_to_num(card.driver_use))
-        if is_counted := bool((card.cached_bytes >= 0).all()):
+        if is_counted:
             losses = np.minimum(idle, card.frees * _MOST_ALLOCATION_S)
         else:  # Samples catch a fall now and then, so those around it count too.
             losses = idle * (np.convolve(card.frees, [1, 1, 1], "same") > 0)
