@@ -165,10 +165,12 @@ bench: export PYTHONPATH := $(CURDIR)/build/compiled
 bench: setup
 	@$(BIN)/python hatch_build.py build/compiled
 	@$(BIN)/python benchmarks/overhead.py
+	@echo "With the core in Python:" && PYTHONPATH= $(BIN)/python benchmarks/overhead.py
 	@$(BIN)/python benchmarks/granularity.py
 	@$(BIN)/python benchmarks/many_handles.py
 	@$(BIN)/python benchmarks/cholesky.py
 	@$(BIN)/python benchmarks/scheduling.py
+	@$(BIN)/python benchmarks/plots.py
 	@$(EMULATED) $(BIN)/python benchmarks/live_graphs.py
 	@$(EMULATED) $(BIN)/python benchmarks/reuse.py
 	@$(EMULATED) $(BIN)/python benchmarks/dataflow.py
@@ -178,6 +180,7 @@ bench: setup
 	@$(BIN)/trimtab-emulate --gpus 1 --memory 64MiB -- $(BIN)/python benchmarks/resident_calls.py
 	@$(BIN)/trimtab-emulate --gpus 4 --memory 16MiB -- $(BIN)/python benchmarks/streaming.py
 	@$(BIN)/trimtab-emulate --realistic --memory 2GiB --bandwidth 1GB/s -- $(BIN)/python benchmarks/pace.py
+	@echo "On a bus of 12 GB/s:" && $(BIN)/trimtab-emulate --realistic --memory 2GiB --bandwidth 12GB/s -- $(BIN)/python benchmarks/pace.py
 	@$(BIN)/python benchmarks/oom.py
 	@$(BIN)/trimtab-emulate --gpus 1 --memory 4GiB -- $(BIN)/python benchmarks/paging.py
 	@$(EMULATED) $(BIN)/python benchmarks/launching.py

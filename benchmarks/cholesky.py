@@ -1,5 +1,6 @@
 """Tiled Cholesky on the CPU, beside SciPy's threaded LAPACK."""
 
+import inspect
 import time
 from collections.abc import Callable
 from functools import partial
@@ -54,6 +55,31 @@ def with_dpotrf(matrix: np.ndarray) -> np.ndarray:
     return matrix
 
 
+def kernel_speeds() -> str:
+    """Each kernel alone on one core, which bounds what any order of them can reach."""
+    a, b = (original[:BLAS_TILE, :BLAS_TILE].copy() for _ in range(2))
+
+    def once(kernel: Callable[..., None], *read: np.ndarray) -> float:
+        updated, start = b.copy(), time.perf_counter()
+        kernel(*read, updated)
+        return time.perf_counter() - start
+
+    # With how many times the tile's order cubed each takes in operations.
+    kernels = {
+        "dgemm": (2, blas.gemm, a, a),
+        "dtrsm": (1, blas.trsm, a),
+        "dsyrk": (1, blas.syrk, a),
+    }
+    with threadpoolctl.threadpool_limits(1):
+        timers = (partial(once, inspect.unwrap(k[1]), *k[2:]) for k in kernels.values())
+        times = alternate(*timers, rounds=15)
+    speeds = (
+        f"{name} {kernel[0] * BLAS_TILE**3 / seconds / 1e9:.0f}"
+        for (name, kernel), seconds in zip(kernels.items(), times, strict=True)
+    )
+    return f"GFlop/s on one core: {', '.join(speeds)}"
+
+
 if __name__ == "__main__":
     ways = (with_trimtab, with_blas_kernels, with_scipy, with_dpotrf)
     times = alternate(*(partial(timed, way) for way in ways), rounds=7)
@@ -63,3 +89,4 @@ if __name__ == "__main__":
             speeds = f"{work / ours:.1f} GFlop/s", f"{peer}: {work / theirs:.1f}"
             name = f"Cholesky, n = {SIZE}, {kernels} kernels"
             print(Result(name, *speeds, figure=theirs / ours, at_least=1.1))
+    print(kernel_speeds())

@@ -41,12 +41,6 @@ def overheads() -> None:
     free, double = nvml.free_bytes(card.uuid), tt.task(lambda x: x * 2, on="gpu")
     with tt.Runtime(gpus=1):
         say("the first call", f"{timed(lambda: double(torch.ones(1)))():.2f} s")
-        ours, theirs = alternate(
-            timed(lambda: [double(torch.ones(1)) for _ in range(100)]),
-            timed(lambda: [(torch.ones(1).cuda() * 2).cpu() for _ in range(100)]),
-            rounds=5,
-        )
-        say("a tiny call", f"{ours * 10:.2f} ms", f"by hand: {theirs * 10:.2f} ms")
     kept, left = torch.cuda.memory_reserved(), nvml.free_bytes(card.uuid)
     say("workspaces kept after closing", format_size(kept))
     if free is not None and left is not None:

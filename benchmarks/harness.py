@@ -51,10 +51,11 @@ class Result:
     at_least: float | None = None
 
     def __str__(self) -> str:
+        columns = f"{self.name:40} {self.ours:20} {self.peer:24} {self.figure:6.3f}"
+        if self.at_most is None and self.at_least is None:
+            return columns
         if self.at_most is not None:
             target, met = f"at most {self.at_most}", self.figure <= self.at_most
         else:
             target, met = f"at least {self.at_least}", self.figure >= (self.at_least or 0)
-        verdict = "met" if met else "MISSED"
-        columns = f"{self.name:40} {self.ours:20} {self.peer:24}"
-        return f"{columns} {self.figure:6.3f} ({target}: {verdict})"
+        return f"{columns} ({target}: {'met' if met else 'MISSED'})"

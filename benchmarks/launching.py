@@ -28,7 +28,7 @@ for _ in range(1500):
 """
 
 
-def together(*commands: list[str]) -> float:
+def together(*commands: list[str], may_be_ended: bool = False) -> float:
     start = time.perf_counter()
     processes = [subprocess.Popen(command, stderr=subprocess.DEVNULL) for command in commands]
     timers = [threading.Timer(LONGEST_S, process.kill) for process in processes]
@@ -37,7 +37,7 @@ def together(*commands: list[str]) -> float:
     for process, timer in zip(processes, timers, strict=True):
         status = process.wait()
         timer.cancel()
-        if status and time.perf_counter() - start < LONGEST_S:
+        if status and not (may_be_ended and time.perf_counter() - start >= LONGEST_S):
             raise SystemExit(f"{process.args} failed")
     return time.perf_counter() - start
 
@@ -95,7 +95,9 @@ def pair() -> Result:
     plain = [sys.executable, "-c", TRAINING]
     capped = [TRIMTAB, "run", "--cpus=1", "--gpus=0", "--", *plain]
     ours, alone = alternate(
-        lambda: together(capped, capped), lambda: together(plain, plain), rounds=3
+        lambda: together(capped, capped),
+        lambda: together(plain, plain, may_be_ended=True),
+        rounds=3,
     )
     times = (
         f"--cpus 1: {ours:.1f} s",

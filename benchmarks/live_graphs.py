@@ -1,15 +1,17 @@
 """Graphs of timed kernels on emulated GPUs: beside the simulator, and with a poor GPU added."""
 
+import gc
 import os
 import tempfile
 import time
 from collections.abc import Sequence
+from functools import partial
 
 import graphs
 import numpy as np
 import torch
 import trimtab_emulator as emulator
-from harness import WORKERS, Result
+from harness import WORKERS, Result, alternate
 from msgspec.structs import replace
 
 import trimtab as tt
@@ -53,6 +55,7 @@ def live(workload: Workload, rates: Sequence[float], *, warm: bool) -> float:
             with tt.Runtime(cpus=WORKERS, gpus=len(rates)):
                 sizes = workload.data_bytes.items()
                 data = {name: tt.data(np.zeros(size, np.uint8)) for name, size in sizes}
+                gc.collect()  # With torch loaded, a full collection takes a tenth of a second.
                 start = time.perf_counter()
                 futures = [
                     tasks[step.kind].submit(
@@ -80,7 +83,8 @@ if __name__ == "__main__":
         "stencil": scaled(graphs.stencil(5, 16)),
     }
     for name, workload in workloads.items():
-        real, predicted = live(workload, [RATE] * 2, warm=True), simulated(workload, 2)
+        [real] = alternate(partial(live, workload, [RATE] * 2, warm=True), rounds=3)
+        predicted = simulated(workload, 2)
         times = f"live: {real:.2f} s", f"simulated: {predicted:.2f} s"
         print(Result(f"{name}, error of the simulator", *times, abs(predicted / real - 1), 0.1))
     workload = workloads["Cholesky"]

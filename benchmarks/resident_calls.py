@@ -33,7 +33,7 @@ def seconds_per_call(call: Call) -> float:
     return elapsed / calls
 
 
-def compare(name: str, ours: Call, by_hand: Call, at_most: float) -> None:
+def compare(name: str, ours: Call, by_hand: Call, at_most: float | None) -> None:
     for _ in range(WARM_UP_CALLS):
         ours()
         by_hand()
@@ -103,3 +103,6 @@ if __name__ == "__main__":
     inference("one tiny kernel", forward, torch.nn.Linear(8, 8), torch.randn(4, 8), at_most=5)
     layers = torch.nn.Sequential(*(torch.nn.Linear(128, 128) for _ in range(4)))
     inference("a 20 ms call", slow_forward, layers, torch.randn(32, 128), at_most=1.01)
+    # Without a handle a call is never inline, so this is the cost of the scheduler's threads.
+    double, one = tt.task(lambda x: x * 2, on="gpu"), torch.ones(1)
+    compare("a tiny call, no handle", lambda: double(one), lambda: (one.cuda() * 2).cpu(), None)

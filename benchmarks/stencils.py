@@ -50,8 +50,8 @@ def stencil(body: Callable[[Any], None]) -> Any:
     return task
 
 
-def field(nbytes: int) -> np.ndarray:
-    return np.random.default_rng(0).random((nbytes // 4 // WIDTH, WIDTH), np.float32)
+def field(nbytes: int, width: int = WIDTH) -> np.ndarray:
+    return np.random.default_rng(0).random((nbytes // 4 // width, width), np.float32)
 
 
 def plain(u: np.ndarray, steps: int) -> np.ndarray:
@@ -75,8 +75,8 @@ def bus_bytes() -> int:
     return sum(s["h2d_bytes"] + s["d2h_bytes"] for s in map(trimtab_emulator.stats, range(GPUS)))
 
 
-def too_big(folder: Path) -> Result:
-    start = field(48 * MIB)
+def too_big(folder: Path, width: int) -> Result:
+    start = field(48 * MIB, width)
     u = np.memmap(folder / "field", start.dtype, "w+", shape=start.shape)
     u[...] = start
     rows = []
@@ -100,7 +100,8 @@ def too_big(folder: Path) -> Result:
             return Result(f"{STEPS} steps, too big (real)", *times, seconds / calls, at_most=0.5)
     moved = (bus_bytes() - before) / STEPS / MIB
     computed = f"{sum(rows) / STEPS / u.nbytes:.2f} times the rows"
-    return Result("MiB on the bus each step (emulated)", f"{moved:.1f} MiB", computed, moved, 12)
+    name = f"bus MiB a step, {len(u)} rows (emulated)"
+    return Result(name, f"{moved:.1f} MiB", computed, moved, 12 if width == WIDTH else None)
 
 
 def by_hand(u: np.ndarray, steps: int) -> None:
@@ -203,16 +204,20 @@ def bus_rate() -> float:
 
 
 def streamed(kind: str, folder: Path) -> list[Result]:
-    """The kernels take as long as the slower of the file and the bus."""
     card = (8 if IS_REAL else 12) * MIB
     file, nbytes = create(kind, folder / kind, 10 * card), 10 * card
-    set_bus(BUS)
-    slowest = max(file_seconds(file), nbytes / bus_rate())
-    seconds, _ = stream(file, card, nbytes / slowest)
-    times = f"{seconds:.2f} s", f"one stage: {slowest:.2f} s"
-    results = [Result(f"{kind}, 10 times the card ({LABEL})", *times, seconds / slowest, 1.2)]
+
+    def paced(name: str, bus: float | str, target: float | None) -> Result:
+        """The kernels take as long as the slower of the file and the bus."""
+        set_bus(bus)
+        slowest = max(file_seconds(file), nbytes / bus_rate())
+        seconds, _ = stream(file, card, nbytes / slowest)
+        times = f"{seconds:.2f} s", f"one stage: {slowest:.2f} s"
+        return Result(f"{kind}, {name} ({LABEL})", *times, seconds / slowest, target)
+
+    results = [paced("10 times the card", BUS, 1.2)]
     if not IS_REAL:  # A file of 100 times a real budget would take too long to write.
-        set_bus("12GB/s")
+        results.append(paced("on a bus of 12 GB/s", "12GB/s", None))
         less = stream(file, card, KERNELS)[1]
         more = stream(create(kind, folder / f"big {kind}", 10 * nbytes), card, KERNELS)[1]
         sizes = f"{more >> 20} MiB", f"at 10 times: {less >> 20} MiB"
@@ -223,8 +228,10 @@ def streamed(kind: str, folder: Path) -> list[Result]:
 if __name__ == "__main__":
     logging.getLogger("trimtab").setLevel(logging.ERROR)
     timed_kernel.cycles_per_second()
-    with tempfile.TemporaryDirectory() as folder:
-        print(too_big(Path(folder)), flush=True)
+    # Thick rows leave no room for a wide halo.
+    for width in (WIDTH,) if IS_REAL else (WIDTH, 4 * WIDTH, 16 * WIDTH, 64 * WIDTH):
+        with tempfile.TemporaryDirectory() as folder:
+            print(too_big(Path(folder), width), flush=True)
     print(resident(), flush=True)
     for kind in ("HDF5", "Zarr"):
         with tempfile.TemporaryDirectory() as folder:
