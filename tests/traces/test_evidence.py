@@ -49,8 +49,8 @@ class Made(Recorder):
             totals = ran * time, queued * max(0, time - since), (ran + others) * time
             used, waited, busy = (round(total * MS) for total in totals)
             self.add("cpu_samples", *ns(time), used, 0, waited, busy, 0, 1, MiB)
-            use = percent(time) if callable(percent) else percent
-            sizes = UNKNOWN, UNKNOWN, held * MiB, outside * MiB
+            use, theirs = (each(time) if callable(each) else each for each in (percent, outside))
+            sizes = UNKNOWN, UNKNOWN, held * MiB, theirs * MiB
             self.add("gpu_samples", 1, *ns(time), use, *sizes, UNKNOWN)
         self.close(*ns(self.end))
         return self.path
@@ -297,3 +297,27 @@ def test_paging_is_advised_only_to_a_crashed_job_that_could_use_it(path, events,
     for kind in events:
         trace.event(kind, *ns(1000, 1000))
     assert [f["advice"].split(",")[0] for f in explain(trace.done())["findings"]] == advice
+
+
+def crashed(path, *events, **setup):
+    trace = Made(path, "job", job="a1", **setup).lasting(1000)
+    for kind in ("job-failed", "oom", *events):
+        trace.event(kind, *ns(1000, 1000))
+    return trace
+
+
+@pytest.mark.parametrize(
+    ("events", "setup", "outside", "says", "is_said"),
+    [
+        ([], {"gpu_memory": 50 * MiB}, 0, "Raise `--gpu-memory`", True),
+        ([], {"gpu_memory": 63 * MiB}, 0, "Raise `--gpu-memory`", False),
+        ([], {}, lambda time: 40 * (time > 800), "other programs, which held 40 MiB", True),
+        ([], {}, lambda time: 40 * (time < 800), "other programs", False),
+        ([], {"memory": 8 * MiB}, 0, "raise `--memory` from 8 MiB", True),
+        (["could-page"], {"memory": 8 * MiB}, 0, "`--memory`", False),
+    ],
+    ids=["most of the card", "all of it", "late neighbour", "early one", "paged", "unpaged"],
+)
+def test_advice_on_a_crash_names_what_held_it_back(path, events, setup, outside, says, is_said):
+    [finding] = found("out-of-memory", crashed(path, *events, **setup).done(outside=outside))
+    assert (says in finding["advice"]) == is_said

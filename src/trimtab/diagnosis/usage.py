@@ -1,6 +1,6 @@
 """What the samples say was in use. Arrays have a row for each interval between two samples."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -14,6 +14,8 @@ _CROWDED = 0.25
 IDLE = 0.2
 #: The driver keeps a little of each card. From this share on, it is other programs.
 _NEIGHBOURS = 0.1
+#: A single sample may put the run's own memory down to others, as it comes or goes.
+_LAST_SAMPLES = 3
 
 
 @dataclass
@@ -41,6 +43,13 @@ class CardUsage:
         # Another job of the same program holds as much as this one, however little that is.
         is_much = held > _NEIGHBOURS * self.memory > 0 or held >= self.held_bytes.max() > 0
         return held if is_much else 0
+
+    def at_the_end(self) -> "CardUsage":
+        """With only the neighbours that it had as it last held memory."""
+        outside = self.outside_bytes
+        if self.held_bytes.any():
+            outside = outside[self.held_bytes > 0]
+        return replace(self, outside_bytes=outside[-_LAST_SAMPLES:])
 
 
 class Usage:

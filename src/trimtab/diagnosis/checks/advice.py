@@ -3,6 +3,7 @@
 import numpy as np
 
 from trimtab.diagnosis.analysis import Analysis
+from trimtab.diagnosis.usage import CardUsage
 from trimtab.units import format_size
 
 #: A run that had this share of a card had as good as all of it, given the context.
@@ -17,7 +18,7 @@ def more_room(analysis: Analysis, needed: int = 0) -> str:
     memory, card = _largest_card(analysis)
     if needed > memory > 0:
         return f"It needs more than {card}, so no setting gives it enough."
-    if steps := lifting_limits(analysis, needed):
+    if steps := lifting_limits(analysis, needed, analysis.usage.cards):
         return " ".join(steps)
     rooms = trace.events.room_bytes[trace.events.kind == trace.number("room")]
     had = max(rooms.max(initial=0), trace.gpu_samples.held_bytes.max(initial=0))
@@ -29,7 +30,7 @@ def more_room(analysis: Analysis, needed: int = 0) -> str:
     )
 
 
-def lifting_limits(analysis: Analysis, needed: int = 0) -> list[str]:
+def lifting_limits(analysis: Analysis, needed: int, cards: list[CardUsage]) -> list[str]:
     """A step for each limit or neighbour that is known to have kept GPU memory from the run."""
     trace, job = analysis.trace, analysis.job
     memory, card = _largest_card(analysis)
@@ -39,7 +40,7 @@ def lifting_limits(analysis: Analysis, needed: int = 0) -> list[str]:
         for name, given in (("gpu_memory=", setup), ("--gpu-memory", job))
         if given and 0 < given.gpu_memory < max(needed, _WHOLE_CARD * memory or np.inf)
     ]
-    if held := max((each.neighbours_bytes for each in analysis.usage.cards), default=0):
+    if held := max((each.neighbours_bytes for each in cards), default=0):
         steps.append(f"Run it without the other programs, which held {format_size(held)} there.")
     return steps
 

@@ -31,9 +31,17 @@ def crashed(analysis: Analysis) -> Iterator[Finding]:
     trace = analysis.trace
     if not (analysis.job_failed and analysis.times_out_of_memory):
         return
-    steps = [*lifting_limits(analysis), "Smaller batches or types need less."]
+    # A little more may be all that it lacked, so any limit below the whole card counts.
+    memory = max((gpu.memory for gpu in trace.gpus.values()), default=0)
+    whole, cards = memory - context_bytes(memory), [c.at_the_end() for c in analysis.usage.cards]
+    steps = [*lifting_limits(analysis, whole, cards), "Smaller batches or types need less."]
     if trace.number("could-page") in trace.events.kind:
         steps.insert(0, "Run it with `--page`, which keeps what does not fit in host memory.")
+    elif analysis.job and analysis.job.memory:
+        steps.append(
+            "If its error says that no more can be paged, raise `--memory` from"
+            f" {format_size(analysis.job.memory)}."
+        )
     lasted = trace.seconds - analysis.lasted("queued")
     yield Finding(
         "out-of-memory",
