@@ -321,3 +321,11 @@ def crashed(path, *events, **setup):
 def test_advice_on_a_crash_names_what_held_it_back(path, events, setup, outside, says, is_said):
     [finding] = found("out-of-memory", crashed(path, *events, **setup).done(outside=outside))
     assert (says in finding["advice"]) == is_said
+
+
+def test_what_a_paged_job_needed_before_it_ran_out_is_not_called_enough(path):
+    trace = crashed(path)
+    moved = {"uploaded": MiB, "downloaded": MiB, "peak_out": MiB, "needed": 90 * MiB}
+    trace.paged(*ns(0, 1000), **moved, seconds_lost=0.5)
+    words = report.in_words(explain(trace.done()))
+    assert "It paged 1 MiB out" in words and "90 MiB" not in words

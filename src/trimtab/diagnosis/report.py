@@ -156,7 +156,11 @@ def incomplete_tasks(summary: Json) -> list[str]:
 
 def paging_notes(summary: Json) -> list[str]:
     """Paging is told of even where it lost too little to be a finding."""
-    return [f"It {Paging(**summary['paging']).in_words()}."] if summary["paging"] else []
+    if not (total := summary["paging"]):
+        return []
+    if summary["job_failed"] and summary["out_of_memory"]:
+        total = total | {"needed_bytes": 0}  # What it needed until then would not be enough.
+    return [f"It {Paging(**total).in_words()}."]
 
 
 def in_words(report: Json) -> str:

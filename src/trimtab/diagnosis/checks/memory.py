@@ -48,7 +48,7 @@ def crashed(analysis: Analysis) -> Iterator[Finding]:
         lasted,
         f"The job ran for {seconds(lasted)}, and failed when it could get no more GPU memory.",
         " ".join(steps),
-        explains=("pool-retention",),
+        explains=("pool-retention", "paging"),
     )
 
 
