@@ -329,3 +329,13 @@ def test_what_a_paged_job_needed_before_it_ran_out_is_not_called_enough(path):
     trace.paged(*ns(0, 1000), **moved, seconds_lost=0.5)
     words = report.in_words(explain(trace.done()))
     assert "It paged 1 MiB out" in words and "90 MiB" not in words
+
+
+def test_a_job_whose_task_did_not_fit_is_not_told_to_page(tmp_path):
+    tasks = Made(tmp_path / "tasks", job="a1", gpu_memory=16 * MiB).runs(1, [5], outcome="oom")
+    for kind in ("refused", "failed"):
+        tasks.event(kind, *ns(5, 5), task=1)
+    explained = explain(crashed(tmp_path / "job", "could-page").done(), tasks.done())
+    [advice] = [f["advice"] for f in explained["findings"] if f["code"] == "out-of-memory"]
+    assert "`--page`" not in advice and "Raise `gpu_memory=`" in advice and "step()" in advice
+    assert explained["traces"][1]["failed"] == {"step": 1}

@@ -21,6 +21,8 @@ class Analysis:
         self.trace = trace
         #: How the job was set up that the trace is of, or was made in; None if that is unknown.
         self.job = trace.header.setup if trace.header.source == "job" else None
+        #: Of a job: the analyses of its own runtimes.
+        self.runtimes: list[Analysis] = []
         #: How many tasks ran. The graph also has waits, such as a handle's `get()`.
         self.tasks = len(np.unique(trace.runs.task))
         self.job_failed = trace.number("job-failed") in trace.events.kind
@@ -90,6 +92,14 @@ class Analysis:
             return None
         kinds = (kind for kind in ("iterate", "dask") if 2 * self.lasted(kind) > breakdown.seconds)
         return next(kinds, None)
+
+    @cached_property
+    def unfit(self) -> spans.Array:
+        """The tasks that failed because no device had room for them."""
+        events, number = self.trace.events, self.trace.number
+        return np.intersect1d(
+            *(events.task[events.kind == number(k)] for k in ("refused", "failed"))
+        )
 
     @cached_property
     def early_startup(self) -> float:

@@ -44,11 +44,11 @@ def analyse_all(paths: Sequence[str]) -> list[Analysis]:
         if (key := os.path.realpath(path := waiting.pop(0))) not in analyses:
             analyses[key] = Analysis(reading.read(path))
             waiting[:0] = reading.companions(analyses[key].trace)
-    jobs = {
-        analysis.trace.header.job: analysis.job for analysis in analyses.values() if analysis.job
-    }
+    jobs = {analysis.trace.header.job: analysis for analysis in analyses.values() if analysis.job}
     for analysis in analyses.values():
-        analysis.job = analysis.job or jobs.get(analysis.trace.header.job)
+        if not analysis.job and (outer := jobs.get(analysis.trace.header.job)):
+            analysis.job = outer.job
+            outer.runtimes.append(analysis)
     return list(analyses.values())
 
 
@@ -192,6 +192,7 @@ def _summary(analysis: Analysis) -> Json:
     if breakdown is not None:
         use |= {d: uses["work"] / (breakdown.seconds or 1) for d, uses in breakdown.devices.items()}
     failed = np.isin(trace.tasks.task, runs.task[runs.outcome == trace.number("failed")])
+    failed |= np.isin(trace.tasks.task, analysis.unfit)
     unfinished = (analysis.graph.ended < 0) & (trace.tasks.name != trace.number(WAIT))
     unfinished &= not trace.dropped  # Else it may be only their runs' rows that are missing.
     return {

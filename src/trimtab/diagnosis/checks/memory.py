@@ -34,8 +34,17 @@ def crashed(analysis: Analysis) -> Iterator[Finding]:
     # A little more may be all that it lacked, so any limit below the whole card counts.
     memory = max((gpu.memory for gpu in trace.gpus.values()), default=0)
     whole, cards = memory - context_bytes(memory), [c.at_the_end() for c in analysis.usage.cards]
-    steps = [*lifting_limits(analysis, whole, cards), "Smaller batches or types need less."]
-    if trace.number("could-page") in trace.events.kind:
+    inner = next((each for each in analysis.runtimes if len(each.unfit)), None)
+    steps = [
+        *lifting_limits(inner or analysis, whole, cards),
+        "Smaller batches or types need less.",
+    ]
+    if inner:  # A runtime pages by itself where that helps.
+        steps.append(
+            f"The `DoesNotFit` error of {listed(inner.functions(inner.unfit))} says what else"
+            " would help."
+        )
+    elif trace.number("could-page") in trace.events.kind:
         steps.insert(0, "Run it with `--page`, which keeps what does not fit in host memory.")
     elif analysis.job and analysis.job.memory:
         steps.append(
