@@ -252,9 +252,12 @@ def test_a_replay_takes_a_first_call_for_a_delay_and_not_for_work(path, first, s
     assert none["makespan_s"] == pytest.approx(31 * 0.02 / 2, rel=0.05)
 
 
-@pytest.mark.parametrize(("held", "is_advised"), [(8, True), (40, False)])
-def test_sharing_the_card_is_advised_only_if_two_would_fit(path, held, is_advised):
-    Made(path, "job").lasting(4000).done(ran=1, percent=lambda t: t // 400 % 2 * 100, held=held)
+@pytest.mark.parametrize(
+    ("held", "cpus", "is_advised"), [(8, 1, True), (40, 1, False), (8, 2, False)]
+)
+def test_sharing_the_card_is_advised_only_if_two_would_fit(path, held, cpus, is_advised):
+    trace = Made(path, "job", cpus=cpus, most_cpus=2).lasting(4000)
+    trace.done(ran=1, percent=lambda t: t // 400 % 2 * 100, held=held)
     [finding] = found("alternating-phases", path)
     assert ("two such jobs" in finding["advice"]) == is_advised
 

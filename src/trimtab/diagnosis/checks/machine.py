@@ -185,7 +185,9 @@ def alternation(analysis: Analysis) -> Iterator[Finding]:
     advice = (
         "Prepare the next step before waiting for this one, or in a thread or a loader's workers."
     )
-    if all(2 * card.held_bytes.max(initial=0) < card.memory for card in usage.cards):
+    # A second job would wait in the queue for the cores that this one has reserved.
+    leaves_cores = not (job := analysis.job) or 2 * job.cpus <= job.most_cpus
+    if leaves_cores and all(2 * c.held_bytes.max(initial=0) < c.memory for c in usage.cards):
         advice += " Or run two such jobs at once, each with half of the card as its `--gpu-memory`."
     devices = {} if analysis.breakdown is None else analysis.breakdown.devices
     if cards := [uses for device, uses in devices.items() if device]:
