@@ -342,3 +342,11 @@ def test_a_job_whose_task_did_not_fit_is_not_told_to_page(tmp_path):
     [advice] = [f["advice"] for f in explained["findings"] if f["code"] == "out-of-memory"]
     assert "`--page`" not in advice and "Raise `gpu_memory=`" in advice and "step()" in advice
     assert explained["traces"][1]["failed"] == {"step": 1}
+
+
+@pytest.mark.parametrize("device", [0, 1])
+def test_the_cpu_is_advised_only_to_steps_that_ran_on_a_card(path, device):
+    trace = Made(path).runs(device, [0.05] * 2000, pause=0.15)
+    trace.event("iterate", *ns(0, 400))
+    [finding] = found("tasks-too-small", trace.done())
+    assert ("on='cpu'" in finding["advice"]) == bool(device)

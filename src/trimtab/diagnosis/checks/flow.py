@@ -32,7 +32,7 @@ _ENOUGH_WORK = "at least a millisecond on the CPU, and 20 on a GPU"
 _MORE_WORK = {
     None: f"Give each task more to do: {_ENOUGH_WORK}. Batch the items, or use larger tiles.",
     "dask": f"Use larger chunks, so that each takes {_ENOUGH_WORK}.",
-    "iterate": "Do more steps in each `iterate`. Small arrays may be quicker with on='cpu'.",
+    "iterate": "Do more steps in each `iterate`.",
 }
 _SUBMIT_AHEAD = {
     None: "The program waits for results before it submits more. Use `submit` or `map`, and take"
@@ -199,6 +199,8 @@ def idle_between_tasks(analysis: Analysis) -> Iterator[Finding]:
         commonest = int(np.flatnonzero(small)[np.argsort(kernels.name[small])[small.sum() // 2]])
         are_pieces = np.bincount(kernels.task, kernels.is_ok)[kernels.task[small]] > 1
         what, advice = "tasks", _MORE_WORK[analysis.driver]
+        if analysis.driver == "iterate" and on_gpu[small].mean() > 0.5:
+            advice += " Small arrays may be quicker with on='cpu'."
         if (are_pieces & (on_gpu[small] > 0)).mean() > 0.5:
             what = "pieces"
             advice = (
