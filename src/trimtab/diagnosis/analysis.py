@@ -97,9 +97,9 @@ class Analysis:
     def unfit(self) -> spans.Array:
         """The tasks that failed because no device had room for them."""
         events, number = self.trace.events, self.trace.number
-        return np.intersect1d(
-            *(events.task[events.kind == number(k)] for k in ("refused", "failed"))
-        )
+        refused, failed = (events.task[events.kind == number(k)] for k in ("refused", "failed"))
+        found: spans.Array = np.intersect1d(refused, failed)
+        return found
 
     @cached_property
     def early_startup(self) -> float:
