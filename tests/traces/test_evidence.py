@@ -49,8 +49,8 @@ class Made(Recorder):
             totals = ran * time, queued * max(0, time - since), (ran + others) * time
             used, waited, busy = (round(total * MS) for total in totals)
             self.add("cpu_samples", *ns(time), used, 0, waited, busy, 0, 1, MiB)
-            use = percent(time) if callable(percent) else percent
-            sizes = UNKNOWN, UNKNOWN, held * MiB, outside * MiB
+            use, theirs = (each(time) if callable(each) else each for each in (percent, outside))
+            sizes = UNKNOWN, UNKNOWN, held * MiB, theirs * MiB
             self.add("gpu_samples", 1, *ns(time), use, *sizes, UNKNOWN)
         self.close(*ns(self.end))
         return self.path
@@ -252,9 +252,12 @@ def test_a_replay_takes_a_first_call_for_a_delay_and_not_for_work(path, first, s
     assert none["makespan_s"] == pytest.approx(31 * 0.02 / 2, rel=0.05)
 
 
-@pytest.mark.parametrize(("held", "is_advised"), [(8, True), (40, False)])
-def test_sharing_the_card_is_advised_only_if_two_would_fit(path, held, is_advised):
-    Made(path, "job").lasting(4000).done(ran=1, percent=lambda t: t // 400 % 2 * 100, held=held)
+@pytest.mark.parametrize(
+    ("held", "cpus", "is_advised"), [(8, 1, True), (40, 1, False), (8, 2, False)]
+)
+def test_sharing_the_card_is_advised_only_if_two_would_fit(path, held, cpus, is_advised):
+    trace = Made(path, "job", cpus=cpus, most_cpus=2).lasting(4000)
+    trace.done(ran=1, percent=lambda t: t // 400 % 2 * 100, held=held)
     [finding] = found("alternating-phases", path)
     assert ("two such jobs" in finding["advice"]) == is_advised
 
@@ -297,3 +300,53 @@ def test_paging_is_advised_only_to_a_crashed_job_that_could_use_it(path, events,
     for kind in events:
         trace.event(kind, *ns(1000, 1000))
     assert [f["advice"].split(",")[0] for f in explain(trace.done())["findings"]] == advice
+
+
+def crashed(path, *events, **setup):
+    trace = Made(path, "job", job="a1", **setup).lasting(1000)
+    for kind in ("job-failed", "oom", *events):
+        trace.event(kind, *ns(1000, 1000))
+    return trace
+
+
+@pytest.mark.parametrize(
+    ("events", "setup", "outside", "says", "is_said"),
+    [
+        ([], {"gpu_memory": 50 * MiB}, 0, "Raise `--gpu-memory`", True),
+        ([], {"gpu_memory": 63 * MiB}, 0, "Raise `--gpu-memory`", False),
+        ([], {}, lambda time: 40 * (time > 800), "other programs, which held 40 MiB", True),
+        ([], {}, lambda time: 40 * (time < 800), "other programs", False),
+        ([], {"memory": 8 * MiB}, 0, "raise `--memory` from 8 MiB", True),
+        (["could-page"], {"memory": 8 * MiB}, 0, "`--memory`", False),
+    ],
+    ids=["most of the card", "all of it", "late neighbour", "early one", "paged", "unpaged"],
+)
+def test_advice_on_a_crash_names_what_held_it_back(path, events, setup, outside, says, is_said):
+    [finding] = found("out-of-memory", crashed(path, *events, **setup).done(outside=outside))
+    assert (says in finding["advice"]) == is_said
+
+
+def test_what_a_paged_job_needed_before_it_ran_out_is_not_called_enough(path):
+    trace = crashed(path)
+    moved = {"uploaded": MiB, "downloaded": MiB, "peak_out": MiB, "needed": 90 * MiB}
+    trace.paged(*ns(0, 1000), **moved, seconds_lost=0.5)
+    words = report.in_words(explain(trace.done()))
+    assert "It paged 1 MiB out" in words and "90 MiB" not in words
+
+
+def test_a_job_whose_task_did_not_fit_is_not_told_to_page(tmp_path):
+    tasks = Made(tmp_path / "tasks", job="a1", gpu_memory=16 * MiB).runs(1, [5], outcome="oom")
+    for kind in ("refused", "failed"):
+        tasks.event(kind, *ns(5, 5), task=1)
+    explained = explain(crashed(tmp_path / "job", "could-page").done(), tasks.done())
+    [advice] = [f["advice"] for f in explained["findings"] if f["code"] == "out-of-memory"]
+    assert "`--page`" not in advice and "Raise `gpu_memory=`" in advice and "step()" in advice
+    assert explained["traces"][1]["failed"] == {"step": 1}
+
+
+@pytest.mark.parametrize("device", [0, 1])
+def test_the_cpu_is_advised_only_to_steps_that_ran_on_a_card(path, device):
+    trace = Made(path).runs(device, [0.05] * 2000, pause=0.15)
+    trace.event("iterate", *ns(0, 400))
+    [finding] = found("tasks-too-small", trace.done())
+    assert ("on='cpu'" in finding["advice"]) == bool(device)
