@@ -217,3 +217,18 @@ def test_no_room_for_its_copy(reopen, monkeypatch):
     with pytest.raises(tt.TrimtabError, match=r"could not write rows .*TMPDIR.*No space left"):
         shifting("cpu")(u)
     assert np.array_equal(u, VALUES)
+
+
+@pytest.mark.parametrize("is_viewed_again", [False, True])
+def test_updates_of_a_copy_on_write_map_are_kept(tmp_path, is_viewed_again):
+    @tt.task(updates="x")
+    def increment(x):
+        x += 1
+
+    np.zeros((512, 1024)).tofile(path := tmp_path / "zeros")
+    mapped = np.memmap(path, "f8", "c", shape=(512, 1024))
+    array = xr.DataArray(np.asarray(mapped).view(np.memmap) if is_viewed_again else mapped)
+    tiles = tt.data(array).tiles((256, 1024))
+    for row in range(2):
+        increment.submit(tiles[row, 0]).result()
+    assert (array == 1).all() and not np.fromfile(path).any()
