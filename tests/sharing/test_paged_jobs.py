@@ -108,6 +108,15 @@ def test_a_job_that_ran_out_of_what_it_asked_for_is_paged_next_time():
     assert output(*job) + "\n" == answer(40)
 
 
+def test_no_paging_is_promised_after_a_task_that_it_could_not_help():
+    source = """
+        import torch, trimtab as tt
+        tt.task(lambda x: torch.ones(25 << 20, device=x.device).sum(), on="gpu")(torch.ones(1))
+    """
+    told = trimtab("run", *python(source)).stderr
+    assert "Paging does not help" in told and "paged next time" not in told
+
+
 def test_another_librarys_lack_of_memory_is_promised_no_paging():
     program = works("work(4); raise RuntimeError('cudaErrorMemoryAllocation')")
     done = trimtab("run", "--retries=1", *program)

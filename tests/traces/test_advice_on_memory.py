@@ -260,3 +260,14 @@ def test_against_a_jobs_crash(follow, advice, after):
         assert (done.returncode == 0) == (settings is after), done.stderr
 
     follow("out-of-memory", advice, run, (16, "--gpu-memory", "24MiB"), after)
+
+
+@gpu
+def test_a_retry_that_had_the_whole_card_is_not_told_to_ask_for_more(path):
+    program = python("import torch; torch.empty(25 << 20, device='cuda')")
+    done = trimtab(
+        "run", "--trace", path, "--gpu-memory=32MiB", "--retries=1", "--no-page", *program
+    )
+    assert done.stderr.count("trying again") == 1
+    [finding] = [f for f in explain(path)["findings"] if f["code"] == "out-of-memory"]
+    assert finding["advice"] == "Smaller batches or types need less."

@@ -207,4 +207,4 @@ def test_more_steps_in_each_iterate_against_idle_devices(follow):
                 relax.iterate(counts[1], u)
                 time.sleep(0.035)
 
-    follow("submission-starved", "while each `iterate` starts and ends", run, (20, 1), (2, 10))
+    follow("submission-starved", "between the calls of `iterate`", run, (20, 1), (2, 10))

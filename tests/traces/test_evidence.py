@@ -350,3 +350,10 @@ def test_the_cpu_is_advised_only_to_steps_that_ran_on_a_card(path, device):
     trace.event("iterate", *ns(0, 400))
     [finding] = found("tasks-too-small", trace.done())
     assert ("on='cpu'" in finding["advice"]) == bool(device)
+
+
+def test_a_first_call_and_another_cards_start_are_lost_only_once(path):
+    trace = Made(path).runs(1, [1010] + [10] * 10).runs(2, [1000], pause=1000).lasting(4000)
+    trace.event("context", *ns(0, 1000), device=2)
+    [finding] = found("first-call-cost", trace.done())
+    assert finding["lost_s"] == pytest.approx(1, rel=0.02)

@@ -103,9 +103,9 @@ def tells_of_gpu_memory(text: str) -> bool:
     return any(pattern.search(text) for pattern in (_NO_MEMORY, _NO_MEMORY_ELSEWHERE))
 
 
-def tells_of_torch_memory(text: str) -> bool:
-    """The same, in PyTorch's words alone."""
-    return _NO_MEMORY.search(text) is not None
+def paging_could_cure(text: str) -> bool:
+    """The same in PyTorch's words alone, unless a runtime has already found paging of no use."""
+    return _NO_MEMORY.search(text) is not None and "Paging does not help" not in text
 
 
 def paging_limit(text: str) -> str | None:

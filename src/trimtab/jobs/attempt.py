@@ -13,7 +13,7 @@ import psutil
 
 from trimtab import documents, reporting
 from trimtab.devices import nvml, visible
-from trimtab.devices.errors import tells_of_gpu_memory, tells_of_torch_memory
+from trimtab.devices.errors import paging_could_cure, tells_of_gpu_memory
 from trimtab.history import Usage
 from trimtab.jobs import batch, environment, paging_reports, progress, tree
 from trimtab.jobs.boot import _trimtab_child as child
@@ -189,7 +189,7 @@ class Attempt:
     def is_pageable(self) -> bool:
         """Whether it ran out in a PyTorch that can be paged, rather than in another library."""
         told = [error for error in self.errors if tells_of_gpu_memory(error)]
-        is_torch = not told or any(map(tells_of_torch_memory, told))
+        is_torch = not told or any(map(paging_could_cure, told))
         can_page = not self.unpaged and any(words.pageable for words in self.last_words)
         return self.ran_out and is_torch and can_page and not self.lacked_memory
 

@@ -38,11 +38,13 @@ class JobTrace(Recorder):
         header = Header(source="job", cores=len(monitor.grant.cores) or system.cpu_budget())
         header.program, header.job = shlex.join(record.command), record.id
         header.companion = companion(record).name
+        asked = record.limits.gpu_memory or 0
         header.setup = Setup(
             cpus=len(monitor.grant.cores),
             most_cpus=system.cpu_budget(),
             memory=record.limits.memory or 0,
-            gpu_memory=record.limits.gpu_memory or 0,
+            # A retry may have been granted more than was asked for.
+            gpu_memory=asked and max([asked, *monitor.grant.cards.values()]),
             sweep=record.sweep.id if isinstance(record, Member) else "",
             intercept=intercept,
         )

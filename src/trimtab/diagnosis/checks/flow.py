@@ -39,7 +39,8 @@ _SUBMIT_AHEAD = {
     " the results afterwards.",
     "dask": "Too few of the graph's chunks could be worked on at once. Use more chunks, compute"
     " several results in one `dask.compute`, and leave out any `num_workers=`.",
-    "iterate": "Devices wait while each `iterate` starts and ends. Do more steps in each.",
+    "iterate": "Devices wait between the calls of `iterate`, and while each starts and ends. Do"
+    " more steps in each.",
 }
 
 

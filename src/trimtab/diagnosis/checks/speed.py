@@ -54,7 +54,14 @@ def first_calls(analysis: Analysis) -> Iterator[Finding]:
         if (shapes := len(np.unique(kernels.group[slow & (places == places[worst])]))) > 1:
             signs.append(f"That happened for {shapes} shapes of its arrays.")
             advice += " Pad its inputs to fewer shapes."
-    yield Finding("first-call-cost", excess + startup, " ".join(signs), advice)
+    # One card's first call may run while another card is still starting.
+    events = analysis.trace.events
+    starting = events.kind == analysis.trace.number("context")
+    either = spans.covered(
+        np.append(runs.start[slow], events.start[starting]),
+        np.append(runs.start[slow] + extra, events.end[starting]),
+    )
+    yield Finding("first-call-cost", min(excess + startup, either), " ".join(signs), advice)
 
 
 def unstable_kernels(analysis: Analysis) -> Iterator[Finding]:
