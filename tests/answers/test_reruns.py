@@ -280,6 +280,29 @@ def test_seeded_programs(seed):
     reruns.check(seed)
 
 
+def test_a_call_that_has_just_returned_does_not_count_as_running_beside_the_next(caplog):
+    class Lingering(dict):
+        """As if the thread that gave a call its result had then lost its core."""
+
+        def pop(self, task, default):
+            return self[task]
+
+    @tt.task(page=False)
+    def step(x, held):
+        held.count += 1
+        scratch(20, tt.device())
+
+    held = types.SimpleNamespace(count=0)
+    with tt.Runtime(gpus=1, gpu_memory=8 * UNIT) as runtime:
+        calls = runtime._submitter.engine.calls = Lingering()
+        try:
+            runtime.submit(abs, 1).result()
+            step(torch.ones(1), held)
+        finally:
+            runtime._submitter.engine.calls = {}
+    assert (len(calls), held.count) == (2, 1) and "twice" not in caplog.text
+
+
 class TestWhatOthersWriteMeanwhileIsKept:
     def repeat(self, held, meanwhile):
         @tt.task(page=False)

@@ -130,6 +130,11 @@ class Future(Noticed):
             self._owner.waiting_for(self)
         concurrent.futures.Future.exception(self)
 
+    def _is_over(self) -> bool:
+        """Whether it is done, and has no callbacks that may still be running."""
+        has_callbacks = self._watchers is not None and bool(self._watchers[1])
+        return self._state not in (PENDING, STARTED) and not has_callbacks
+
     def _start(self) -> bool:
         """False if it was cancelled. Each attempt and piece asks."""
         with _UNWATCHED:

@@ -210,7 +210,8 @@ class Engine:
         return None if run is None else (run, self.calls[run.task])
 
     def is_alone(self, call: Call) -> bool:
-        return len(self.calls) <= (call.task in self.calls)
+        # The program may make its next call before the one that woke it has left `calls`.
+        return all(other is call or other.future._is_over() for other in list(self.calls.values()))
 
     def consumers(self, call: Call) -> list[Call]:
         task = call.task
