@@ -57,27 +57,21 @@ def with_dpotrf(matrix: np.ndarray) -> np.ndarray:
 
 def kernel_speeds() -> str:
     """Each kernel alone on one core, which bounds what any order of them can reach."""
-    a, b = (original[:BLAS_TILE, :BLAS_TILE].copy() for _ in range(2))
+    tile = original[:BLAS_TILE, :BLAS_TILE].copy()
 
-    def once(kernel: Callable[..., None], *read: np.ndarray) -> float:
-        updated, start = b.copy(), time.perf_counter()
+    def speed(task: Callable[..., None], *read: np.ndarray, operations: int) -> float:
+        kernel, updated, start = inspect.unwrap(task), tile.copy(), time.perf_counter()
         kernel(*read, updated)
-        return time.perf_counter() - start
+        return operations / (time.perf_counter() - start) / 1e9
 
-    # With how many times the tile's order cubed each takes in operations.
-    kernels = {
-        "dgemm": (2, blas.gemm, a, a),
-        "dtrsm": (1, blas.trsm, a),
-        "dsyrk": (1, blas.syrk, a),
-    }
     with threadpoolctl.threadpool_limits(1):
-        timers = (partial(once, inspect.unwrap(k[1]), *k[2:]) for k in kernels.values())
-        times = alternate(*timers, rounds=15)
-    speeds = (
-        f"{name} {kernel[0] * BLAS_TILE**3 / seconds / 1e9:.0f}"
-        for (name, kernel), seconds in zip(kernels.items(), times, strict=True)
-    )
-    return f"GFlop/s on one core: {', '.join(speeds)}"
+        gemm, trsm, syrk = alternate(
+            partial(speed, blas.gemm, tile, tile, operations=2 * BLAS_TILE**3),
+            partial(speed, blas.trsm, tile, operations=BLAS_TILE**3),
+            partial(speed, blas.syrk, tile, operations=BLAS_TILE**3),
+            rounds=15,
+        )
+    return f"GFlop/s on one core: dgemm {gemm:.0f}, dtrsm {trsm:.0f}, dsyrk {syrk:.0f}"
 
 
 if __name__ == "__main__":

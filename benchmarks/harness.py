@@ -52,10 +52,10 @@ class Result:
 
     def __str__(self) -> str:
         columns = f"{self.name:40} {self.ours:20} {self.peer:24} {self.figure:6.3f}"
-        if self.at_most is None and self.at_least is None:
-            return columns
         if self.at_most is not None:
             target, met = f"at most {self.at_most}", self.figure <= self.at_most
+        elif self.at_least is not None:
+            target, met = f"at least {self.at_least}", self.figure >= self.at_least
         else:
-            target, met = f"at least {self.at_least}", self.figure >= (self.at_least or 0)
+            return columns
         return f"{columns} ({target}: {'met' if met else 'MISSED'})"

@@ -23,6 +23,8 @@ class Analysis:
         self.job = trace.header.setup if trace.header.source == "job" else None
         #: Of a job: the analyses of its own runtimes.
         self.runtimes: list[Analysis] = []
+        #: The memory of its largest card, or 0 if that is unknown.
+        self.card_memory = max((gpu.memory for gpu in trace.gpus.values()), default=0)
         #: How many tasks ran. The graph also has waits, such as a handle's `get()`.
         self.tasks = len(np.unique(trace.runs.task))
         self.job_failed = trace.number("job-failed") in trace.events.kind

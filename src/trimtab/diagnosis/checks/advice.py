@@ -15,7 +15,7 @@ def more_room(analysis: Analysis, needed: int = 0) -> str:
     trace = analysis.trace
     if trace.header.source == "simulation":
         return "`trimtab simulate` with `--gpu-memory` shows what a bigger card would gain."
-    memory, card = _largest_card(analysis)
+    memory, card = analysis.card_memory, _the_card(analysis.card_memory)
     if needed > memory > 0:
         return f"It needs more than {card}, so no setting gives it enough."
     if steps := lifting_limits(analysis, needed, analysis.usage.cards):
@@ -33,7 +33,7 @@ def more_room(analysis: Analysis, needed: int = 0) -> str:
 def lifting_limits(analysis: Analysis, needed: int, cards: list[CardUsage]) -> list[str]:
     """A step for each limit or neighbour that is known to have kept GPU memory from the run."""
     trace, job = analysis.trace, analysis.job
-    memory, card = _largest_card(analysis)
+    memory, card = analysis.card_memory, _the_card(analysis.card_memory)
     setup = trace.header.setup if trace.header.source == "runtime" else None
     steps = [
         f"Raise `{name}`, which holds it to {format_size(given.gpu_memory)} of {card}."
@@ -45,9 +45,8 @@ def lifting_limits(analysis: Analysis, needed: int, cards: list[CardUsage]) -> l
     return steps
 
 
-def _largest_card(analysis: Analysis) -> tuple[int, str]:
-    memory = max((gpu.memory for gpu in analysis.trace.gpus.values()), default=0)
-    return memory, f"the card's {format_size(memory)}" if memory else "the card"
+def _the_card(memory: int) -> str:
+    return f"the card's {format_size(memory)}" if memory else "the card"
 
 
 def check_the_device(analysis: Analysis, device: int) -> str:

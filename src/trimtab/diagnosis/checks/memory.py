@@ -32,8 +32,8 @@ def crashed(analysis: Analysis) -> Iterator[Finding]:
     if not (analysis.job_failed and analysis.times_out_of_memory):
         return
     # A little more may be all that it lacked, so any limit below the whole card counts.
-    memory = max((gpu.memory for gpu in trace.gpus.values()), default=0)
-    whole, cards = memory - context_bytes(memory), [c.at_the_end() for c in analysis.usage.cards]
+    whole = analysis.card_memory - context_bytes(analysis.card_memory)
+    cards = [card.at_the_end() for card in analysis.usage.cards]
     inner = next((each for each in analysis.runtimes if len(each.unfit)), None)
     steps = [
         *lifting_limits(inner or analysis, whole, cards),
