@@ -51,3 +51,52 @@ def test_a_stream_finishes_on_the_other_card(tmp_path):
     """
     command = script(tmp_path, PRELUDE + source, card="8MiB", gpus=2)
     assert "cuda:0 is no longer used" in run(command).stderr
+
+
+#: Breaks the card that a download is from, just as the first bytes of an update reach `on_host`.
+BREAKS_WHILE_WRITING = """
+        import numpy as np
+        from trimtab.backends.torch import host_copies
+
+        def copy_and_break(target, source, copy=host_copies.copy):
+            copy(target, source)
+            if np.may_share_memory(target, on_host):
+                host_copies.copy = copy
+                poison(torch.cuda.current_device())
+                with pytest.raises(torch.AcceleratorError):
+                    torch.ones(1, device="cuda")
+
+        def increment(x):
+            x += 1
+
+        host_copies.copy = copy_and_break
+        task = tt.task(increment, updates="x", on="gpu")
+        task.variant("cuda")(increment)
+"""
+
+
+@pytest.mark.parametrize(
+    ("array", "split", "card"),
+    [
+        ("torch.zeros(10_000_000)", "x", "16MiB"),
+        ("np.zeros((2500, 4000), 'f4')", "x", "16MiB"),
+        ("torch.zeros(3, 699_000)", None, "64MiB"),  # Nearly 8 MiB, and a buffer for each row.
+    ],
+)
+def test_a_small_update_arrives_whole_though_the_card_breaks(tmp_path, array, split, card):
+    source = f"""
+        on_host = np.asarray(x := {array})
+        task.options(split={split!r})(x)
+        assert (x == 1).all() and host_copies.copy is not copy_and_break
+    """
+    run(script(tmp_path, PRELUDE + BREAKS_WHILE_WRITING + source, card=card, gpus=2))
+
+
+def test_a_big_update_that_is_cut_short_says_so(tmp_path):
+    source = """
+        on_host = np.asarray(x := torch.zeros(10_000_000))
+        with pytest.raises(tt.TrimtabError, match="half applied") as caught:
+            task(x)
+        assert x.unique().tolist() == [0, 1] and "gpu_memory" not in str(caught.value)
+    """
+    run(script(tmp_path, PRELUDE + BREAKS_WHILE_WRITING + source, card="128MiB", gpus=2))

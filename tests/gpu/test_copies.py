@@ -3,6 +3,7 @@
 import itertools
 import os
 import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -14,7 +15,7 @@ from torch import nn
 
 import trimtab as tt
 from trimtab.backends import registry
-from trimtab.backends.torch import host_copies, pinning
+from trimtab.backends.torch import host_copies, pinning, staging
 
 pytestmark = pytest.mark.gpu
 
@@ -222,3 +223,30 @@ def test_one_that_is_lazily_conjugated_is_updated_in_order():
     x = torch.full((UNIT // 8,), 1j, device="cuda:1").conj()
     tt.task(lambda x: x.mul_(2).numel(), updates="x", on="cuda:0")(x)
     assert (x == -2j).all()
+
+
+class TestBuffers:
+    def test_overlapping_downloads_arrive_through_two_rings_at_most(self):
+        channel = staging.Channel(torch.cuda.Stream(), lambda tensor: None)
+        source = torch.arange(5 << 20, dtype=torch.int32, device="cuda")
+        torch.cuda.synchronize()
+
+        def download(start):
+            target = torch.zeros(len(source) - start, dtype=source.dtype)
+            channel.download([(source[start:], target)])
+            return torch.equal(target, torch.arange(start, len(source), dtype=source.dtype))
+
+        with ThreadPoolExecutor(3) as pool:
+            assert all(pool.map(download, range(24)))
+        assert sum(buffer.memory.nbytes for buffer in channel._idle) <= 2 * staging.RING_BYTES
+
+    @pytest.mark.emulator
+    def test_an_update_whose_download_fails_midway_is_not_begun(self):
+        channel = staging.Channel(torch.cuda.Stream(), lambda tensor: None)
+        sources = [torch.ones(8, device="cuda"), torch.ones(16, device="cuda")[::2]]
+        targets = [torch.zeros(8), torch.zeros(8)]
+        torch.cuda.synchronize()
+        emulator.fail_allocations(0)  # The one with gaps needs a temporary.
+        with staging.overwriting() as overwrite, pytest.raises(torch.OutOfMemoryError):
+            channel.download(list(zip(sources, targets, strict=True)))
+        assert not (overwrite.has_begun or targets[0].any())

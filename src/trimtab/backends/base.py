@@ -320,6 +320,14 @@ class Pager(Protocol):
     def totals(self) -> Paged: ...
 
 
+@dataclass(slots=True)
+class Overwrite:
+    """Downloads into the caller's own arrays."""
+
+    #: If not, one that has failed has left them untouched.
+    has_begun: bool = False
+
+
 class Backend(Protocol):
     #: What a card's buffers for downloads hold at once.
     buffered_bytes: int
@@ -381,7 +389,7 @@ class Backend(Protocol):
     def compact(self, tensor: Any) -> Any: ...
     def give_own_memory(self, tensor: Any) -> None: ...
     def find_generators(self) -> object: ...
-    def parts_downloaded(self) -> int: ...
+    def overwriting(self) -> AbstractContextManager[Overwrite]: ...
 
     def checkpoint(
         self,

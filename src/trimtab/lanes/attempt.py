@@ -551,19 +551,20 @@ class Attempt:
         return registry.gpu().fetch(result, home, order, alias=alias, known=known)
 
     def _bring_home(self) -> None:
-        before, self.committed = registry.gpu().parts_downloaded(), True
-        try:
-            if self.converted is not None:
-                home = self.layout.home._replace(numpy=self.layout.numpy)
-                self.converted.write_back(home, arrays=True)
-            if self.moved is not None:
-                self.moved.finish()
-        except Exception:
-            has_containers = self.converted is not None and any(
-                tree.kind_of(twin) is not tree.TENSOR for twin in self.converted.twins
-            )
-            self.committed = registry.gpu().parts_downloaded() != before or has_containers
-            raise
+        self.committed = True
+        with registry.gpu().overwriting() as overwrite:
+            try:
+                if self.converted is not None:
+                    home = self.layout.home._replace(numpy=self.layout.numpy)
+                    self.converted.write_back(home, arrays=True)
+                if self.moved is not None:
+                    self.moved.finish()
+            except Exception:
+                has_containers = self.converted is not None and any(
+                    tree.kind_of(twin) is not tree.TENSOR for twin in self.converted.twins
+                )
+                self.committed = overwrite.has_begun or has_containers
+                raise
 
     def _add_piece(self, result: Any) -> None:
         call, run, parts = self.call, self.run, self.layout.parts

@@ -14,7 +14,7 @@ def offer(call: Call, run: Run, values: Sequence[Any], *, arrays: bool) -> None:
     """For a piece on a GPU, with the uncut `values`. `arrays`: NumPy's go there too."""
     layout, backend = call.layout, registry.gpu()
     assert layout.parts is not None
-    # An update that fits in the buffers is seldom caught half-way by a card that breaks.
+    # The buffers keep an update that fits in them from being cut short by a card that breaks.
     is_buffered = run.plan.upload_bytes <= backend.buffered_bytes
     with layout.parts.lock:
         if layout.pins is not None:

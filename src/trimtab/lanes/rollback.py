@@ -109,7 +109,7 @@ class Rollback:
             clear_frames(second)
             obstacle = f"undoing it failed too ({second})"
             self.damaged.update(dict.fromkeys(attempt.spoiled, error))
-        return self._lose(error, obstacle) if retry and obstacle else error
+        return self._lose(error, obstacle, broken=broken) if retry and obstacle else error
 
     def covers(self) -> Collection[int]:
         """The ids of the objects that it puts back, beyond the arguments' own parts."""
@@ -197,14 +197,15 @@ class Rollback:
             if tree.kind_of(node) is tree.STATEFUL and models.of(node).is_optimizer(node):
                 move.adopt(node)
 
-    def _lose(self, error: BaseException, reason: str) -> BaseException:
+    def _lose(self, error: BaseException, reason: str, *, broken: bool) -> BaseException:
         definition = self._attempt.call.definition
         names = ", ".join(f"`{name}`" for name in sorted(definition.options.updates))
         doing = f" while updating {names}" if names else ""
         damage = " The update may be half applied, so that data is damaged." if names else ""
+        advice = "" if broken else " To have room kept for it, declare gpu_memory=."
         lost = TrimtabError(
             f"{definition.code.name}() was cut short{doing}, and cannot be run again, because"
-            f" {reason}.{damage} To have room kept for it, declare gpu_memory=. The cause: {error}"
+            f" {reason}.{damage}{advice} The cause: {error}"
         )
         lost.__cause__ = error
         for store, writes in self._attempt.layout.stores.items():

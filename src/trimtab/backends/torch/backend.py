@@ -27,6 +27,7 @@ class TorchBackend:
     settle = staticmethod(streams.settle)
     fetch = staticmethod(results.fetch)
     copy_all = staticmethod(copies.copy_all)
+    overwriting = staticmethod(staging.overwriting)
     copy_tensors = staticmethod(results.copy_tensors)
     compact = staticmethod(results.compact)
     give_own_memory = staticmethod(results.give_own_memory)
@@ -80,9 +81,6 @@ class TorchBackend:
     def add(self, total: Any, part: Any) -> None:
         with torch.inference_mode():  # It allows writing to every kind of tensor.
             total.add_(part)
-
-    def parts_downloaded(self) -> int:
-        return staging.ARRIVED.parts
 
     def peak(
         self, body: Callable[[list[Any]], Any], values: list[Any], device: int, *, arrays: bool

@@ -15,6 +15,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from trimtab.backends.base import Overwrite
 from trimtab.backends.torch import host_copies, joining
 from trimtab.backends.torch.host_copies import Array
 from trimtab.devices import errors
@@ -32,13 +33,11 @@ _LEAST_PART_BYTES = 256 << 10
 _LEAST_TEMPORARY_BYTES = 16 << 10
 
 
-class _Arrived(threading.local):
-    #: Parts of downloads that this thread has written to the host. If it has not changed, a
-    #: download that failed has left its target untouched.
-    parts = 0
+class _Current(threading.local):
+    overwrite: Overwrite | None = None
 
 
-ARRIVED = _Arrived()
+_current = _Current()
 _direct_lock = threading.RLock()
 #: After each channel's latest copy that uses no buffer.
 _direct_ends: dict["Channel", torch.cuda.Event] = {}
@@ -53,12 +52,11 @@ class _Buffer:
     #: Downloads that are to be copied out of it, as (target or targets, part of the memory).
     arrivals: list[tuple[Array | list[torch.Tensor], torch.Tensor]] = field(default_factory=list)
 
-    def drain(self) -> None:
-        arrivals, self.arrivals = self.arrivals, []
-        self.event.synchronize()
-        self.used = 0
+    def empty(self) -> None:
+        """Once its event has passed. It makes no use of the card, which may since have broken."""
+        arrivals, self.arrivals, self.used = self.arrivals, [], 0
         for target, pinned in arrivals:
-            ARRIVED.parts += 1
+            _note_writing()
             if isinstance(target, list):
                 joining.scatter(target, pinned)
             else:
@@ -71,7 +69,8 @@ class Channel:
     def __init__(self, stream: torch.cuda.Stream, note: Callable[[torch.Tensor], None]) -> None:
         """`note` is told of each pinned tensor of the program's that the stream uses."""
         self.stream, self._note = stream, note
-        self._lock = threading.Lock()
+        #: One transfer queues its copies while the one before it empties its last buffers.
+        self._queueing, self._emptying = threading.Lock(), threading.Lock()
         self._idle: list[_Buffer] = []
         self._in_flight: deque[_Buffer] = deque()
         self._filling: _Buffer | None = None
@@ -118,9 +117,11 @@ class Channel:
     ) -> None:
         # On its own, `stream` would go back to device 0 in a way that creates a context there.
         device, stream = torch.cuda.device(self.stream.device), torch.cuda.stream(self.stream)
-        with ExitStack() as afterwards, self._lock, device, stream:
+        with ExitStack() as afterwards, self._queueing, device, stream:
             total = sum(on_device.nbytes for on_device, _ in pairs)
-            self._part_bytes = min(_BUFFER_BYTES, max(_LEAST_PART_BYTES, total // _PARTS))
+            at_once = _current.overwrite is not None and total <= RING_BYTES
+            share = _BUFFER_BYTES if at_once else total // _PARTS
+            self._part_bytes = min(_BUFFER_BYTES, max(_LEAST_PART_BYTES, share))
             end = None
             try:
                 for on_device, on_host in join(pairs, move):
@@ -133,17 +134,30 @@ class Channel:
                             continue
                     for parts in _chunks(on_device, on_host, self._part_bytes):
                         _move_in_halves(move, *parts)
+            except BaseException:
+                for buffer in filter(None, (*self._in_flight, self._filling)):
+                    buffer.arrivals.clear()  # While its target is untouched, a run can be repeated.
+                raise
             finally:
                 # Also after an error: nothing may be in flight when the caller frees a tensor.
                 self._seal()
                 if wait:
                     buffers, self._in_flight = self._in_flight, deque()
-                    for buffer in buffers:
-                        buffer.drain()
-                        self._idle.append(buffer)
                     if end is not None:
-                        # Without the lock, so that the next transfer can be queued behind it.
                         afterwards.callback(end.synchronize)
+                    if buffers:
+                        afterwards.enter_context(self._emptying)
+                        afterwards.callback(self._empty, buffers, at_once=at_once)
+
+    def _empty(self, buffers: deque[_Buffer], *, at_once: bool) -> None:
+        """`at_once`: write nothing until all has arrived."""
+        if at_once:
+            buffers[-1].event.synchronize()
+        for buffer in buffers:
+            if not at_once:
+                buffer.event.synchronize()
+            buffer.empty()
+            self._idle.append(buffer)
 
     def _take(self, like: torch.Tensor) -> tuple[_Buffer, torch.Tensor]:
         """Pinned space for a tensor like `like`. Small tensors share a buffer."""
@@ -163,18 +177,36 @@ class Channel:
             self._in_flight.append(buffer)
 
     def _next_buffer(self) -> _Buffer:
+        if len(self._in_flight) == _BUFFERS:
+            buffer = self._in_flight.popleft()
+            buffer.event.synchronize()
+            buffer.empty()
+            return buffer
         if self._idle:
             return self._idle.pop()
-        if len(self._in_flight) < _BUFFERS:
-            with torch.inference_mode(False):
-                memory = torch.empty(
-                    _BUFFER_BYTES, dtype=torch.uint8, device="cpu", pin_memory=True
-                )
-            errors.never_free(memory)
-            return _Buffer(memory, torch.cuda.Event(blocking=True))
-        buffer = self._in_flight.popleft()
-        buffer.drain()
-        return buffer
+        with torch.inference_mode(False):
+            memory = torch.empty(_BUFFER_BYTES, dtype=torch.uint8, device="cpu", pin_memory=True)
+        errors.never_free(memory)
+        return _Buffer(memory, torch.cuda.Event(blocking=True))
+
+
+@contextmanager
+def overwriting() -> Iterator[Overwrite]:
+    """For downloads by this thread over the only copy of an update's input.
+
+    Another run may break the card at any moment, and half an update cannot be run again. So a
+    download that fits in the buffers is written only when all of it is there.
+    """
+    earlier, _current.overwrite = _current.overwrite, Overwrite()
+    try:
+        yield _current.overwrite
+    finally:
+        _current.overwrite = earlier
+
+
+def _note_writing() -> None:
+    if _current.overwrite is not None:
+        _current.overwrite.has_begun = True
 
 
 @contextmanager
@@ -215,7 +247,7 @@ def _send_as_it_is(on_device: torch.Tensor, pinned: torch.Tensor) -> None:
 
 
 def _receive_as_it_is(on_device: torch.Tensor, pinned: torch.Tensor) -> None:
-    ARRIVED.parts += 1
+    _note_writing()
     pinned.copy_(on_device, non_blocking=True)
 
 
