@@ -19,6 +19,7 @@ from launch import python
 from support import busy
 
 import trimtab as tt
+from trimtab.trace import reading
 
 gpu = pytest.mark.gpu
 CORES = os.sched_getaffinity(0)
@@ -237,3 +238,4 @@ def test_fewer_of_a_sweeps_jobs_at_once(tmp_path, least_cost):
 
     assert "lower `--max-concurrent`" in advice(len(values))[0]
     assert not advice(1)
+    assert reading.read(str(tmp_path / "0.trace")).header.setup.max_concurrent == 1

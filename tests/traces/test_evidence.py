@@ -161,6 +161,7 @@ def test_a_card_whose_use_is_unknown_is_not_idle(path, percent, is_found):
         ({}, {"queued": 0.9, "others": 1.9}, "`trimtab run --cpus N`", "at most"),
         ({"cpus": 2}, {"queued": 0.9, "others": 1.9}, "Its cores were reserved", "--cpus N"),
         ({"sweep": "a1"}, {"queued": 0.9, "others": 1.9}, "`--max-concurrent`", "at most"),
+        ({"sweep": "a1", "max_concurrent": 1}, {"queued": 0.9, "others": 1.9}, "--cpus N", "sweep"),
     ],
 )
 def test_advice_on_cores_fits_the_job(path, setup, samples, says, omits):
@@ -168,6 +169,14 @@ def test_advice_on_cores_fits_the_job(path, setup, samples, says, omits):
         "cpu-oversubscribed", Made(path, "job", **setup).lasting(2000).done(**samples)
     )
     assert says in finding["advice"] and omits not in finding["advice"]
+
+
+@pytest.mark.parametrize(("inside_ms", "told"), [(1900, ["inner"]), (300, ["outer", "inner"])])
+def test_a_jobs_crowding_is_told_unless_its_runtime_saw_most_of_it(tmp_path, inside_ms, told):
+    outer = Made(tmp_path / "outer", "job", job="a1").lasting(2000).done(ran=2, queued=6)
+    inner = Made(tmp_path / "inner", job="a1").lasting(inside_ms).done(ran=2, queued=6)
+    traces = [finding["trace"] for finding in found("cpu-oversubscribed", outer, inner)]
+    assert traces == [str(tmp_path / name) for name in told]
 
 
 def test_waiting_with_no_visible_cause_is_blamed_on_nothing(path):

@@ -2,6 +2,7 @@
 
 import os
 import textwrap
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from typing import Any, Final
 
@@ -62,19 +63,10 @@ def explain(analyses: Sequence[Analysis]) -> Json:
         findings |= {
             analysis: diagnose(analysis, comparison.findings(analysis)) for analysis in alike
         }
-    # A job's runtimes see from inside what its own trace sees from outside.
-    inside = {
-        (analysis.trace.header.job, code)
-        for analysis, found in findings.items()
-        for finding in found
-        for code in (finding.code, *finding.explains)
-        if analysis.trace.header.source == "runtime"
-    }
-    inside |= {
-        (analysis.trace.header.job, "allocation-churn")  # They count each free, and know its cause.
-        for analysis in analyses
-        if analysis.trace.header.source == "runtime" and analysis.usage.cards
-    }
+    runtimes: dict[str, dict[Analysis, list[Finding]]] = defaultdict(dict)
+    for analysis, found in findings.items():
+        if analysis.trace.header.source == "runtime":
+            runtimes[analysis.trace.header.job][analysis] = found
     shown = [
         {
             "code": finding.code,
@@ -86,7 +78,7 @@ def explain(analyses: Sequence[Analysis]) -> Json:
         for analysis, found in findings.items()
         for finding in found
         if analysis.trace.header.source != "job"
-        or (analysis.trace.header.job, finding.code) not in inside
+        or not _is_told_inside(finding, runtimes[analysis.trace.header.job])
     ]
     return {
         "traces": [_summary(analysis) for analysis in analyses],
@@ -182,6 +174,16 @@ def in_words(report: Json) -> str:
     if not report["findings"]:
         lines.append("No findings.")
     return "\n".join(map(printable, lines)).rstrip()
+
+
+def _is_told_inside(finding: Finding, runtimes: dict[Analysis, list[Finding]]) -> bool:
+    """A job's runtimes see from inside what its own trace sees from outside."""
+    inside = [each for found in runtimes.values() for each in found]
+    if finding.code == "cpu-oversubscribed":  # Its cores can be crowded while none of them runs.
+        return sum(each.lost_s for each in inside if each.code == finding.code) > finding.lost_s / 2
+    if finding.code == "allocation-churn" and any(runtime.usage.cards for runtime in runtimes):
+        return True  # They count each free, and know its cause.
+    return any(finding.code in (each.code, *each.explains) for each in inside)
 
 
 def _summary(analysis: Analysis) -> Json:

@@ -46,6 +46,7 @@ class JobTrace(Recorder):
             # A retry may have been granted more than was asked for.
             gpu_memory=asked and max([asked, *monitor.grant.cards.values()]),
             sweep=record.sweep.id if isinstance(record, Member) else "",
+            max_concurrent=record.limits.max_concurrent or 0,
             intercept=intercept,
         )
         super().__init__(Path(record.trace), header, began=clock() - int(queued_s * 1e9))

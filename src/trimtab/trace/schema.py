@@ -45,6 +45,7 @@ class Setup(Struct, frozen=True, omit_defaults=True):
     gpu_memory: Amount = 0
     #: The id of the sweep that a job belongs to.
     sweep: str = ""
+    max_concurrent: Amount = 0
     intercept: bool = False
 
 

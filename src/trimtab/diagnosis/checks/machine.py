@@ -106,7 +106,7 @@ def _against_neighbours(analysis: Analysis) -> str:
             "Its cores were reserved, but that keeps off only jobs which reserve theirs too. Start"
             " the other programs with `--cpus` as well, or wait until they have ended."
         )
-    if job and job.sweep:
+    if job and job.sweep and job.max_concurrent != 1:
         return (
             "If those are the sweep's other jobs, give each job cores of its own with `--cpus N`,"
             " or lower `--max-concurrent`."
