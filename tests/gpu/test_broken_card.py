@@ -55,13 +55,14 @@ def test_a_stream_finishes_on_the_other_card(tmp_path):
 
 #: Breaks the card that a download is from, just as the first bytes of an update reach `on_host`.
 BREAKS_WHILE_WRITING = """
-        import numpy as np
+        import threading, numpy as np
         from trimtab.backends.torch import host_copies
+
+        once = threading.Lock()
 
         def copy_and_break(target, source, copy=host_copies.copy):
             copy(target, source)
-            if np.may_share_memory(target, on_host):
-                host_copies.copy = copy
+            if np.may_share_memory(target, on_host) and once.acquire(blocking=False):
                 poison(torch.cuda.current_device())
                 with pytest.raises(torch.AcceleratorError):
                     torch.ones(1, device="cuda")
@@ -87,7 +88,7 @@ def test_a_small_update_arrives_whole_though_the_card_breaks(tmp_path, array, sp
     source = f"""
         on_host = np.asarray(x := {array})
         task.options(split={split!r})(x)
-        assert (x == 1).all() and host_copies.copy is not copy_and_break
+        assert (x == 1).all() and once.locked()
     """
     run(script(tmp_path, PRELUDE + BREAKS_WHILE_WRITING + source, card=card, gpus=2))
 
@@ -100,3 +101,24 @@ def test_a_big_update_that_is_cut_short_says_so(tmp_path):
         assert x.unique().tolist() == [0, 1] and "gpu_memory" not in str(caught.value)
     """
     run(script(tmp_path, PRELUDE + BREAKS_WHILE_WRITING + source, card="128MiB", gpus=2))
+
+
+def test_an_update_that_has_reached_another_card_is_not_applied_again(tmp_path):
+    source = """
+        from trimtab.backends.torch import copies
+
+        def copy_and_break(target, source, copy=copies._copy_between_cards):
+            copy(target, source)
+            if target.device.index == 1:
+                poison(0)
+                with pytest.raises(torch.AcceleratorError):
+                    torch.ones(1, device="cuda:0")
+
+        copies._copy_between_cards = copy_and_break
+        x, y = torch.zeros(100_000), torch.zeros(100_000, device="cuda:1")
+        task = tt.task(lambda x, y: torch._foreach_add_([x, y], 1), updates=("x", "y"))
+        with pytest.raises(tt.TrimtabError, match="half applied"):
+            task.options(on="cuda:0")(x, y)
+        assert (x == 0).all() and (y == 1).all()
+    """
+    run(script(tmp_path, PRELUDE + source, card="64MiB", gpus=2))

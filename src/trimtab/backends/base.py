@@ -322,7 +322,7 @@ class Pager(Protocol):
 
 @dataclass(slots=True)
 class Overwrite:
-    """Downloads into the caller's own arrays."""
+    """Copies into the caller's own arrays."""
 
     #: If not, one that has failed has left them untouched.
     has_begun: bool = False

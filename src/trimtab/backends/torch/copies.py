@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from trimtab.backends.torch import cuda, host_copies
+from trimtab.backends.torch import cuda, host_copies, staging
 from trimtab.backends.torch.host_copies import Array
 
 HOST = torch.device("cpu")
@@ -53,6 +53,8 @@ def copy_all(pairs: Sequence[tuple[Array, Array]], *, await_uploads: bool = True
     with torch.inference_mode():
         for target, source in pairs:
             to_card, from_card = _on_card(target), _on_card(source)
+            if from_card is None or to_card is not None:  # A download tells when it writes.
+                staging.note_writing()
             if to_card is None and from_card is None:
                 host_copies.copy_alone(target, source)
             elif to_card is not None and from_card is not None and _are_peers(to_card, from_card):

@@ -56,7 +56,7 @@ class _Buffer:
         """Once its event has passed. It makes no use of the card, which may since have broken."""
         arrivals, self.arrivals, self.used = self.arrivals, [], 0
         for target, pinned in arrivals:
-            _note_writing()
+            note_writing()
             if isinstance(target, list):
                 joining.scatter(target, pinned)
             else:
@@ -192,7 +192,7 @@ class Channel:
 
 @contextmanager
 def overwriting() -> Iterator[Overwrite]:
-    """For downloads by this thread over the only copy of an update's input.
+    """For this thread's copies over the only copy of an update's input.
 
     Another run may break the card at any moment, and half an update cannot be run again. So a
     download that fits in the buffers is written only when all of it is there.
@@ -204,7 +204,8 @@ def overwriting() -> Iterator[Overwrite]:
         _current.overwrite = earlier
 
 
-def _note_writing() -> None:
+def note_writing() -> None:
+    """Before any copy that may change the caller's arrays."""
     if _current.overwrite is not None:
         _current.overwrite.has_begun = True
 
@@ -247,7 +248,7 @@ def _send_as_it_is(on_device: torch.Tensor, pinned: torch.Tensor) -> None:
 
 
 def _receive_as_it_is(on_device: torch.Tensor, pinned: torch.Tensor) -> None:
-    _note_writing()
+    note_writing()
     pinned.copy_(on_device, non_blocking=True)
 
 
