@@ -4,6 +4,7 @@ import logging
 import threading
 import time
 from collections import Counter
+from contextlib import suppress
 
 import numpy as np
 import pytest
@@ -434,3 +435,18 @@ def test_what_a_failure_shows_holds_for_that_size_only():
         task = tt.task(work, page=False)
         found = [task(torch.ones(1), size) for size in (100, 1, 10**400, 1)]
     assert found[:2] == ["cpu", "cuda"]
+
+
+def test_a_parent_that_leaves_no_room_for_a_childs_result_runs_again():
+    child, devices = tt.task(lambda x: x * 2, on="cpu"), []
+
+    @tt.task(on="gpu")
+    def parent(x):
+        devices.append(tt.device())
+        taken = []
+        with suppress(torch.OutOfMemoryError):
+            while len(devices) == 1:
+                taken.append(torch.empty_like(x))
+        return child(x).sum().item()
+
+    assert parent(torch.ones(UNIT // 4)) == UNIT // 2 and len(devices) == 2

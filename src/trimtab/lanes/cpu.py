@@ -115,6 +115,10 @@ def _setback(outbox: Outbox, call: Call, run: Run, error: BaseException) -> Setb
         if on_card or is_host_out_of_memory(error):
             drop_frames(error)
             return TooBigForHost(run, _NO_SPAN, max(1, run.rows // 4), 0, system.memory_headroom())
+    parent, first = run.task.parent, error.__cause__
+    may_retry_parent = parent and parent.device != HOST and not call.definition.options.updates
+    if may_retry_parent and isinstance(error, DoesNotFit) and first and is_gpu_out_of_memory(first):
+        error = first  # The parent then gets more room, as if it had run out itself.
     return Failed(run, _NO_SPAN, error)
 
 
