@@ -8,6 +8,7 @@ import contextlib
 import ctypes
 import faulthandler
 import gc
+import importlib
 import json
 import os
 import random
@@ -137,6 +138,8 @@ def main(is_resident):
 
     if is_resident:
         signal.signal(signal.SIGINT, interrupt)
+        # The first memory trace loads it, in any round, which would look like a leak of 70 MiB.
+        importlib.import_module("torch._dynamo")
     # An emulated card's memory is the host's. Left to raise this threshold, glibc would keep tens
     # of MiB of it for each thread after it is freed, and the resident set would not show use.
     ctypes.CDLL(None).mallopt(_M_MMAP_THRESHOLD, 128 << 10)
