@@ -14,7 +14,8 @@ def offer(call: Call, run: Run, values: Sequence[Any], *, arrays: bool) -> None:
     """For a piece on a GPU, with the uncut `values`. `arrays`: NumPy's go there too."""
     layout, backend = call.layout, registry.gpu()
     assert layout.parts is not None
-    # The buffers keep an update that fits in them from being cut short by a card that breaks.
+    # A card that breaks cannot cut short an update that the buffers hold whole. They do hold one of
+    # half their size, and a bigger one if its rows pack well.
     is_buffered = run.plan.upload_bytes <= backend.buffered_bytes
     with layout.parts.lock:
         if layout.pins is not None:
