@@ -45,11 +45,14 @@ def analyse_all(paths: Sequence[str]) -> list[Analysis]:
         if (key := os.path.realpath(path := waiting.pop(0))) not in analyses:
             analyses[key] = Analysis(reading.read(path))
             waiting[:0] = reading.companions(analyses[key].trace)
-    jobs = {analysis.trace.header.job: analysis for analysis in analyses.values() if analysis.job}
+    alike: dict[tuple[str, str], list[Analysis]] = defaultdict(list)
     for analysis in analyses.values():
-        if not analysis.job and (outer := jobs.get(analysis.trace.header.job)):
-            analysis.job = outer.job
-            outer.runtimes.append(analysis)
+        alike[analysis.trace.header.source, analysis.trace.header.job].append(analysis)
+    for outer in analyses.values():
+        if outer.trace.header.source == "job":
+            outer.runtimes = alike["runtime", outer.trace.header.job]
+            for inner in outer.runtimes:
+                inner.job = outer.job
     return list(analyses.values())
 
 
@@ -63,10 +66,6 @@ def explain(analyses: Sequence[Analysis]) -> Json:
         findings |= {
             analysis: diagnose(analysis, comparison.findings(analysis)) for analysis in alike
         }
-    runtimes: dict[str, dict[Analysis, list[Finding]]] = defaultdict(dict)
-    for analysis, found in findings.items():
-        if analysis.trace.header.source == "runtime":
-            runtimes[analysis.trace.header.job][analysis] = found
     shown = [
         {
             "code": finding.code,
@@ -77,8 +76,7 @@ def explain(analyses: Sequence[Analysis]) -> Json:
         }
         for analysis, found in findings.items()
         for finding in found
-        if analysis.trace.header.source != "job"
-        or not _is_told_inside(finding, runtimes[analysis.trace.header.job])
+        if not _is_told_inside(finding, {inner: findings[inner] for inner in analysis.runtimes})
     ]
     return {
         "traces": [_summary(analysis) for analysis in analyses],

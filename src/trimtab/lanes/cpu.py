@@ -42,6 +42,13 @@ _WORST = 10_000
 _NO_SPAN = (0, 0)
 
 
+class _ParentLeftNoRoom(Exception):
+    """The GPU task that made the call gets the error as its own, and runs again with more room."""
+
+    def __init__(self, out_of_memory: RuntimeError) -> None:
+        self.out_of_memory = out_of_memory
+
+
 def execute(outbox: Outbox, call: Call, run: Run) -> Finished | Setback | float:
     """Says how it went; only its time if it finished with a small result."""
     attempt = None
@@ -65,14 +72,15 @@ def execute(outbox: Outbox, call: Call, run: Run) -> Finished | Setback | float:
             sampling.check(outbox, call, run)
             start = time.perf_counter()
             attempt = Attempt(call, run)
-            _copying(call, attempt.stage, updating=False)
-            _copying(call, attempt.move, updating=False)
+            _copying(call, run, attempt.stage, updating=False)
+            _copying(call, run, attempt.move, updating=False)
             if run.task.work.rows > 1:
                 attempt.watch_effects(outbox)
             attempt.execute()
             if attempt.warning is not None and not run.whole:
                 outbox.post(Warn(call, "state", attempt.warning))
-            size = _copying(call, attempt.deliver, updating=bool(call.definition.options.updates))
+            updating = bool(call.definition.options.updates)
+            size = _copying(call, run, attempt.deliver, updating=updating)
         seconds = time.perf_counter() - start
         return Finished(run, seconds, size) if size else seconds
     except BaseException as error:
@@ -105,6 +113,8 @@ def _setback(outbox: Outbox, call: Call, run: Run, error: BaseException) -> Setb
     if isinstance(error, NotSplittable):
         call.layout.unsplittable = str(error)
         return RunWhole(run, _NO_SPAN)
+    if isinstance(error, _ParentLeftNoRoom):
+        return Failed(run, _NO_SPAN, error.out_of_memory)
     # On the CPU an update is made in place, so it cannot be tried again.
     if run.rows > 1 and not call.definition.options.updates:
         # A body on the CPU's threads may still use a card, through a model that it captures.
@@ -115,14 +125,10 @@ def _setback(outbox: Outbox, call: Call, run: Run, error: BaseException) -> Setb
         if on_card or is_host_out_of_memory(error):
             drop_frames(error)
             return TooBigForHost(run, _NO_SPAN, max(1, run.rows // 4), 0, system.memory_headroom())
-    parent, first = run.task.parent, error.__cause__
-    may_retry_parent = parent and parent.device != HOST and not call.definition.options.updates
-    if may_retry_parent and isinstance(error, DoesNotFit) and first and is_gpu_out_of_memory(first):
-        error = first  # The parent then gets more room, as if it had run out itself.
     return Failed(run, _NO_SPAN, error)
 
 
-def _copying(call: Call, step: Callable[[], T], *, updating: bool) -> T:
+def _copying(call: Call, run: Run, step: Callable[[], T], *, updating: bool) -> T:
     """Tensors that live on a card may need memory there even so, and no place is left to try."""
     try:
         return step()
@@ -130,6 +136,9 @@ def _copying(call: Call, step: Callable[[], T], *, updating: bool) -> T:
         if not is_gpu_out_of_memory(error):
             raise
         drop_frames(error)
+        parent = run.task.parent
+        if parent and parent.device != HOST and not call.definition.options.updates:
+            raise _ParentLeftNoRoom(error) from None
         raise DoesNotFit(
             f"{call.definition.code.name}() does not fit even on the CPU: the card that its tensors"
             " live on has no room for its results, or for copying a tensor that is not contiguous."
