@@ -12,9 +12,10 @@ from pathlib import Path
 
 import pytest
 import torch
-from cards import REAL, cards
+from cards import REAL, UNIT, cards
 from launch import Started
 
+import trimtab as tt
 from trimtab.api import current
 from trimtab.core.commands import Refuse
 from trimtab.core.model import DONE
@@ -112,6 +113,17 @@ def clean_cards(request, isolated):
         cards.release()
         for submitter in list(current._started):
             current.close(submitter)
+
+
+@pytest.fixture
+def small_card(clean_cards):
+    with tt.Runtime(gpus=1, gpu_memory=8 * UNIT):
+        yield
+
+
+@pytest.fixture
+def one_card(monkeypatch):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "0")
 
 
 @pytest.fixture

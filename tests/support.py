@@ -1,12 +1,15 @@
 """Helpers for the tests."""
 
 import os
+import random
+import runpy
 import subprocess
 import sys
 import textwrap
 import time
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 from cards import CARD as CARD
@@ -42,6 +45,20 @@ class Counters:
 
     def __getattr__(self, name):
         return cards.stats(self.gpu)[name] - self.before[name]
+
+
+def messages(caplog):
+    return [record.getMessage() for record in caplog.records if record.name == "trimtab"]
+
+
+def example(name):
+    return runpy.run_path(str(ROOT / "examples" / f"{name}.py"))
+
+
+def seed_all(seed=0):
+    random.seed(seed)
+    np.random.seed(seed)
+    torch.manual_seed(seed)
 
 
 def eventually(condition, seconds=30):

@@ -1,20 +1,15 @@
 """The examples, as a user runs them."""
 
 import re
-import runpy
 import subprocess
 import sys
 from pathlib import Path
 
 import numpy as np
 import pytest
-from support import ROOT, Counters, emulate, run
+from support import ROOT, Counters, emulate, example, run
 
 import trimtab as tt
-
-
-def example(name):
-    return runpy.run_path(str(ROOT / "examples" / f"{name}.py"))
 
 
 @pytest.mark.parametrize(

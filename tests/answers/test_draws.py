@@ -22,6 +22,7 @@ import torch
 import torch.nn.functional as F
 from answers import draws
 from cards import UNIT
+from support import seed_all
 from torch.utils.checkpoint import checkpoint
 
 import trimtab as tt
@@ -38,12 +39,6 @@ WAIT_S = 30
 def nothing_stays_routed():
     yield
     assert not (PROCESS.routed or PROCESS.private or PROCESS.watchers or PROCESS.holder)
-
-
-def seed_all(seed):
-    random.seed(seed)
-    np.random.seed(seed)
-    torch.manual_seed(seed)
 
 
 def draw_all(device="cpu"):

@@ -22,13 +22,7 @@ from torch.utils.data import DataLoader
 
 import trimtab as tt
 
-pytestmark = pytest.mark.gpu
-
-
-@pytest.fixture(autouse=True)
-def small_card(clean_cards):
-    with tt.Runtime(gpus=1, gpu_memory=8 * UNIT):
-        yield
+pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("small_card")]
 
 
 class Slotted:

@@ -12,7 +12,6 @@ import pandas as pd
 import pytest
 import torch
 from answers import sums
-from cards import UNIT
 from support import home, plain_or_handle, scratch
 from torch import nn
 from torch.nn import functional as F
@@ -22,12 +21,6 @@ import trimtab as tt
 from trimtab.values.join import Joiner
 
 ROWS = 96
-
-
-@pytest.fixture
-def small_card(clean_cards):
-    with tt.Runtime(gpus=1, gpu_memory=8 * UNIT):
-        yield
 
 
 def on_small_card(test):

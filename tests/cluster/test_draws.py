@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 import torch
 from numpy.random import rand
+from support import seed_all
 
 import trimtab as tt
 
@@ -34,12 +35,6 @@ class Augmenter:
 
 def noisy(x, augmenter):
     return x + [draw(augmenter.rng) for _ in x]
-
-
-def seed_all(seed=0):
-    random.seed(seed)
-    np.random.seed(seed)
-    torch.manual_seed(seed)
 
 
 def from_globals(x):

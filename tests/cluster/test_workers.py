@@ -2,7 +2,6 @@
 
 import os
 import re
-import runpy
 import signal
 import subprocess
 import sys
@@ -14,16 +13,12 @@ import pytest
 import torch
 import transformers
 from distributed import Future
-from support import ROOT, Counters, MiB, eventually, run, script
+from support import ROOT, Counters, MiB, eventually, example, run, script
 
 import trimtab as tt
 from trimtab.cluster import node
 
 place = tt.task(lambda _: time.sleep(0.05) or (os.getpid(), tt.device()), on="gpu")
-
-
-def example(name):
-    return runpy.run_path(str(ROOT / "examples" / f"{name}.py"))
 
 
 def kill(client, pid):

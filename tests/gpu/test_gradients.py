@@ -14,15 +14,9 @@ from torch import nn
 
 import trimtab as tt
 
-pytestmark = pytest.mark.gpu
+pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("small_card")]
 
 ROWS = 777
-
-
-@pytest.fixture(autouse=True)
-def small_card(clean_cards):
-    with tt.Runtime(gpus=1, gpu_memory=8 * UNIT):
-        yield
 
 
 def compare(body, *, combine="mean", wrap=lambda model: model, calls=2, home="cpu"):

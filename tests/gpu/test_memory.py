@@ -11,25 +11,15 @@ import pytest
 import torch
 import trimtab_emulator as emulator
 from cards import REAL, UNIT, cards
-from support import CARD, Counters, MiB, eventually, floats, run, scratch, script
+from support import CARD, Counters, MiB, eventually, floats, messages, run, scratch, script
 from torch import nn
 
 import trimtab as tt
 
-pytestmark = pytest.mark.gpu
+pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("small_card")]
 
 #: On a real card, the other program holds all the rest of it too.
 HOLDS = "holds" if REAL else "holds 63 MiB"
-
-
-@pytest.fixture(autouse=True)
-def small_card(clean_cards):
-    with tt.Runtime(gpus=1, gpu_memory=8 * UNIT):
-        yield
-
-
-def messages(caplog):
-    return [record.getMessage() for record in caplog.records if record.name == "trimtab"]
 
 
 def size(units):

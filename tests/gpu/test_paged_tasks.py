@@ -5,7 +5,18 @@ import copy
 import pytest
 import torch
 from cards import CARD, UNIT, cards
-from support import Counters, MiB, eventually, floats, home, plain_or_handle, run, scratch, script
+from support import (
+    Counters,
+    MiB,
+    eventually,
+    floats,
+    home,
+    messages,
+    plain_or_handle,
+    run,
+    scratch,
+    script,
+)
 from torch import nn
 
 import trimtab as tt
@@ -39,10 +50,6 @@ def network(units):
     return nn.Sequential(
         *(part for a, b in pairs for part in (a, nn.Tanh(), b, nn.LayerNorm(WIDTH)))
     )
-
-
-def messages(caplog):
-    return [record.getMessage() for record in caplog.records if record.name == "trimtab"]
 
 
 @torch.no_grad()

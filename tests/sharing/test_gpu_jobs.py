@@ -20,14 +20,9 @@ from trimtab.jobs.monitor import Monitor
 from trimtab.ledger.claim import Claim
 from trimtab.ledger.entries import Grant
 
-pytestmark = pytest.mark.gpu
+pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("one_card")]
 
 CARD_LIST = ["sh", "-c", 'echo "[$CUDA_VISIBLE_DEVICES]"; cat']
-
-
-@pytest.fixture(autouse=True)
-def one_card(monkeypatch):
-    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "0")
 
 
 def takes(mebibytes, then="print(device)"):

@@ -33,11 +33,6 @@ GROWS = python("""
 
 
 @pytest.fixture
-def one_card(monkeypatch):
-    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "0")
-
-
-@pytest.fixture
 def container(monkeypatch):
     """NVML lists no process but this one."""
     listed = pynvml.nvmlDeviceGetComputeRunningProcesses

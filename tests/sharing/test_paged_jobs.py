@@ -20,7 +20,7 @@ from trimtab.jobs import paging_reports, planning, records, reporter
 from trimtab.jobs.limits import Limits
 from trimtab.ledger.claim import Claim
 
-pytestmark = [pytest.mark.gpu, pytest.mark.emulator]
+pytestmark = [pytest.mark.gpu, pytest.mark.emulator, pytest.mark.usefixtures("one_card")]
 
 WORK = """
 import sys, torch
@@ -46,11 +46,6 @@ TRAINING = """
     print(hashlib.sha256(weights).hexdigest())
 """
 IS_PAGED = ["sh", "-c", 'echo "[$TRIMTAB_PAGE]"']
-
-
-@pytest.fixture(autouse=True)
-def one_card(monkeypatch):
-    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "0")
 
 
 def works(then):

@@ -5,7 +5,7 @@ import trimtab_emulator as emulator
 from launch import finish, job_named, output, python, status
 from support import MiB, eventually, run
 
-pytestmark = [pytest.mark.gpu, pytest.mark.emulator]
+pytestmark = [pytest.mark.gpu, pytest.mark.emulator, pytest.mark.usefixtures("one_card")]
 
 #: Updates its tensors for each line of input, or without a break until one comes.
 UPDATES = """
@@ -21,11 +21,6 @@ UPDATES = """
         assert bool((part == i + rounds).all())
 """
 TAKES = "import sys, torch; x = torch.ones({} << 18, device='cuda'); print(1, flush=True); input()"
-
-
-@pytest.fixture(autouse=True)
-def one_card(monkeypatch):
-    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "0")
 
 
 def updates(mebibytes, *, is_busy=True):

@@ -160,9 +160,10 @@ def _outermost(roots: Any) -> list[Any]:
 def _overwrite(old: Any, new: Any, memo: dict[int, Any]) -> None:
     kind = tree.kind_of(old)
     if kind is TENSOR:
+        from trimtab.backends.torch.arrays import gradient
         from trimtab.cluster import tensors
 
-        tensors.overwrite(old, new, copy.deepcopy(tensors.grad_of(new), memo))
+        tensors.overwrite(old, new, copy.deepcopy(gradient(new), memo))
     elif kind is ARRAY:
         if old.flags.writeable:
             old[...] = new

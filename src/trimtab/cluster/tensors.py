@@ -12,7 +12,7 @@ from torch.nn.parameter import is_lazy
 from torch.nn.utils import parametrize
 
 from trimtab.backends.torch import models
-from trimtab.backends.torch.arrays import is_dense
+from trimtab.backends.torch.arrays import gradient, is_dense
 from trimtab.backends.torch.copies import HOST, empty_tensor
 from trimtab.values import overlap
 from trimtab.values.contents import Contents
@@ -35,7 +35,7 @@ def reduce(obj: Any) -> Any:
         data = _bytes_of(dense).numpy()
     layout = (tuple(obj.shape), strides, obj.dtype)
     hooks = (obj._backward_hooks, obj._post_accumulate_grad_hooks)
-    extras = (grad_of(obj), vars(obj), *(list((found or {}).values()) for found in hooks))
+    extras = (gradient(obj), vars(obj), *(list((found or {}).values()) for found in hooks))
     flags = (type(obj), obj.requires_grad, obj.is_inference())
     return build, (data, *layout, *flags), extras, None, None, _fill_tensor
 
@@ -82,10 +82,6 @@ def set_class(old: Any, new: Any) -> None:
             _add_properties(old, names)
 
 
-def grad_of(tensor: torch.Tensor) -> torch.Tensor | None:
-    return tensor.grad if tensor.is_leaf else None
-
-
 def overwrite(old: torch.Tensor, new: torch.Tensor, grad: torch.Tensor | None) -> None:
     """Make `old` like `new`, on its own device."""
     if is_lazy(old):
@@ -113,7 +109,7 @@ def move_new(roots: list[Any], new: set[int], home: torch.device) -> None:
     counters = contents.host_bound
     for tensor in contents.tensors:
         if id(tensor) in new and id(tensor) not in counters:
-            grad, tensor.grad = grad_of(tensor), None
+            grad, tensor.grad = gradient(tensor), None
             tensor.data = tensor.data.to(home)
             tensor.grad = None if grad is None else grad.to(home)
 

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from trimtab.backends.base import device_name
 from trimtab.diagnosis import spans
 from trimtab.diagnosis.analysis import Analysis
 from trimtab.diagnosis.breakdown import USES
@@ -12,7 +13,6 @@ from trimtab.diagnosis.checks import evidence
 from trimtab.diagnosis.checks.advice import check_the_device
 from trimtab.diagnosis.checks.evidence import ENOUGH, SLOWER, SLOWER_COPIES
 from trimtab.diagnosis.checks.finding import Finding, counted, seconds
-from trimtab.trace.reading import device_name
 from trimtab.units import format_size
 
 #: Figures differ if one is this many times another, and the gap is this share of the longest run.

@@ -6,11 +6,12 @@ from typing import Literal
 
 import numpy as np
 
+from trimtab.backends.base import device_name
 from trimtab.diagnosis import spans
 from trimtab.diagnosis.analysis import Analysis
 from trimtab.diagnosis.spans import Array
 from trimtab.diagnosis.usage import CardUsage
-from trimtab.trace.reading import Trace, device_name, select
+from trimtab.trace.reading import Trace, select
 
 
 @dataclass

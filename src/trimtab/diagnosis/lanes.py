@@ -7,10 +7,11 @@ from typing import Final, Literal, NamedTuple
 
 import numpy as np
 
+from trimtab.backends.base import device_name
 from trimtab.diagnosis.analysis import Analysis
 from trimtab.diagnosis.breakdown import _waits_for_memory
 from trimtab.diagnosis.spans import Array
-from trimtab.trace.reading import Trace, device_name, select
+from trimtab.trace.reading import Trace, select
 from trimtab.trace.schema import Events
 
 #: A mark has no length. A pause is time in which something could not go on.

@@ -4,6 +4,7 @@ from typing import Any
 
 import numpy as np
 
+from trimtab.backends.base import device_name
 from trimtab.core.task_groups import CPU_SLOWDOWN
 from trimtab.diagnosis import spans
 from trimtab.diagnosis.analysis import Analysis
@@ -12,7 +13,7 @@ from trimtab.errors import UsageError
 from trimtab.simulator import files
 from trimtab.simulator.driver import Simulation
 from trimtab.simulator.files import ANY_GPU, CPU, Machine, Route, Step, Workload
-from trimtab.trace.reading import Trace, device_name
+from trimtab.trace.reading import Trace
 from trimtab.units import brief, format_size
 
 #: A link and a card that the trace tells nothing of: PCIe 3.0 x16, and a common size.

@@ -9,6 +9,7 @@ from typing import Any, Final
 import msgspec
 import numpy as np
 
+from trimtab.backends.base import device_name
 from trimtab.diagnosis import paging
 from trimtab.diagnosis.analysis import Analysis
 from trimtab.diagnosis.breakdown import USES
@@ -209,7 +210,7 @@ def _summary(analysis: Analysis) -> Json:
         "cores": trace.header.cores,
         "devices": [
             {
-                "device": reading.device_name(device),
+                "device": device_name(device),
                 "name": trace.gpus[device].name if device else trace.header.cpu,
                 "use": use.get(device, 0.0),
                 "runs": int((runs.device == device).sum()),

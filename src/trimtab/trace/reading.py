@@ -80,10 +80,6 @@ class Trace:
         return self._numbers.get(text, UNKNOWN)
 
 
-def device_name(device: int) -> str:
-    return f"cuda:{device - 1}" if device else "cpu"
-
-
 def select(table: Any, rows: Any) -> Any:
     """The same table, with some of its rows."""
     return type(table)(*(column[rows] for column in table))

@@ -5,13 +5,14 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from trimtab.backends.base import device_name
 from trimtab.diagnosis.analysis import Analysis
 from trimtab.diagnosis.checks import evidence
 from trimtab.diagnosis.checks.advice import more_room
 from trimtab.diagnosis.checks.finding import Finding, listed, seconds
 from trimtab.diagnosis.checks.speed import are_copies_small
 from trimtab.diagnosis.spans import Array
-from trimtab.trace.reading import Trace, device_name
+from trimtab.trace.reading import Trace
 from trimtab.units import format_size
 
 #: Some waiting for copies, or for the program, is part of any run: up to this share.

@@ -5,6 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from trimtab.backends.base import device_name
 from trimtab.devices.nvml import context_bytes
 from trimtab.diagnosis import paging, spans
 from trimtab.diagnosis.analysis import Analysis
@@ -14,7 +15,7 @@ from trimtab.diagnosis.checks.finding import Finding, counted, listed, seconds
 from trimtab.diagnosis.checks.speed import are_copies_small
 from trimtab.diagnosis.spans import Array
 from trimtab.diagnosis.usage import IDLE, CardUsage
-from trimtab.trace.reading import device_name, select
+from trimtab.trace.reading import select
 from trimtab.units import format_size
 
 #: Memory is worth a finding from this share of a card, and a card is full from this one.

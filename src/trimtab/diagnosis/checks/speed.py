@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from trimtab.backends.base import device_name
 from trimtab.core.task_groups import CPU_SLOWDOWN
 from trimtab.diagnosis import spans
 from trimtab.diagnosis.analysis import Analysis
@@ -12,7 +13,7 @@ from trimtab.diagnosis.checks.advice import check_the_device, more_room
 from trimtab.diagnosis.checks.evidence import ENOUGH, LARGE_COPY, SLOWER, SLOWER_COPIES
 from trimtab.diagnosis.checks.finding import Finding, counted, seconds
 from trimtab.diagnosis.spans import Array
-from trimtab.trace.reading import device_name, select
+from trimtab.trace.reading import select
 from trimtab.units import format_size
 
 #: A kernel is unstable if this share of its runs take this many times as long as its quick ones.
