@@ -32,6 +32,8 @@ ON_GPU = PYTHONPATH="$(CURDIR)/src:$(CURDIR)/.gpu-packages$${PYTHONPATH:+:$$PYTH
 GPU_TESTS ?= tests/reference tests/gpu tests/test_random_programs.py tests/resumable/test_devices.py \
 	tests/python/test_functions.py tests/paging tests/answers tests/graphs \
 	tests/languages/test_real_cards.py
+# No test starts after this many seconds.
+GPU_SECONDS ?= 380
 CARD_PROFILE ?= card.json
 # An emulated stand-in for real hardware, which the tests reach only as they would a real card.
 CARDS ?= 1
@@ -110,7 +112,7 @@ test-windows: .venv-wine/ready-with-torch
 test-gpu:
 	@$(ON_GPU) tests/gpu_machine.py check
 	TRIMTAB_TEST_CARDS=real PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 $(ON_GPU) -m pytest -p pytest_timeout \
-		-q -rfEs --tb=short --timeout 90 --session-timeout 380 -m gpu $(GPU_TESTS)
+		-q -rfEs --tb=short --timeout 90 --session-timeout $(GPU_SECONDS) -m gpu $(GPU_TESTS)
 
 bench-gpu:
 	@$(ON_GPU) tests/gpu_machine.py check
@@ -130,7 +132,7 @@ gpu-packages:
 	$(PYTHON) tests/gpu_machine.py fetch $(FOR_PYTHON)
 
 rehearse-gpu: setup
-	$(REHEARSED) $(MAKE) --no-print-directory test-gpu PYTHON=$(BIN)/python
+	$(REHEARSED) $(MAKE) --no-print-directory test-gpu PYTHON=$(BIN)/python GPU_SECONDS=3600
 
 # Faults at length: in the core, in the source, and among real processes. See docs/testing.md.
 soak: setup

@@ -230,7 +230,7 @@ class TestUpdates:
 
         def backward(model, x):
             scratch(len(x), x.device).add_(1)
-            model(x).square().mean().backward()
+            (model(x) - x).square().mean().backward()
 
         model, x = network(9), torch.randn(rows, WIDTH)
         twin = copy.deepcopy(model)
