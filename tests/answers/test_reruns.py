@@ -16,7 +16,7 @@ import pytest
 import torch
 from answers import reruns
 from cards import UNIT
-from support import eventually, home, plain_or_handle, scratch
+from support import eventually, home, plain_or_handle, run, scratch, script
 from torch import nn
 from torch.utils.data import DataLoader
 
@@ -97,6 +97,28 @@ def test_so_is_what_other_arguments_hold(caplog):
     step(torch.ones(1), state(), log)
     assert log == {"calls": [advance(state())]}
     assert "runs on the CPU" in caplog.text
+
+
+def test_the_idle_workers_of_torch_compile_do_not_stop_that(tmp_path):
+    source = """
+        import threading, torch, trimtab as tt
+        from torch._inductor.compile_worker.subproc_pool import SubprocPool
+
+        @tt.task(page=False)
+        def step(x, log):
+            log.append(x.device.type)
+            torch.empty(32 << 20, device=x.device)
+
+        pool = SubprocPool(1, quiesce=True)
+        pool.submit(abs, 1).result()
+        assert threading.active_count() > 1
+        with tt.Runtime(gpu_memory="64MiB"):
+            step(torch.ones(1), log := [])
+        pool.shutdown()
+        assert log == ["cpu"], log
+    """
+    errors = run(script(tmp_path, source)).stderr
+    assert "runs on the CPU" in errors and "twice" not in errors
 
 
 CALLS = 0

@@ -8,6 +8,8 @@ from collections.abc import Iterator
 from types import FrameType
 
 _LIBRARIES = tuple(map(sysconfig.get_path, ("purelib", "platlib")))
+#: Its threads idle from the first `torch.compile` on, and touch nothing of the program's.
+_COMPILER_POOL = "torch._inductor.compile_worker."
 
 
 class _Thread(threading.local):
@@ -47,11 +49,12 @@ def is_alone(but_for: int | None = None) -> bool:
 def _is_at_work(frame: FrameType | None, is_lasting: bool) -> bool:
     is_waiting = frame is not None and frame.f_globals is vars(threading)
     while frame is not None:
-        package = str(frame.f_globals.get("__name__")).partition(".")[0]
+        module = str(frame.f_globals.get("__name__"))
+        package = module.partition(".")[0]
         if package == "trimtab":
             if is_waiting:
                 return False  # For a call, which the runtime knows of.
-        elif package not in sys.stdlib_module_names:
+        elif package not in sys.stdlib_module_names and not module.startswith(_COMPILER_POOL):
             is_library = frame.f_code.co_filename.startswith(_LIBRARIES)
             if is_lasting or package == "torch" or not is_library:
                 return True
