@@ -5,9 +5,12 @@
 
 import os
 import sys
+from importlib import metadata
 from types import SimpleNamespace
 
 REAL = os.environ.get("TRIMTAB_TEST_CARDS") == "real"
+#: In `make rehearse-gpu`, the emulator stands in for real cards, on a build without CUDA.
+REHEARSAL = REAL and metadata.version("torch").endswith("+cpu")
 
 #: Sizes in GPU tests are multiples of this. A real allocator deals in segments of up to 20 MiB.
 UNIT = (32 if REAL else 1) << 20

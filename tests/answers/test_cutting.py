@@ -15,6 +15,7 @@ import torch
 import xarray as xr
 import zarr
 from answers import column_kinds, cutting
+from cards import UNIT
 from support import run, scratch, script
 from torch.nn.utils import rnn
 
@@ -85,7 +86,7 @@ def test_an_iterator_is_not_shared_among_pieces():
 def test_a_call_that_cannot_be_cut_is_paged(caplog):
     @tt.task(split=("x", "ids"), on="gpu")
     def work(x, ids):
-        parts = [torch.ones(len(x) << 17, device=x.device) for _ in range(16)]  # 96 MiB
+        parts = [torch.ones(len(x) * UNIT // 8, device=x.device) for _ in range(16)]  # 96 units
         return x + sum(part[0] for part in parts) + x.new_tensor(sorted(ids))
 
     assert work(torch.zeros(ROWS), set(NUMBERS)).tolist() == (NUMBERS + 16).tolist()

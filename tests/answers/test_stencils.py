@@ -15,6 +15,7 @@ import trimtab_emulator as emulator
 import xarray as xr
 import zarr
 from answers import stencils
+from cards import UNIT, cards
 from support import Counters, MiB, run, scratch, script
 
 import trimtab as tt
@@ -274,10 +275,10 @@ class TestIterate:
 
     @gpu
     def test_a_handle_stays_on_its_card(self):
-        handle, counters = tt.data(field(2)), [Counters(0), Counters(1)]
+        handle, counters = tt.data(field(2)), Counters(0)
         for _ in range(3):
             on_cards(on="cuda:0").iterate(4, handle)
-        assert counters[0].h2d_bytes == 2 * MiB
+        assert counters.h2d_bytes == 2 * MiB
         assert np.allclose(handle.get(), after(12, field(2)), atol=1e-5)
 
     @gpu
@@ -312,7 +313,7 @@ class TestIterate:
             on_cards(failing).iterate(200, u := field(4))
         assert np.array_equal(u, field(4))
         assert not [record for record in caplog.records if record.levelno >= logging.ERROR]
-        assert torch.cuda.memory_allocated(0) == 0
+        assert cards.allocated(0) == 0
 
     @gpu
     def test_neighbours_do_not_each_draw_for_a_row(self):
@@ -465,10 +466,10 @@ def test_the_game_of_life_on_a_torus():
         near = rows + rows.roll(1, 1) + rows.roll(-1, 1) - board
         board[...] = (near == 3) | (board.bool() & (near == 2))
 
-    board = (torch.rand(2048, 1024) < 0.3).to(torch.uint8)
+    board = (torch.rand(2 * UNIT // 1024, 1024) < 0.3).to(torch.uint8)
     expected, task = board.clone(), tt.task(life, split="board", updates="board", on="gpu")
     task = task.options(halo=1, periodic=True)
-    for memory in (None, "1MiB"):
+    for memory in (None, UNIT):
         with tt.Runtime(gpu_memory=memory):
             task.iterate(10, board)
         for _ in range(10):
@@ -479,9 +480,9 @@ def test_the_game_of_life_on_a_torus():
 @gpu
 def test_a_convolution_by_a_model():
     model = torch.nn.Sequential(*(torch.nn.Conv1d(2, 2, 5, padding=2) for _ in range(2)))
-    signal = torch.randn(1, 2, 400_000)
+    signal = torch.randn(1, 2, 400_000 * UNIT // MiB)
     task = tt.task(torch.no_grad()(lambda model, x: model(x)), split={"x": -1}, halo=4, on="gpu")
-    with tt.Runtime(gpu_memory="2MiB"), torch.no_grad():
+    with tt.Runtime(gpu_memory=2 * UNIT), torch.no_grad():
         assert torch.allclose(task(model, signal), model(signal), atol=1e-5)
         with pytest.raises(tt.TrimtabError, match="halo=4"):
             task.options(halo=2).check(model, signal[..., :64])

@@ -6,7 +6,7 @@ import pytest
 import torch
 import torch._dynamo
 import torch.utils.cpp_extension
-from cards import REAL, UNIT
+from cards import REAL, REHEARSAL, UNIT
 from torch import nn
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils.dlpack import to_dlpack
@@ -16,6 +16,7 @@ from trimtab import pager
 
 pytestmark = pytest.mark.gpu
 SIDE = 2880 if REAL else 512
+not_emulated = pytest.mark.skipif(REHEARSAL, reason="the emulator lacks it")
 
 
 def push_out():
@@ -103,7 +104,7 @@ def test_a_custom_operator_under_a_transform_and_a_mode():
 
 
 @pytest.mark.parametrize(
-    "backend", ["aot_eager", pytest.param("inductor", marks=pytest.mark.hardware)]
+    "backend", ["aot_eager", pytest.param("inductor", marks=[pytest.mark.hardware, not_emulated])]
 )
 def test_torch_compile(backend):
     def train(model):
@@ -128,9 +129,8 @@ def test_torch_compile(backend):
 
 def test_a_collective_keeps_its_operands_still(tmp_path):
     distributed = torch.distributed
-    distributed.init_process_group(
-        "nccl" if REAL else "gloo", f"file://{tmp_path}/store", rank=0, world_size=1
-    )
+    backend = "nccl" if REAL and not REHEARSAL else "gloo"
+    distributed.init_process_group(backend, f"file://{tmp_path}/store", rank=0, world_size=1)
     try:
         tensor, gathered = fetched(3.0), fetched(0.0)
         pager.evict([tensor.untyped_storage()])
@@ -147,6 +147,7 @@ def test_a_collective_keeps_its_operands_still(tmp_path):
 
 
 @pytest.mark.hardware
+@not_emulated
 def test_a_cuda_graph_keeps_its_addresses():
     source, weight = fetched(1.0), fetched(2.0)
     pager.evict([weight.untyped_storage()])
@@ -171,6 +172,7 @@ def test_cupy_shares_a_tensor():
 
 
 @pytest.mark.hardware
+@not_emulated
 def test_sparse_and_nested_tensors():
     dense = torch.eye(SIDE // 2, device="cuda") * 2
     sparse = [dense.to_sparse(), dense.to_sparse_csr()]
